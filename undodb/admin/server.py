@@ -35,7 +35,9 @@ _PORT_ATTEMPTS = 5
 # (and an empty line when it has ended), and its input closes when the owner dies.
 _WATCHDOG = """
 while read -r line; do pid=$line; done
-if [ -n "$pid" ]; then kill -QUIT "-$pid"; sleep 1; fi
+if [ -n "$pid" ] && kill -QUIT "$pid"; then
+    for second in 1 2 3 4 5 6 7 8 9 10; do kill -0 "$pid" && sleep 1; done
+fi
 rm -rf -- "$1"
 """
 
@@ -239,8 +241,8 @@ class Server:
     def _shut_down(self, how: signal.Signals) -> None:
         with _signals_deferred():
             if self._poll() is None and self._process is not None:
-                # The whole group, because initdb does not pass signals on to its children.
-                os.killpg(self._process.pid, how)
+                # Not the whole group: initdb's child has to finish its step to free its shared memory.
+                self._process.send_signal(how)
                 if not _wait_until(lambda: self._poll() is not None, _STOP_SECONDS):
                     _kill_family(self._process)
             self._watch(None)
