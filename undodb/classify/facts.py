@@ -1,0 +1,132 @@
+"""What the classifier reports about SQL text. Names are as written: only a catalog can resolve them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from undodb.classify.lexer import redact
+
+
+class Name(NamedTuple):
+    """An object's name, as the parser folded it."""
+
+    schema: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return self.name if self.schema is None else f"{self.schema}.{self.name}"
+
+
+class Kind(Enum):
+    """How a statement has to be run."""
+
+    CONTROL = auto()
+    """Transactions and savepoints."""
+    SESSION = auto()
+    """SET, SHOW, LISTEN, PREPARE, LOCK and the like, which change no data."""
+    MAINTENANCE = auto()
+    """VACUUM, ANALYZE, REINDEX, CLUSTER and CHECKPOINT."""
+    READ = auto()
+    """Queries, EXPLAIN, COPY TO STDOUT, FETCH and MOVE. The functions that they call may still write."""
+    CURSOR = auto()
+    """DECLARE."""
+    WRITE = auto()
+    """Whatever changes rows or runs a block of code, and the creation of temporary objects."""
+    SCHEMA = auto()
+    """DDL in this database."""
+    SERVER = auto()
+    """Whatever reaches beyond this database, and every kind of statement that is not known here."""
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What some SQL mentions and does."""
+
+    reads: frozenset[Name] = frozenset()
+    """Every relation mentioned, the targets of writes included."""
+    writes: frozenset[tuple[Name, str]] = frozenset()
+    """Each target, with "insert", "update", "delete" or "truncate"."""
+    functions: frozenset[Name] = frozenset()
+    planned_functions: frozenset[Name] = frozenset()
+    """Calls under a plain EXPLAIN. The planner may run those that are not volatile."""
+    fields: frozenset[str] = frozenset()
+    """The last names of `a.b` and `(a).b`, which Postgres may resolve as the call `b(a)`."""
+    operators: frozenset[str] = frozenset()
+    types: frozenset[Name] = frozenset()
+    escapes: tuple[str, ...] = ()
+    """Effects that a rollback does not take back, in plain words. Such SQL must never be dry-run."""
+    escaping_calls: frozenset[Name] = frozenset()
+    """Well-known functions with such effects. They are kept apart because an operator can allow them."""
+    schema_changes: tuple[str, ...] = ()
+    refusals: tuple[str, ...] = ()
+    """The ways in which it would operate or disable undodb, each with the next step."""
+    dynamic: bool = False
+    """It executes a string, or has a part that could not be read."""
+    locks_rows: bool = False
+    """It does something harmless that a read-only transaction rejects."""
+    changes_path: bool = False
+    """It sets the search path or the role, so later names may resolve elsewhere."""
+    commits: bool = False
+    """It ends the transaction from inside a block or procedure."""
+    setting_parameters: frozenset[int] = frozenset()
+    """Each n for which `$n` names the setting in a call of `set_config`."""
+    prepared: frozenset[str] = frozenset()
+    """The prepared statements that it executes."""
+
+    @classmethod
+    def merge(cls, many: Iterable["Facts"]) -> "Facts":
+        """The union. Reasons keep their order, and appear once."""
+        parts = list(many)
+        if len(parts) == 1:
+            return parts[0]
+        merged: dict[str, Any] = {}
+        for member in _MEMBERS:
+            values = [getattr(part, member.name) for part in parts]
+            if isinstance(member.default, frozenset):
+                merged[member.name] = frozenset().union(*values)
+            elif isinstance(member.default, tuple):
+                merged[member.name] = tuple(dict.fromkeys(reason for value in values for reason in value))
+            else:
+                merged[member.name] = any(values)
+        return cls(**merged)
+
+
+_MEMBERS = fields(Facts)
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    """One statement of a script."""
+
+    text: str
+    """Its exact slice of the script, without the semicolon. It may end in a `--` comment."""
+    kind: Kind
+    facts: Facts
+    command: str
+    """Such as "SELECT", "ROLLBACK TO", "DROP TABLE" or "COPY FROM"."""
+    destructive: bool = False
+    filter_columns: frozenset[str] | None = None
+    """For a plain single-table UPDATE, the columns that its WHERE pins to one value each."""
+    outside_transaction: bool = False
+    """Postgres refuses it in a transaction block."""
+    notes: tuple[str, ...] = ()
+    """Predicates that are missing or always true."""
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """The text of one call."""
+
+    statements: tuple[Statement, ...]
+    facts: Facts
+    text: str = field(default="", repr=False)
+    _redacted: str | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def redacted(self) -> str:
+        """The text without comments and with `?` for each literal, cut to a length fit for the history."""
+        if (redacted := self._redacted) is None:
+            redacted = redact(self.text)
+            object.__setattr__(self, "_redacted", redacted)
+        return redacted
