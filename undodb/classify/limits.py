@@ -22,7 +22,9 @@ def check_text(sql: str) -> None:
             f"The SQL is longer than the limit of {MAX_BYTES} bytes. Send it in smaller pieces, or use COPY."
         )
     if (position := sql.find("\0")) >= 0:
-        raise Refused(f"The SQL has a NUL at character {position + 1}, which Postgres cannot take. Remove it.")
+        raise Refused(
+            f"The SQL has a NUL at character {position + 1}, which Postgres cannot take. Remove it."
+        )
 
 
 def _size(sql: str) -> int:

@@ -1,0 +1,118 @@
+"""Facts in the making. Every name passes through here, so that no reader can skip a check."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from undodb.classify import protection
+from undodb.classify.facts import Facts, Name
+from undodb.classify.functions import is_escaping
+from undodb.classify.limits import MAX_NESTING, too_nested
+
+_PATH_SETTINGS = ("search_path", "role", "session_authorization")
+_DEFAULTS = {member.name: member.default for member in fields(Facts)}
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """Where some SQL stands."""
+
+    own: bool
+    """The agent wrote it. The application's own code gets more trust."""
+    alone: bool = False
+    """It is a whole call, so nothing can use what it defines before the guard has looked again."""
+    bound: bool = False
+    """Its `$n` are the call's parameters."""
+    nesting: int = 0
+    prepared: dict[str, Facts] = field(default_factory=dict)
+    """What earlier statements of the text prepare. Like their views, it is not in the catalog yet."""
+    views: dict[str, set[Name]] = field(default_factory=dict)
+
+    def inside(self) -> "Context":
+        if self.nesting >= MAX_NESTING:
+            raise too_nested()
+        return replace(self, alone=False, bound=False, nesting=self.nesting + 1)
+
+
+class Findings:
+    """Collects the members of one `Facts`, and what a `Statement` needs besides."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.destructive = False
+        self.unpinned = False
+        """It has an UPDATE, DELETE or MERGE that may reach every row."""
+        self.creates_temporary = False
+        self._members: dict[str, dict[Any, None]] = {}
+
+    def add(self, member: str, *values: object) -> None:
+        """Add to a set or a list of reasons. None, a check that found nothing, is ignored."""
+        for value in values:
+            if value is not None:
+                self._members.setdefault(member, {})[value] = None
+
+    def flag(self, member: str) -> None:
+        self.add(member, True)
+
+    def absorb(self, facts: Facts) -> None:
+        for member in _DEFAULTS:
+            if (value := getattr(facts, member)) is True:
+                self.flag(member)
+            elif value:
+                self.add(member, *value)
+
+    def facts(self) -> Facts:
+        # Each member's default has the type to build: frozenset, tuple or bool.
+        build: dict[str, Any] = _DEFAULTS
+        return Facts(**{member: type(build[member])(values) for member, values in self._members.items()})
+
+    def read(self, table: Name) -> None:
+        self.add("reads", table)
+        self.add("refusals", protection.reading(table))
+
+    def write(self, table: Name, operation: str) -> None:
+        for target in (table, *self.context.views.get(table.name, ())):
+            self.add("writes", (target, operation))
+            self.add("reads", target)
+            self.add("refusals", protection.writing(target))
+
+    def call(self, function: Name, *, may_escape: bool = True) -> None:
+        self.add("functions", function)
+        self.add("refusals", protection.calling(function))
+        if function.name == "nextval":
+            self.flag("locks_rows")
+        elif may_escape and is_escaping(function.name):
+            self.add("escaping_calls", function)
+
+    def select_field(self, name: str) -> None:
+        self.add("fields", name)
+        # Names such as `setval` and `dblink_id` are likelier to be columns, and are left to the catalog.
+        if name.startswith(("pg_", "lo_", "ts_stat", "dblink_exec")) and is_escaping(name):
+            self.add("escaping_calls", Name(None, name))
+
+    def set(self, name: str, value: str | None) -> None:
+        self.add("refusals", protection.protected_setting(name, value))
+        if name.lower() in _PATH_SETTINGS:
+            self.flag("changes_path")
+        elif name.lower() == "client_encoding" and self.context.own and not self.context.alone:
+            if (value or "").lower().replace("-", "").replace("_", "") not in ("utf8", "unicode"):
+                self.add("refusals", protection.ENCODING_AMONG_STATEMENTS)
+
+    def reset(self, name: str) -> None:
+        self.add("refusals", protection.resetting(name))
+        if name.lower() in _PATH_SETTINGS:
+            self.flag("changes_path")
+
+    def reset_all(self) -> None:
+        self.flag("changes_path")
+        if self.context.own and self.context.nesting:
+            self.add("refusals", protection.RESET_AMONG_WRITES)
+
+    def commit(self) -> None:
+        self.flag("commits")
+        self.add("escapes", "COMMIT or ROLLBACK inside a block ends the transaction that undodb relies on")
+
+    def unknown_code(self, reason: str) -> None:
+        """In the application's routines such code is judged by its effects. In the agent's text it is held."""
+        self.flag("dynamic")
+        if self.context.own:
+            self.add("escapes", f"{reason}, so its effects cannot be known beforehand")

@@ -1,0 +1,37 @@
+"""Which columns an UPDATE's WHERE clause holds to a single value."""
+
+from undodb.classify.tree import Node, strings
+
+
+def pinned_columns(update: Node) -> frozenset[str]:
+    """The target's columns in `column = value` terms that are joined by AND alone."""
+    target = update["relation"]
+    qualifiers = [[target["alias"]["aliasname"] if "alias" in target else target["relname"]]]
+    if "schemaname" in target and "alias" not in target:
+        qualifiers.append([target["schemaname"], target["relname"]])
+    if "fromClause" not in update:  # With other tables about, a bare column may be theirs.
+        qualifiers.append([])
+    pinned = set()
+    terms = [update.get("whereClause", {})]
+    while terms:
+        term = terms.pop()
+        if term.get("BoolExpr", {}).get("boolop") == "AND_EXPR":
+            terms += term["BoolExpr"]["args"]
+        elif (column := _compared_column(term.get("A_Expr", {}))) and column[:-1] in qualifiers:
+            pinned.add(column[-1])
+    return frozenset(pinned)
+
+
+def _compared_column(comparison: Node) -> list[str] | None:
+    if comparison.get("kind") not in ("AEXPR_OP", "AEXPR_IN") or strings(comparison["name"]) != ["="]:
+        return None
+    left, right = comparison.get("lexpr", {}), comparison["rexpr"]
+    if "List" in right and len(right["List"]["items"]) == 1:
+        right = right["List"]["items"][0]
+    for column, value in ((left, right), (right, left)):
+        while "TypeCast" in value:
+            value = value["TypeCast"]["arg"]
+        if "ColumnRef" in column and ("A_Const" in value or "ParamRef" in value):
+            parts = column["ColumnRef"]["fields"]
+            return strings(parts) if "String" in parts[-1] else None
+    return None
