@@ -21,7 +21,7 @@ _ROW_PART = (
     rf'{SPACE}++|{_VALUE}|{LETTER}{WORD_PART}*+|"[A-Za-z_][A-Za-z0-9_]*+"'
     r"|[,:\[\]+*|=<>]|\.(?![0-9])|-(?!-)|/(?!\*)"
 )
-_LITERAL = re.compile(rf"(?<!{WORD_PART}){_VALUE}|{STRING}")
+_LITERAL = re.compile(rf"(?<!{WORD_PART}){_VALUE}|(?='){STRING}")
 
 
 def _parenthesized(levels: int) -> str:

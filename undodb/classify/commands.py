@@ -180,7 +180,10 @@ def identify(tag: str, node: Node) -> tuple[Kind, str]:
             command = _TRANSACTION_COMMANDS.get(verb, verb.replace("_", " "))
         case "CopyStmt":
             command = "COPY FROM" if node.get("is_from") else "COPY TO"
-            kind = Kind.SERVER if "filename" in node else Kind.WRITE if node.get("is_from") else Kind.READ
+            if "filename" in node or "is_program" in node:
+                kind = Kind.SERVER
+            elif node.get("is_from"):
+                kind = Kind.WRITE
         case "VariableSetStmt" if node["kind"].startswith("VAR_RESET"):
             command = "RESET ALL" if node["kind"] == "VAR_RESET_ALL" else "RESET"
         case "DiscardStmt":

@@ -9,6 +9,7 @@ from undodb.classify.functions import is_escaping
 from undodb.classify.limits import MAX_NESTING, too_nested
 
 _PATH_SETTINGS = ("search_path", "role", "session_authorization")
+_UTF8 = ("utf8", "utf-8", "unicode")
 _DEFAULTS = {member.name: member.default for member in fields(Facts)}
 
 
@@ -93,9 +94,9 @@ class Findings:
         self.add("refusals", protection.protected_setting(name, value))
         if name.lower() in _PATH_SETTINGS:
             self.flag("changes_path")
-        elif name.lower() == "client_encoding" and self.context.own and not self.context.alone:
-            if (value or "").lower().replace("-", "").replace("_", "") not in ("utf8", "unicode"):
-                self.add("refusals", protection.ENCODING_AMONG_STATEMENTS)
+        elif name.lower() == "client_encoding" and (value or "").lower() not in _UTF8:
+            among_others = self.context.own and not self.context.alone
+            self.add("refusals", protection.ENCODING_AMONG_STATEMENTS if among_others else None)
 
     def reset(self, name: str) -> None:
         self.add("refusals", protection.resetting(name))
@@ -112,7 +113,7 @@ class Findings:
         self.add("escapes", "COMMIT or ROLLBACK inside a block ends the transaction that undodb relies on")
 
     def unknown_code(self, reason: str) -> None:
-        """In the application's routines such code is judged by its effects. In the agent's text it is held."""
+        """The application's own code is judged by its effects. The agent's is held."""
         self.flag("dynamic")
         if self.context.own:
             self.add("escapes", f"{reason}, so its effects cannot be known beforehand")

@@ -12,7 +12,7 @@ REDACTED_LENGTH = 2000
 
 def many(pattern: str) -> str:
     """`pattern*` with no backtracking, so in constant memory."""
-    # Before Python 3.11.5 a possessive group keeps part of a failed round, unless it ends in a failing branch.
+    # Before Python 3.11.5 a possessive group keeps part of a failed round, unless a last branch fails.
     return rf"(?:{pattern}|(?!))*+"
 
 

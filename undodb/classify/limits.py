@@ -5,7 +5,7 @@ from undodb.errors import Refused
 MAX_BYTES = 64 * 1024 * 1024
 """The size of one call's text, in UTF-8."""
 
-MAX_TOKENS = 1_000_000
+MAX_TOKENS = 500_000
 """Tokens in one statement. Long lists of constants and look-alike rows of VALUES do not count."""
 
 MAX_DEPTH = 5000

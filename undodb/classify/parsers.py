@@ -1,4 +1,4 @@
-"""The only module that imports a parser. pglast is the server's own grammar; sqlglot gives a second opinion."""
+"""The only module that imports a parser: pglast, the server's own grammar, and sqlglot for its notes."""
 
 import logging
 import re
@@ -51,7 +51,7 @@ def parse(sql: str) -> Iterator[Parsed]:
 
 
 def _explain(error: Exception, sql: str, offset: int) -> Error:
-    cause, index = (*error.args, None)[:2]
+    cause, index = str(error.args[0]), (*error.args, None)[1]
     if cause.startswith(_OUT_OF_STACK):
         return too_deep()
     if index is None and not cause.endswith("at end of input"):
@@ -67,7 +67,7 @@ def _brief(cause: str) -> str:
 
 
 def check_block(body: str) -> None:
-    """Raise if PL/pgSQL's own grammar finds a syntax error. Its other complaints come from having no catalog."""
+    """Raise if PL/pgSQL's grammar finds a syntax error. Its other complaints come from having no catalog."""
     # This parser does not watch its stack.
     if len(_BLOCK_OPENER.findall(body)) > _MAX_BLOCK_OPENERS:
         return

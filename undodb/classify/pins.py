@@ -29,9 +29,13 @@ def _compared_column(comparison: Node) -> list[str] | None:
     if "List" in right and len(right["List"]["items"]) == 1:
         right = right["List"]["items"][0]
     for column, value in ((left, right), (right, left)):
-        while "TypeCast" in value:
-            value = value["TypeCast"]["arg"]
-        if "ColumnRef" in column and ("A_Const" in value or "ParamRef" in value):
+        if "ColumnRef" in column and _is_value(value):
             parts = column["ColumnRef"]["fields"]
             return strings(parts) if "String" in parts[-1] else None
     return None
+
+
+def _is_value(node: Node) -> bool:
+    while "TypeCast" in node:
+        node = node["TypeCast"]["arg"]
+    return "A_Const" in node or "ParamRef" in node

@@ -86,7 +86,7 @@ class _Reader:
             elif declaring:
                 yield from self.declaration()
                 self.expect(";")
-            elif self.peek(1).text in (":=", "=", "[", "."):
+            elif self.peek(1).text in (":=", "=", "[", ".") and self.peek().text != "execute":
                 yield from self.expression(":=")
                 if self.accept(":="):
                     yield from self.expression()

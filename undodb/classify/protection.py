@@ -133,6 +133,7 @@ def _names_part(tag: str, node: Node) -> bool:
         return _is_bare_undo(dotted(node["funcname"]))
     if tag == "AlterFunctionStmt":
         return _is_bare_undo(dotted(node["func"]["objname"]))
+    # A routine counts under its old name and schema, and under those that it is given.
     return kind in _ROUTINES and any(
         _is_bare_undo(Name(schema, name))
         for parts in listed

@@ -84,8 +84,8 @@ def _explain(node: Node, found: Findings) -> Kind:
         )
     )
     # The arguments of EXECUTE are evaluated even when the statement is only planned.
-    _, query = unwrap(node["query"])
-    walk(query.get("query", node["query"]).get("ExecuteStmt", {}).get("params", []), found)
+    query: Node = node["query"].get("CreateTableAsStmt", node)["query"]
+    walk(query.get("ExecuteStmt", {}).get("params", []), found)
     return Kind.READ
 
 

@@ -1,6 +1,7 @@
 """Postgres's parse tree as JSON: decoding it at any depth, and reading its common nodes.
 
-A node is wrapped as `{"Tag": {...}}`, except in a field that can hold only one type. Zero and false are omitted.
+A node is wrapped as `{"Tag": {...}}`, except in a field that holds only one type.
+Zero and false are omitted.
 """
 
 import json

@@ -23,7 +23,7 @@ class _Scope(NamedTuple):
 
 
 def walk(root: Node | list[Node], found: Findings) -> None:
-    """Nodes are told by their fields, since many come without a tag. There is no recursion: trees are deep."""
+    """Nodes are told by their fields, since many come without a tag. Trees are too deep for recursion."""
     pending: list[tuple[Any, _Scope | None]] = [(root, None)]
     while pending:
         node, scope = pending.pop()
