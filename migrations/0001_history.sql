@@ -1,0 +1,152 @@
+-- The stored format. These tables are private: the views and functions in sql/ are the API.
+-- Every table has a key, or a FOR ALL TABLES publication would block its updates. None has a foreign key,
+-- which would cost every write a lookup and a lock.
+
+-- Each install starts far beyond the ids of every earlier one, because a data-only restore fires the
+-- recorder and then loads the old history beside what that wrote.
+DO $$
+BEGIN
+  EXECUTE format('CREATE SEQUENCE undodb.ids START %s', (extract(epoch FROM clock_timestamp()) * 1e9)::bigint);
+END $$;
+
+-- Handles are stored as the text that people pass, so that a lookup or a prefix search can use the index.
+CREATE TABLE undodb.actions (
+  id bigint NOT NULL DEFAULT nextval('undodb.ids'),
+  created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  undo_until timestamptz,
+  xid xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- means something only while the transaction runs
+  overwritten bigint NOT NULL DEFAULT 0,           -- the transaction's running count toward max_rows
+  handle text COLLATE "C" PRIMARY KEY DEFAULT gen_random_uuid(),
+  transaction text COLLATE "C" NOT NULL,
+  step int NOT NULL,
+  is_open boolean NOT NULL DEFAULT true,           -- still takes its transaction's writes
+  is_watched boolean NOT NULL,                     -- each write is tallied and checked
+  is_guarded boolean NOT NULL DEFAULT false,       -- came through the wrapper
+  is_confined boolean NOT NULL,                    -- made by an agent role
+  is_provisional boolean NOT NULL DEFAULT false,   -- is judged when its call ends, not at each write
+  is_undo boolean NOT NULL DEFAULT false,
+  is_erased boolean NOT NULL DEFAULT false,
+  actor text NOT NULL,
+  db_user text NOT NULL,
+  tier text NOT NULL DEFAULT 'reversible',
+  statement text,
+  reasons text[],                                  -- why it is irreversible
+  effects jsonb,                                   -- table name -> [inserted, updated, deleted], if watched
+  task text COLLATE "C",
+  undoes text COLLATE "C",
+  undone_by text COLLATE "C",
+  approval text COLLATE "C",
+  approved_by text,
+  UNIQUE (transaction, step)
+);
+CREATE INDEX actions_created_at ON undodb.actions (created_at);
+
+-- Row images, in a record's text form. For an update, before[i] became after[i].
+CREATE TABLE undodb.changes (
+  action bigint NOT NULL,
+  id bigint NOT NULL DEFAULT nextval('undodb.ids'),
+  layout bigint NOT NULL,
+  rows int NOT NULL,
+  op text NOT NULL,
+  before text[] COLLATE "C",
+  after text[] COLLATE "C",
+  detail jsonb,  -- for a truncate, the positions of the table's sequences
+  PRIMARY KEY (action, id)
+);
+
+DO $$
+BEGIN
+  ALTER TABLE undodb.changes ALTER before SET COMPRESSION lz4, ALTER after SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN
+  NULL;  -- a server built without lz4 keeps its default
+END $$;
+
+-- The shape that a table had when images were written. Two rows may say the same: a unique index here
+-- would make one writer wait for another.
+CREATE TABLE undodb.layouts (
+  id bigint PRIMARY KEY DEFAULT nextval('undodb.ids'),
+  signature text COLLATE "C" NOT NULL,
+  table_id uuid NOT NULL,  -- also the first argument of the table's triggers
+  table_name text NOT NULL,
+  relid oid NOT NULL,
+  origin text NOT NULL,    -- OIDs and column numbers hold only while this is unchanged
+  columns jsonb NOT NULL,
+  key_columns text[] NOT NULL
+);
+CREATE INDEX layouts_signature ON undodb.layouts (signature);
+
+-- The state in which an undo left each action below it: the ones that it undid, the ones that those had
+-- undone, and so on.
+CREATE TABLE undodb.reversals (
+  undo text COLLATE "C" NOT NULL,
+  action text COLLATE "C" NOT NULL,
+  left_undone boolean NOT NULL,
+  PRIMARY KEY (undo, action)
+);
+
+-- The schemas whose tables are tracked. NULL stands for every user schema.
+CREATE TABLE undodb.scopes (
+  id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+  schema_name text
+);
+
+CREATE TABLE undodb.exclusions (
+  table_id uuid PRIMARY KEY,
+  table_name text NOT NULL,
+  origin text NOT NULL
+);
+
+CREATE TABLE undodb.settings (
+  name text PRIMARY KEY,
+  value text NOT NULL
+);
+
+CREATE TABLE undodb.roles (
+  name text NOT NULL,
+  kind text NOT NULL CHECK (kind IN ('operator', 'agent', 'exempt')),
+  PRIMARY KEY (name, kind)
+);
+
+CREATE TABLE undodb.pauses (
+  actor text PRIMARY KEY,
+  paused_by text NOT NULL,
+  paused_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+
+CREATE TABLE undodb.allowances (
+  kind text NOT NULL CHECK (kind IN ('function', 'table', 'trigger')),
+  name text NOT NULL,
+  PRIMARY KEY (kind, name)
+);
+
+CREATE TABLE undodb.masks (
+  table_id uuid NOT NULL,
+  column_name text NOT NULL,
+  column_number int NOT NULL,
+  origin text NOT NULL,
+  PRIMARY KEY (table_id, column_name)
+);
+
+CREATE TABLE undodb.approvals (
+  id text COLLATE "C" PRIMARY KEY DEFAULT gen_random_uuid(),
+  actor text NOT NULL,
+  db_user text NOT NULL,
+  digest bytea,            -- of the call
+  call jsonb,              -- the exact statements and parameters
+  redacted text NOT NULL,  -- the same with no literals
+  table_names text[] NOT NULL,
+  preview jsonb NOT NULL,
+  status text NOT NULL DEFAULT 'pending' CHECK (status IN ('pending', 'approved', 'denied', 'used')),
+  created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  expires_at timestamptz NOT NULL,
+  decided_by text,
+  decided_at timestamptz,
+  reason text,
+  used_by text COLLATE "C"
+);
+CREATE INDEX approvals_digest ON undodb.approvals (digest);
+
+-- An agent role's provisional actions. A row here keeps its transaction from committing.
+CREATE TABLE undodb.unjudged (
+  action text COLLATE "C" PRIMARY KEY
+);

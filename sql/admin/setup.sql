@@ -1,0 +1,128 @@
+-- The last steps of an install, and the uninstall.
+
+-- What any role may call. Each of these either checks its caller or gives nothing away.
+CREATE OR REPLACE FUNCTION undodb._is_entry_point(function_name name) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT function_name !~ '^_' OR function_name IN (
+    -- called by public functions and views, or as a table's owner
+    '_caller_is_operator', '_fire_deferred', '_qualified_image', '_request_status', '_set_allowance', '_shown_request',
+    '_undo_handle', '_undo_period', '_write_locked_tables',
+    -- called by the Python package
+    '_approved_call', '_begin_read', '_begin_write', '_cover_new', '_describe', '_finish_read', '_finish_write',
+    '_format_version', '_handles_touching', '_preview_write', '_rehearse_deferred', '_request_approval',
+    '_spend_approval', '_stamp', '_usable_approval', '_version')
+$$;
+
+-- Starts from nothing, since default privileges may have opened the new objects to anyone.
+CREATE OR REPLACE FUNCTION undodb._set_privileges() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  grantees text := (
+    SELECT string_agg(DISTINCT grantee::regrole::text, ', ')
+    FROM (SELECT relacl FROM pg_class WHERE relnamespace = 'undodb'::regnamespace
+          UNION ALL
+          SELECT proacl FROM pg_proc WHERE pronamespace = 'undodb'::regnamespace
+          UNION ALL
+          SELECT nspacl FROM pg_namespace WHERE nspname = 'undodb') objects (acl), aclexplode(acl)
+    WHERE grantee NOT IN (0, undodb._installer()));
+BEGIN
+  EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA undodb FROM %1$s CASCADE;
+                  REVOKE ALL ON ALL SEQUENCES IN SCHEMA undodb FROM %1$s CASCADE;
+                  REVOKE ALL ON ALL FUNCTIONS IN SCHEMA undodb FROM %1$s CASCADE;
+                  REVOKE ALL ON SCHEMA undodb FROM %1$s CASCADE', concat_ws(', ', 'PUBLIC', grantees));
+  GRANT USAGE ON SCHEMA undodb TO PUBLIC;
+  GRANT SELECT ON undodb.history, undodb.requests TO PUBLIC;
+  EXECUTE (SELECT format('GRANT EXECUTE ON FUNCTION %s TO PUBLIC', string_agg(oid::regprocedure::text, ', '))
+           FROM pg_proc WHERE pronamespace = 'undodb'::regnamespace AND undodb._is_entry_point(proname));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._bare_undos() RETURNS TABLE (function_id oid, is_ours boolean)
+LANGUAGE sql STABLE AS $$
+  SELECT oid, prosrc LIKE 'SELECT undodb.undo(%' FROM pg_proc WHERE proname = 'undo' AND pronamespace = to_regnamespace('public')
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._has_bare_undo() RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT coalesce(bool_and(is_ours), false) FROM undodb._bare_undos()
+$$;
+
+-- Its body is a string and it is no member of the extension, so DROP SCHEMA public CASCADE takes nothing else.
+CREATE OR REPLACE FUNCTION undodb._create_bare_undo() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  handle_type text;
+BEGIN
+  IF EXISTS (SELECT FROM undodb._bare_undos()) THEN
+    RETURN;
+  END IF;
+  FOREACH handle_type IN ARRAY '{text,uuid}'::text[] LOOP
+    EXECUTE format($f$CREATE FUNCTION public.undo(handle %s, on_conflict text DEFAULT 'fail', dry_run boolean DEFAULT false)
+                      RETURNS jsonb LANGUAGE sql AS 'SELECT undodb.undo($1, $2, $3)';
+                      GRANT EXECUTE ON FUNCTION public.undo(%1$s, text, boolean) TO PUBLIC$f$, handle_type);
+  END LOOP;
+EXCEPTION WHEN insufficient_privilege OR invalid_schema_name THEN
+  NULL;  -- undodb.status() says that it is missing
+END $$;
+
+-- The first install covers the given schemas, or all. A later one adds to them.
+CREATE OR REPLACE FUNCTION undodb._widen_scope(schemas text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  unknown text := (SELECT min(s) FROM unnest(schemas) s
+                   WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE nspname::text = s AND undodb._is_user_schema(nspname)));
+BEGIN
+  IF unknown IS NOT NULL THEN
+    PERFORM undodb._fail('3F000', format('There is no user schema %L. Check its name, or leave out --schema.', unknown));
+  END IF;
+  INSERT INTO undodb.scopes (schema_name)
+  SELECT unnest(schemas) EXCEPT SELECT schema_name FROM undodb.scopes;
+  INSERT INTO undodb.scopes (schema_name) SELECT NULL WHERE NOT EXISTS (SELECT FROM undodb.scopes);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._set_up(schemas text[], excluded text[], path name[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  given text;
+  qualified text;
+BEGIN
+  PERFORM undodb._widen_scope(schemas);
+  FOREACH given IN ARRAY excluded LOOP
+    qualified := undodb._qualified('table', parse_ident(given), path);
+    IF qualified IS NULL THEN
+      PERFORM undodb._fail('42P01', format('No single table is named %s. Write it as schema.table.', given));
+    END IF;
+    PERFORM undodb.untrack(qualified::regclass);
+  END LOOP;
+  PERFORM undodb._cover_all();
+  PERFORM undodb._forget_planned_layouts();
+  PERFORM undodb._create_bare_undo();
+END $$;
+
+-- The user's objects that dropping undodb would take with it.
+CREATE OR REPLACE FUNCTION undodb._dependents() RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT DISTINCT pg_describe_object(d.classid, d.objid, 0)
+  FROM pg_depend d, pg_identify_object_as_address(d.classid, d.objid, 0) o
+  WHERE d.deptype = 'n' AND (d.refclassid, d.refobjid) IN (
+      SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace
+      UNION ALL
+      SELECT tableoid, oid FROM pg_type WHERE typnamespace = 'undodb'::regnamespace
+      UNION ALL
+      SELECT tableoid, oid FROM pg_proc WHERE pronamespace = 'undodb'::regnamespace AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype))
+    AND o.object_names[1] <> 'undodb'
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._prepare_uninstall() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  dependents text := (SELECT string_agg(name, ', ') FROM undodb._dependents() name);
+  bare regprocedure;
+BEGIN
+  PERFORM undodb._require_installer('uninstall it');
+  IF dependents IS NOT NULL THEN
+    PERFORM undodb._fail('2BP01', format('These depend on undodb: %s. Drop or change them, then uninstall.', dependents));
+  END IF;
+  FOR bare IN SELECT function_id FROM undodb._bare_undos() WHERE is_ours LOOP
+    EXECUTE format('DROP FUNCTION %s', bare);
+  END LOOP;
+END $$;

@@ -1,0 +1,57 @@
+-- What is protected, and what is not.
+
+CREATE OR REPLACE FUNCTION undodb._why_unprotected(rel oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE
+    WHEN undodb._is_recorded(rel) THEN undodb._why_untrackable(rel)
+    WHEN undodb._table_id(rel) IS NULL THEN coalesce(
+      undodb._why_untrackable(rel), undodb._why_unwanted(rel), 'it is not tracked yet; run undodb install')
+    WHEN undodb._recording_mode(rel) IS NULL THEN 'its triggers have been switched off or dropped; run undodb install'
+    ELSE 'its partition or inheritance tree has changed, or is tracked only in part; run undodb install'
+  END
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._warnings() RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT 'Event triggers need a superuser, so a new table is not recorded until undodb install runs, or the wrapper writes to it.'
+  WHERE NOT undodb._follows_ddl()
+  UNION ALL
+  SELECT 'track_counts is off, so a person is asked about every statement that may write to an unrecorded table.'
+  WHERE NOT current_setting('track_counts')::boolean
+  UNION ALL
+  SELECT 'The bare undo() is missing from schema public. Call undodb.undo(handle), or run undodb install.' WHERE NOT undodb._has_bare_undo()
+  UNION ALL
+  SELECT format('Writes by the exempt role %I are not recorded.', name) FROM undodb.roles WHERE kind = 'exempt'
+  UNION ALL
+  SELECT format('The agent role %I is not confined: %s. Run: undodb agent add %1$I', name, obstacle)
+  FROM undodb.roles, LATERAL (SELECT coalesce(undodb._why_unconfinable(name), (
+    SELECT format('it has %s on %s', privilege, rel::regclass) FROM undodb._open_doors(name) LIMIT 1))) found (obstacle)
+  WHERE kind = 'agent' AND obstacle IS NOT NULL
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._operator_status() RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT jsonb_build_object(
+    'history', (SELECT jsonb_build_object('actions', count(*), 'oldest', min(created_at),
+                  'bytes', pg_total_relation_size('undodb.actions') + pg_total_relation_size('undodb.changes')) FROM undodb.actions),
+    'operators', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'operator' ORDER BY 1),
+    'agents', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'agent' ORDER BY 1),
+    'exempt', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'exempt' ORDER BY 1),
+    'paused', ARRAY(SELECT actor FROM undodb.pauses ORDER BY 1),
+    'allowed', ARRAY(SELECT to_jsonb(a) FROM undodb.allowances a ORDER BY kind, name),
+    'masked', ARRAY(SELECT format('%s.%I', undodb._table_name(t.oid), attname) FROM undodb._user_tables() t
+                    JOIN pg_attribute ON attrelid = t.oid
+                    WHERE NOT t.relispartition AND undodb._table_id(t.oid) IN (SELECT table_id FROM undodb.masks)
+                      AND attname::text = ANY (undodb._masked_names(t.oid)) ORDER BY 1))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.status() RETURNS jsonb
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  WITH tables AS MATERIALIZED (SELECT undodb._table_name(oid) AS "table", undodb._why_unprotected(oid) AS reason FROM undodb._user_tables())
+  SELECT jsonb_build_object(
+    'version', undodb._version(), 'format', undodb._format_version(), 'installer', pg_get_userbyid(undodb._installer()),
+    'tracked', ARRAY(SELECT "table" FROM tables WHERE reason IS NULL ORDER BY 1),
+    'unprotected', ARRAY(SELECT to_jsonb(t) FROM tables t WHERE reason IS NOT NULL ORDER BY "table"),
+    'warnings', ARRAY(SELECT undodb._warnings()))
+    || CASE WHEN undodb._caller_is_operator() THEN undodb._operator_status() ELSE '{}' END
+$$;

@@ -1,0 +1,101 @@
+-- What an action changed, row by row, in the order in which it was recorded.
+
+-- The caller's actions under a handle, which may name an action, a transaction or a task.
+CREATE OR REPLACE FUNCTION undodb._actions_under(wanted text) RETURNS SETOF undodb.actions
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  is_operator boolean := undodb._caller_is_operator();
+  cleaned text COLLATE "C" := lower(btrim(wanted));
+BEGIN
+  RETURN QUERY SELECT * FROM undodb.actions a
+  WHERE (a.handle = cleaned OR a.transaction = cleaned) AND (is_operator OR a.db_user = session_user::text COLLATE "default")
+  ORDER BY a.id;
+  IF NOT FOUND THEN
+    PERFORM undodb._fail_unknown(wanted);
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._fail_unknown(handle text) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._fail('UD003', format(
+    'No action of yours has the handle %L. It may have been rolled back or purged; look it up in undodb.history.',
+    left(handle, 80)))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._displays(layout_ids bigint[]) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT jsonb_object_agg(l.id, undodb._display(l)) FROM undodb.layouts l WHERE l.id = ANY (layout_ids)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._layouts_in(action_ids bigint[]) RETURNS bigint[]
+LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(SELECT DISTINCT layout FROM undodb.changes WHERE action = ANY (action_ids))
+$$;
+
+-- One page of changed rows. Changes outside the page are skipped by their counts, unread.
+CREATE OR REPLACE FUNCTION undodb._changed_rows(action_ids bigint[], max_rows bigint, skip_rows bigint, newest_first boolean)
+RETURNS TABLE (display jsonb, op text, before text, after text)
+LANGUAGE sql STABLE AS $$
+  WITH displays (by_layout) AS MATERIALIZED (SELECT undodb._displays(undodb._layouts_in(action_ids))),
+  placed AS (
+    SELECT action, id, rows, sum(rows) OVER (ORDER BY CASE WHEN newest_first THEN -id ELSE id END) - rows AS start
+    FROM undodb.changes WHERE action = ANY (action_ids))
+  SELECT by_layout -> c.layout::text, CASE c.op WHEN 'truncate' THEN 'delete' ELSE c.op END, r.before, r.after
+  FROM displays, placed p JOIN undodb.changes c USING (action, id),
+       unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
+  WHERE p.start + p.rows > skip_rows AND (p.start < skip_rows + max_rows OR max_rows IS NULL)
+    AND p.start + r.n > skip_rows AND (p.start + r.n <= skip_rows + max_rows OR max_rows IS NULL)
+  ORDER BY p.start, r.n
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._shown_change(display jsonb, op text, before text, after text)
+RETURNS TABLE (table_name text, op text, key jsonb, before jsonb, after jsonb)
+LANGUAGE sql STABLE AS $$
+  SELECT display ->> 'table', op, undodb._row_json(coalesce(after, before), display, true),
+         undodb._row_json(before, display), undodb._row_json(after, display)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.diff(handle text, max_rows bigint DEFAULT NULL, skip_rows bigint DEFAULT 0)
+RETURNS TABLE (table_name text, op text, key jsonb, before jsonb, after jsonb)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  SELECT shown.*
+  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, skip_rows, false) r,
+       undodb._shown_change(r.display, r.op, r.before, r.after) shown
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.diff(handle uuid, max_rows bigint DEFAULT NULL, skip_rows bigint DEFAULT 0)
+RETURNS TABLE (table_name text, op text, key jsonb, before jsonb, after jsonb)
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.diff(handle::pg_catalog.text, max_rows, skip_rows)
+$$;
+
+-- One row's inverse as a statement. For reading: the undo itself works on whole tables at once.
+CREATE OR REPLACE FUNCTION undodb._inverse_sql(display jsonb, before text, after text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  WITH sides AS (
+    SELECT side, name, is_key, value, CASE WHEN shown = 'masked' THEN '***' ELSE quote_nullable(value) END AS literal
+    FROM (VALUES ('before', before), ('after', after)) images (side, image), undodb._cells(image, display)
+    WHERE image IS NOT NULL AND NOT generated
+  ), located (condition) AS (
+    SELECT coalesce(string_agg(quote_ident(name) || CASE literal WHEN 'NULL' THEN ' IS ' ELSE ' = ' END || literal, ' AND '), '...')
+    FROM sides WHERE side = 'after' AND (is_key OR NOT EXISTS (SELECT FROM sides WHERE is_key))
+  )
+  SELECT CASE
+    WHEN before IS NULL THEN format('DELETE FROM %s WHERE %s;', display ->> 'table', condition)
+    WHEN after IS NULL THEN (
+      SELECT format('INSERT INTO %s (%s) VALUES (%s);', display ->> 'table',
+                    coalesce(string_agg(quote_ident(name), ', '), '...'), coalesce(string_agg(literal, ', '), '...')) FROM sides)
+    ELSE format('UPDATE %s SET %s WHERE %s;', display ->> 'table', (
+      SELECT coalesce(string_agg(format('%I = %s', b.name, b.literal), ', '), '...') FROM sides b
+      WHERE b.side = 'before' AND (b.literal = '***' OR b.value IS DISTINCT FROM (
+        SELECT a.value FROM sides a WHERE a.side = 'after' AND a.name = b.name LIMIT 1))), condition)
+  END
+  FROM located
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.inverse(handle text, max_rows bigint DEFAULT NULL) RETURNS SETOF text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  SELECT undodb._inverse_sql(display, before, after)
+  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, 0, true)
+  WHERE before IS DISTINCT FROM after
+$$;

@@ -1,0 +1,150 @@
+-- One row through time: its versions, and erasing them.
+
+-- A key given as JSON, with each value as the recorder prints it. Types that a user defined are compared
+-- as given, because reading a value into one could run that user's code.
+CREATE OR REPLACE FUNCTION undodb._printed_key(rel oid, key jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  part record;
+  printed text;
+  result jsonb := '{}';
+BEGIN
+  IF jsonb_typeof(key) IS DISTINCT FROM 'object' OR key = '{}' THEN
+    PERFORM undodb._fail('22023', 'A key is a JSON object of column names and values, such as {"id": 7}.');
+  END IF;
+  FOR part IN
+    SELECT k.key AS name, k.value, a.attnum, undodb._base_type(a.atttypid) AS base,
+           coalesce(nullif(a.atttypmod, -1), t.typtypmod) AS modifier
+    FROM jsonb_each_text(key) k
+    LEFT JOIN pg_attribute a ON a.attrelid = rel AND a.attname = k.key AND a.attnum > 0 AND NOT a.attisdropped
+    LEFT JOIN pg_type t ON t.oid = a.atttypid
+  LOOP
+    IF part.attnum IS NULL THEN
+      PERFORM undodb._fail('42703', format('%s has no column %I. Its key is (%s).', rel::regclass, part.name,
+                                           array_to_string(undodb._key_columns(rel), ', ')));
+    END IF;
+    printed := part.value;
+    IF part.base < 16384 AND printed IS NOT NULL AND part.base <> 'varchar'::regtype THEN
+      EXECUTE format('SELECT format(''%%s'', %L::%s)', printed, format_type(part.base, part.modifier)) INTO printed;
+    END IF;
+    result := result || jsonb_build_object(part.name, printed);
+  END LOOP;
+  RETURN result;
+END $$;
+
+-- Whether an image holds these values at these positions.
+CREATE OR REPLACE FUNCTION undodb._image_has(image text, positions int[], wanted text[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  fields text[];
+BEGIN
+  IF image IS NULL OR (wanted[1] !~ '["\\]' AND strpos(image, wanted[1]) = 0) THEN
+    RETURN false;
+  END IF;
+  fields := undodb._fields(image);
+  RETURN wanted = ARRAY(SELECT undodb._unquote(fields[p]) FROM unnest(positions) p);
+END $$;
+
+-- Every recorded change of the row with this key, as a place in undodb.changes.
+CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb)
+RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, before text, after text)
+LANGUAGE sql STABLE AS $$
+  WITH searched AS MATERIALIZED (
+    SELECT l.id, array_agg((SELECT (c ->> 'n')::int FROM jsonb_array_elements(d.columns) c
+                            WHERE c ->> 'name' = k.key LIMIT 1) ORDER BY k.key) AS positions,
+           array_agg(k.value ORDER BY k.key) AS wanted
+    FROM undodb._layouts_of(rel) l, jsonb_each_text(printed_key) k, LATERAL (
+      SELECT jsonb_agg(c || jsonb_build_object('n', n))
+      FROM jsonb_array_elements(undodb._display(l) -> 'columns') WITH ORDINALITY e (c, n)) d (columns)
+    GROUP BY l.id)
+  SELECT c.action, c.id, r.n, c.layout, c.op, r.before, r.after
+  FROM searched s JOIN undodb.changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
+  WHERE array_position(s.positions, NULL) IS NULL
+    AND (undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.row_versions(tbl regclass, row_key jsonb)
+RETURNS TABLE (handle text, actor text, db_user text, created_at timestamptz, table_name text, op text, key jsonb,
+               before jsonb, after jsonb)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  printed jsonb := undodb._printed_key(tbl, row_key);
+  is_operator boolean := undodb._caller_is_operator();
+  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_of(tbl) l));
+BEGIN
+  -- A search by a value confirms that value.
+  IF EXISTS (SELECT FROM jsonb_object_keys(printed) name
+             WHERE NOT undodb._caller_may_select(tbl, name) OR name = ANY (undodb._masked_names(tbl))) THEN
+    PERFORM undodb._fail('UD005', format('That key of %s is masked, or you may not select it. Search by another column.', tbl));
+  END IF;
+  RETURN QUERY
+  SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
+  FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
+       undodb._shown_change(displays -> p.layout::text, replace(p.op, 'truncate', 'delete'), p.before, p.after) shown
+  WHERE is_operator OR a.db_user = session_user::text COLLATE "default"
+  ORDER BY p.id, p.n;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._without_places(images text[], places bigint[]) RETURNS text[]
+LANGUAGE sql IMMUTABLE STRICT AS $$
+  SELECT ARRAY(SELECT image FROM unnest(images) WITH ORDINALITY kept (image, n) WHERE n <> ALL (places) ORDER BY n)
+$$;
+
+-- Erases the versions under one key. Returns their number, and the other keys that the row has had.
+CREATE OR REPLACE FUNCTION undodb._erase_key(rel oid, printed_key jsonb, OUT erased bigint, OUT other_keys jsonb[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_of(rel) l));
+  -- Only a real key is followed through its changes: a shared value would lead on to other people's rows.
+  is_key boolean := EXISTS (SELECT FROM undodb._keys(rel) WHERE printed_key ?& columns);
+BEGIN
+  WITH places AS MATERIALIZED (SELECT * FROM undodb._row_places(rel, printed_key)),
+  trimmed AS (
+    UPDATE undodb.changes c
+    SET before = undodb._without_places(c.before, p.ns), after = undodb._without_places(c.after, p.ns),
+        rows = c.rows - cardinality(p.ns)
+    FROM (SELECT action, id, array_agg(n) AS ns FROM places GROUP BY action, id) p WHERE (c.action, c.id) = (p.action, p.id)
+  ), marked AS (
+    UPDATE undodb.actions SET is_erased = true, undo_until = NULL WHERE id IN (SELECT action FROM places)
+  )
+  SELECT (SELECT count(*) FROM places), ARRAY(
+    SELECT DISTINCT (
+      SELECT jsonb_object_agg(c ->> 'name', undodb._unquote(field))
+      FROM ROWS FROM (jsonb_array_elements(displays -> p.layout::text -> 'columns'), unnest(undodb._fields(image))) f (c, field)
+      WHERE printed_key ? (c ->> 'name') HAVING bool_and(field <> ''))
+    FROM places p, unnest(ARRAY[p.before, p.after]) image WHERE is_key AND p.op = 'update' AND image IS NOT NULL)
+  INTO erased, other_keys;
+END $$;
+
+-- Erases a row from all that undodb stores. The actions that touched it can no longer be undone.
+CREATE OR REPLACE FUNCTION undodb.forget(tbl regclass, row_key jsonb) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  keys jsonb[];
+  done int := 0;
+  step record;
+  total bigint := 0;
+BEGIN
+  PERFORM undodb._require_operator('erase history');
+  keys := ARRAY[undodb._printed_key(tbl, row_key)];
+  WHILE done < cardinality(keys) LOOP
+    done := done + 1;
+    step := undodb._erase_key(tbl, keys[done]);
+    total := total + step.erased;
+    keys := keys || ARRAY(SELECT k FROM unnest(step.other_keys) k WHERE k <> ALL (keys));
+  END LOOP;
+  -- A request may hold the row's values in any form, so every request about the table loses its text.
+  UPDATE undodb.approvals SET call = NULL, digest = NULL, preview = preview || '{"sample": []}', reason = NULL,
+                              expires_at = least(expires_at, clock_timestamp())
+  WHERE table_names && ARRAY(SELECT undodb._table_name(kin) FROM undodb._family(tbl) kin
+                             UNION SELECT table_name FROM undodb._layouts_of(tbl));
+  RETURN total;
+END $$;
+
+-- The handles of the caller's actions that changed a table.
+CREATE OR REPLACE FUNCTION undodb._handles_touching(tbl regclass) RETURNS SETOF text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT a.handle FROM undodb.actions a
+  WHERE a.id IN (SELECT action FROM undodb.changes WHERE layout = ANY (ARRAY(SELECT id FROM undodb._layouts_of(tbl))))
+    AND ((SELECT undodb._caller_is_operator()) OR a.db_user = session_user::text COLLATE "default")
+$$;

@@ -1,0 +1,163 @@
+-- The action that a transaction's writes belong to.
+--
+-- The setting undodb.action holds the address (ctid) of its row. Any client can change a setting, so it is
+-- only a hint: the row must be this transaction's, and open. Going by address also takes no predicate lock
+-- on an index, which would make SERIALIZABLE writers fail each other.
+
+CREATE OR REPLACE FUNCTION undodb._action_address() RETURNS tid
+LANGUAGE sql STABLE AS $$
+  SELECT nullif(current_setting('undodb.action', true), '')::tid
+$$;
+
+-- Derived and not drawn, so that a transaction whose settings were cleared still finds its actions.
+CREATE OR REPLACE FUNCTION undodb._transaction_handle() RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT encode(set_bit(set_bit(set_byte(substr(
+    sha256(xid8send(pg_current_xact_id()) || timestamptz_send(now()) || int4send(pg_backend_pid())),
+    1, 16), 6, 72), 71, 1), 70, 0), 'hex')::uuid::text
+$$;
+
+-- Keeps the longest start that is plain enough to take the literals out of with certainty, and drops the rest.
+CREATE OR REPLACE FUNCTION undodb._without_literals(statement text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  whole text COLLATE "C" := left(statement, 1000);
+  plain text COLLATE "C";
+BEGIN
+  IF ascii(whole) < 65 THEN  -- does not start with a letter
+    whole := regexp_replace(whole, $re$^(?:\s|--[^\n\r]*[\n\r]|/\*(?:[^*/]|/+[^*/])*\*/)+$re$, '');
+  END IF;
+  plain := substring(whole FROM $re$^(?:[^'"$/-]|'[^'\\]*'|"[^"']*"|\$\d|/[^*'"$/-]|-[^'"$/-])*$re$);
+  RETURN regexp_replace(plain, $re$(?:'[^']*')+|\m\d[\w.]*$re$, '?', 'g')
+         || CASE WHEN octet_length(plain) < octet_length(whole) OR length(whole) = 1000 THEN ' ...' ELSE '' END;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._point_at(address tid) RETURNS text
+LANGUAGE sql AS $$
+  SELECT set_config('undodb.action', coalesce(address::text, ''), true)
+$$;
+
+-- This transaction's latest action, or NULL. Afterwards the setting points at it.
+CREATE OR REPLACE FUNCTION undodb._latest_action() RETURNS undodb.actions
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+  action undodb.actions;
+  address tid;
+BEGIN
+  IF pg_current_xact_id_if_assigned() IS NULL THEN
+    RETURN NULL;
+  END IF;
+  SELECT * INTO action FROM undodb.actions a
+  WHERE a.ctid = undodb._action_address() AND a.is_open AND a.xid = pg_current_xact_id() AND a.created_at >= now();
+  IF NOT FOUND THEN
+    SELECT a.ctid INTO address FROM undodb.actions a
+    WHERE a.transaction = undodb._transaction_handle() ORDER BY a.step DESC LIMIT 1;
+    PERFORM undodb._point_at(address);
+    SELECT * INTO action FROM undodb.actions a WHERE a.ctid = address;
+  END IF;
+  RETURN action;
+END $$;
+
+-- Starts the transaction's first action. False if it has one already.
+CREATE OR REPLACE FUNCTION undodb._start_first_action(actor_name text, statement_text text, guarded boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  pointer text;
+  paused boolean;
+BEGIN
+  INSERT INTO undodb.actions AS a (transaction, step, actor, db_user, statement, undo_until, is_guarded, is_confined, is_watched)
+  SELECT undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
+         CASE WHEN NOT confined THEN statement_text END,
+         clock_timestamp() + coalesce((SELECT value FROM undodb.settings WHERE name = 'undo_window'),
+                                      undodb._policy_default('undo_window'))::interval,
+         guarded, confined, confined OR guarded OR statement_text IS NULL
+  FROM (SELECT EXISTS (SELECT FROM undodb.roles WHERE name = session_user::text COLLATE "default" AND kind = 'agent')
+        OFFSET 0) caller (confined)
+  ON CONFLICT (transaction, step) DO NOTHING
+  RETURNING undodb._point_at(a.ctid), EXISTS (SELECT FROM undodb.pauses) INTO pointer, paused;
+  IF paused THEN
+    PERFORM undodb._require_unpaused(actor_name);
+  END IF;
+  RETURN pointer IS NOT NULL;
+END $$;
+
+-- Starts an action, and closes the one before it. A NULL statement is filled in by the first write.
+CREATE OR REPLACE FUNCTION undodb._start_action(actor_name text, statement_text text, guarded boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  previous undodb.actions;
+  pointer text;
+BEGIN
+  IF undodb._action_address() IS NULL THEN
+    IF undodb._start_first_action(actor_name, statement_text, guarded) THEN
+      RETURN;
+    END IF;
+  END IF;
+  previous := undodb._latest_action();
+  IF previous.id IS NULL THEN
+    PERFORM undodb._start_first_action(actor_name, statement_text, guarded);
+    RETURN;
+  END IF;
+
+  actor_name := coalesce(actor_name, previous.actor);
+  PERFORM undodb._require_unpaused(actor_name);
+  UPDATE undodb.actions SET is_open = false WHERE ctid = undodb._action_address() AND is_open;
+  INSERT INTO undodb.actions AS a (transaction, step, actor, db_user, statement, undo_until, task, overwritten,
+                                   is_guarded, is_confined, is_watched)
+  VALUES (previous.transaction, previous.step + 1, actor_name, session_user,
+          CASE WHEN NOT previous.is_confined THEN statement_text END,
+          clock_timestamp() + undodb._policy('undo_window')::interval, previous.task, previous.overwritten,
+          guarded OR previous.is_guarded, previous.is_confined, true)
+  RETURNING undodb._point_at(a.ctid) INTO pointer;
+END $$;
+
+-- The action that takes the next write, started now if there is none.
+CREATE OR REPLACE FUNCTION undodb._open_action() RETURNS undodb.actions
+LANGUAGE plpgsql AS $$
+DECLARE
+  action undodb.actions := undodb._latest_action();
+BEGIN
+  IF action.is_open THEN
+    RETURN action;
+  END IF;
+  PERFORM undodb._start_action(NULL, undodb._without_literals(current_query()), false);
+  RETURN undodb._latest_action();
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._mark_irreversible(reason text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  action undodb.actions := undodb._open_action();
+  pointer text;
+BEGIN
+  IF action.is_confined AND action.tier <> 'irreversible' AND NOT action.is_provisional THEN
+    PERFORM undodb._require_approval(reason);
+  END IF;
+  UPDATE undodb.actions a SET tier = 'irreversible', undo_until = NULL, reasons = array_remove(a.reasons, reason) || reason
+  WHERE a.ctid = undodb._action_address()
+  RETURNING undodb._point_at(a.ctid) INTO pointer;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._checked_actor(actor text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  IF length(actor) NOT BETWEEN 1 AND 200 THEN
+    RAISE invalid_parameter_value USING MESSAGE = 'An actor''s name has 1 to 200 characters. Choose one such as support-bot.';
+  END IF;
+  RETURN actor;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.begin_action(actor text DEFAULT NULL) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+BEGIN
+  IF (undodb._latest_action()).is_guarded THEN
+    PERFORM undodb._fail('UD005', 'This connection names its own actions. Pass actor= to undodb.connect instead.');
+  END IF;
+  PERFORM undodb._start_action(undodb._checked_actor(actor), NULL, false);
+  RETURN (undodb._latest_action()).handle;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.current_handle() RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT (undodb._latest_action()).handle
+$$;

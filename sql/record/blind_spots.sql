@@ -1,0 +1,70 @@
+-- Where the recorder cannot see everything, the write goes through and its action is marked irreversible.
+
+CREATE OR REPLACE FUNCTION undodb._keeps_one_snapshot() RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
+$$;
+
+-- A query on the catalog sees the transaction's snapshot, while the write used the newest definition.
+CREATE OR REPLACE FUNCTION undodb._catalog_may_be_stale(rel oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._keeps_one_snapshot()
+     AND (NOT EXISTS (SELECT FROM pg_class WHERE oid = rel AND xmax = 0)
+          OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = rel AND NOT xmax = 0))
+$$;
+
+-- has_column_privilege looks at the newest definition, and gives NULL for a column that is not there.
+CREATE OR REPLACE FUNCTION undodb._columns_changed_unseen(rel oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._catalog_may_be_stale(rel) AND EXISTS (
+    SELECT FROM generate_series(1, 1600) n
+    LEFT JOIN pg_attribute a ON a.attrelid = rel AND a.attnum = n AND NOT a.attisdropped
+    WHERE (has_column_privilege(rel, n::int2, 'SELECT') IS NULL) <> (a.attnum IS NULL))
+$$;
+
+-- A transition table shows an inheritance child's rows cut down to the parent's columns.
+CREATE OR REPLACE FUNCTION undodb._has_heirs(rel oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhparent WHERE c.oid = rel AND c.relkind = 'r')
+$$;
+
+-- Unrecorded tables that a foreign key's action can change when this table's rows do.
+CREATE OR REPLACE FUNCTION undodb._unrecorded_cascades(rel oid) RETURNS SETOF oid
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
+  SELECT DISTINCT t.tgconstrrelid FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
+  WHERE t.tgrelid = rel AND p.proname ~ '^RI_FKey_(cascade|setnull|setdefault)_'
+    AND NOT undodb._is_recorded(t.tgconstrrelid) AND NOT undodb._is_allowed_table(t.tgconstrrelid);
+END $$;
+
+-- The layout for a write that no plan could vouch for, once the write's blind spots have been marked.
+CREATE OR REPLACE FUNCTION undodb._checked_layout(rel oid, table_id uuid, op text, per_statement boolean) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+  child oid;
+  action undodb.actions;
+BEGIN
+  IF undodb._keeps_one_snapshot() THEN
+    IF undodb._columns_changed_unseen(rel) THEN
+      PERFORM undodb._mark_irreversible(format('the columns of %s changed after this transaction began', rel::regclass));
+    END IF;
+  END IF;
+  IF op IN ('update', 'delete') THEN
+    IF per_statement AND undodb._has_heirs(rel) THEN
+      PERFORM undodb._mark_irreversible(format('%s has gained inheritance children; run undodb install', rel::regclass));
+    END IF;
+    FOR child IN SELECT * FROM undodb._unrecorded_cascades(rel) LOOP
+      action := undodb._open_action();
+      -- The counters may include earlier statements. The wrapper and undo compare them exactly instead.
+      CONTINUE WHEN action.is_undo OR (action.is_guarded AND NOT action.is_confined);
+      IF EXISTS (SELECT FROM undodb._with_partitions(child) part
+                 WHERE part IN (SELECT undodb._write_locked_tables())
+                   AND (pg_stat_get_xact_tuples_deleted(part) + pg_stat_get_xact_tuples_updated(part) > 0
+                        OR NOT current_setting('track_counts')::boolean)) THEN
+        PERFORM undodb._mark_irreversible(format('a foreign key changed rows of %s, which is not recorded', child::regclass));
+      END IF;
+    END LOOP;
+  END IF;
+  RETURN undodb._layout(rel, table_id);
+END $$;

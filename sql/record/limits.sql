@@ -1,0 +1,79 @@
+-- The limits that SQL enforces on each write of a watched action, whatever the client is.
+
+CREATE OR REPLACE FUNCTION undodb._require_approval(reason text) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._fail('UD004', format('A person must approve this, because %s. Send less, or send it through '
+                                      'undodb.connect or undodb exec, which ask for approval.', reason))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._too_many_rows(overwritten bigint) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('the transaction deletes or overwrites %s rows, and max_rows is %s', overwritten, max_rows)
+  FROM undodb._policy('max_rows') max_rows WHERE overwritten > max_rows::bigint
+$$;
+
+-- The first table that has more effects than a preview shows, or NULL.
+CREATE OR REPLACE FUNCTION undodb._beyond_preview(preview jsonb, effects jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT min(done.key) FROM jsonb_each(effects) done
+  WHERE NOT EXISTS (
+    SELECT FROM jsonb_to_recordset(preview -> 'tables') seen ("table" text, inserted bigint, updated bigint, deleted bigint)
+    WHERE seen."table" = done.key AND (done.value ->> 0)::bigint <= seen.inserted
+      AND (done.value ->> 1)::bigint <= seen.updated AND (done.value ->> 2)::bigint <= seen.deleted)
+$$;
+
+-- Why the action has written too much, or NULL. An approval lifts max_rows only for rows that the person saw counted.
+CREATE OR REPLACE FUNCTION undodb._excess(action undodb.actions) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  seen jsonb := (SELECT preview FROM undodb.approvals WHERE id = action.approval);
+BEGIN
+  IF seen ->> 'rows' IS NULL THEN
+    RETURN undodb._too_many_rows(action.overwritten);
+  END IF;
+  RETURN 'it changes more rows of ' || undodb._beyond_preview(seen, action.effects) || ' than were approved';
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._enforce_limits(action undodb.actions) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  excess text := CASE WHEN NOT action.is_provisional THEN undodb._excess(action) END;
+BEGIN
+  IF excess IS NOT NULL THEN
+    PERFORM undodb._require_approval(excess);
+  END IF;
+  -- Deferred triggers write later, under another statement's text.
+  IF action.is_confined AND pg_trigger_depth() = 1
+     AND EXISTS (SELECT FROM undodb.approvals WHERE id = action.approval AND (call -> 'statements' ? current_query()) IS NOT TRUE) THEN
+    PERFORM undodb._require_approval('it is not the statement that was approved');
+  END IF;
+END $$;
+
+-- Adds a write to the open action's counts, and raises if the action may not make it.
+CREATE OR REPLACE FUNCTION undodb._tally(rel oid, op text, row_count bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  table_name text := rel::regclass;
+  written record;
+BEGIN
+  UPDATE undodb.actions a
+  SET effects = coalesce(a.effects, '{}') || jsonb_build_object(table_name, ARRAY[
+        coalesce((a.effects -> table_name -> 0)::bigint, 0) + row_count * (op = 'insert')::int,
+        coalesce((a.effects -> table_name -> 1)::bigint, 0) + row_count * (op = 'update')::int,
+        coalesce((a.effects -> table_name -> 2)::bigint, 0) + row_count * (op IN ('delete', 'truncate'))::int]),
+      overwritten = a.overwritten + row_count * (op <> 'insert' AND NOT a.is_undo)::int,
+      statement = coalesce(a.statement, undodb._without_literals(current_query()))
+  WHERE a.ctid = undodb._action_address()
+  RETURNING a AS action, undodb._point_at(a.ctid), EXISTS (SELECT FROM undodb.pauses) AS has_pauses,
+            (a.is_guarded OR a.is_confined) AND NOT a.is_undo
+            AND (a.approval IS NOT NULL OR op <> 'insert' AND NOT a.is_provisional AND a.overwritten > coalesce(
+              (SELECT value FROM undodb.settings WHERE name = 'max_rows'), undodb._policy_default('max_rows'))::bigint)
+            AS near_a_limit
+  INTO written;
+  IF written.has_pauses THEN
+    PERFORM undodb._require_unpaused((written.action).actor);
+  END IF;
+  IF written.near_a_limit THEN
+    PERFORM undodb._enforce_limits(written.action);
+  END IF;
+END $$;

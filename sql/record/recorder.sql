@@ -1,0 +1,156 @@
+-- The trigger functions. Their first argument is the table's id.
+--
+-- Images come from record_out, because the table's owner can redefine a cast to text, and under pinned
+-- settings, so that one value always has one image.
+
+-- The longest image that is kept. Two of them must fit in one row of undodb.changes.
+CREATE OR REPLACE FUNCTION undodb._max_image_bytes() RETURNS int
+LANGUAGE sql IMMUTABLE AS $$ SELECT 256 * 1024 * 1024 $$;
+
+-- Stores a batch of images under the open action. This is the whole cost of a one-row write.
+CREATE OR REPLACE FUNCTION undodb._store(rel oid, layout_id bigint, operation text, old_images text[], new_images text[],
+                                         extra jsonb DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  row_count int := greatest(cardinality(old_images), cardinality(new_images));
+  action undodb.actions;
+  is_first boolean;
+BEGIN
+  IF undodb._action_address() IS NULL THEN
+    is_first := undodb._start_first_action(NULL, coalesce(undodb._without_literals(current_query()), ''), false);
+  END IF;
+  INSERT INTO undodb.changes (action, layout, op, rows, before, after, detail)
+  SELECT a.id, layout_id, operation, row_count, old_images, new_images, extra
+  FROM undodb.actions a
+  WHERE a.ctid = undodb._action_address() AND a.is_open AND a.xid = pg_current_xact_id() AND a.created_at >= now()
+    AND NOT a.is_watched;
+  IF NOT FOUND THEN
+    action := undodb._open_action();
+    INSERT INTO undodb.changes (action, layout, op, rows, before, after, detail)
+    VALUES (action.id, layout_id, operation, row_count, old_images, new_images, extra);
+    PERFORM undodb._tally(rel, operation, row_count);
+  END IF;
+  RETURN true;
+END $$;
+
+-- The next images from a cursor. An empty string stands for a row too large to have an image.
+CREATE OR REPLACE FUNCTION undodb._next_images(source refcursor) RETURNS SETOF text
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+  RETURN QUERY EXECUTE format('FETCH 2000 FROM %I', source);
+EXCEPTION WHEN program_limit_exceeded OR internal_error THEN
+  RETURN NEXT '';
+END $$;
+
+-- Stores all that two cursors give, side by side, in bounded memory: short images go 2,000 to a change,
+-- and each long one gets a change of its own.
+CREATE OR REPLACE FUNCTION undodb._store_all(rel oid, layout_id bigint, operation text, old_source refcursor,
+                                             new_source refcursor) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  fetched bigint;
+  all_stored boolean;
+BEGIN
+  LOOP
+    SELECT sum(size), bool_and(CASE WHEN too_large THEN false
+                                    ELSE undodb._store(rel, layout_id, operation, old_images, new_images) END)
+    INTO fetched, all_stored
+    FROM (
+      SELECT count(*) AS size, bool_or(too_large) AS too_large,
+             array_agg(old_image) FILTER (WHERE old_source IS NOT NULL AND too_large IS NOT TRUE) AS old_images,
+             array_agg(new_image) FILTER (WHERE new_source IS NOT NULL AND too_large IS NOT TRUE) AS new_images
+      FROM (SELECT old_image, new_image, n, greatest(octet_length(old_image), octet_length(new_image)) AS bytes
+            FROM ROWS FROM (undodb._next_images(old_source), undodb._next_images(new_source))
+                 WITH ORDINALITY images (old_image, new_image, n)) sized,
+           LATERAL (SELECT bytes > undodb._max_image_bytes() OR '' IN (old_image, new_image)) checked (too_large)
+      GROUP BY CASE WHEN bytes > 2000 THEN n ELSE 0 END) batches;
+    IF NOT all_stored THEN
+      PERFORM undodb._mark_irreversible(format('a row of %s is too large to record', rel::regclass));
+    END IF;
+    EXIT WHEN fetched IS NULL OR fetched < 2000 OR NOT all_stored;
+  END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._record() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off
+/* pinned settings */ AS $$
+DECLARE
+  layout bigint;
+  old_images text[];
+  new_images text[];
+  old_source refcursor;
+  new_source refcursor;
+  is_done boolean;
+BEGIN
+  -- Two rows are read to learn whether there is just one. NEW serves only to tell the planner the table.
+  BEGIN
+    IF TG_OP = 'UPDATE' THEN
+      SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
+             ARRAY(SELECT textin(record_out(o.*)) FROM old_rows o LIMIT 2),
+             ARRAY(SELECT textin(record_out(n.*)) FROM new_rows n LIMIT 2)
+      INTO layout, old_images, new_images;
+    ELSIF TG_OP = 'INSERT' THEN
+      SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
+             ARRAY(SELECT textin(record_out(n.*)) FROM new_rows n LIMIT 2)
+      INTO layout, new_images;
+    ELSE
+      SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
+             ARRAY(SELECT textin(record_out(o.*)) FROM old_rows o LIMIT 2)
+      INTO layout, old_images;
+    END IF;
+  EXCEPTION WHEN program_limit_exceeded OR internal_error THEN
+    NULL;  -- a huge row: the batches below deal with it
+  END;
+
+  IF layout IS NULL OR coalesce(old_images, new_images) = '{}' THEN
+    IF coalesce(old_images, new_images) = '{}' THEN
+      RETURN NULL;
+    END IF;
+    layout := undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, lower(TG_OP), true);
+  END IF;
+
+  IF cardinality(coalesce(old_images, new_images)) = 1
+     AND greatest(octet_length(old_images[1]), octet_length(new_images[1])) <= undodb._max_image_bytes() THEN
+    is_done := undodb._store(TG_RELID, layout, lower(TG_OP COLLATE "C"), old_images, new_images);
+    RETURN NULL;
+  END IF;
+
+  IF TG_OP <> 'INSERT' THEN
+    OPEN old_source NO SCROLL FOR SELECT textin(record_out(o.*)) FROM old_rows o;
+  END IF;
+  IF TG_OP <> 'DELETE' THEN
+    OPEN new_source NO SCROLL FOR SELECT textin(record_out(n.*)) FROM new_rows n;
+  END IF;
+  PERFORM undodb._store_all(TG_RELID, layout, lower(TG_OP), old_source, new_source);
+  IF old_source IS NOT NULL THEN
+    CLOSE old_source;
+  END IF;
+  IF new_source IS NOT NULL THEN
+    CLOSE new_source;
+  END IF;
+  RETURN NULL;
+END $$;
+
+-- For inheritance trees and trees with a foreign partition, where transition tables do not work.
+CREATE OR REPLACE FUNCTION undodb._record_row() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+/* pinned settings */ AS $$
+DECLARE
+  old_images text[];
+  new_images text[];
+BEGIN
+  BEGIN
+    old_images := CASE WHEN TG_OP <> 'INSERT' THEN ARRAY[textin(record_out(OLD))] END;
+    new_images := CASE WHEN TG_OP <> 'DELETE' THEN ARRAY[textin(record_out(NEW))] END;
+  EXCEPTION WHEN program_limit_exceeded OR internal_error THEN
+    old_images := NULL;
+  END;
+  IF greatest(octet_length(old_images[1]), octet_length(new_images[1])) <= undodb._max_image_bytes() THEN
+    PERFORM undodb._store(TG_RELID, undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, lower(TG_OP), false),
+                          lower(TG_OP), old_images, new_images);
+  ELSE
+    PERFORM undodb._mark_irreversible(format('a row of %s is too large to record', TG_RELID::regclass));
+  END IF;
+  RETURN NULL;
+END $$;

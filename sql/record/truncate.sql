@@ -1,0 +1,72 @@
+-- TRUNCATE has no transition table, so its rows are read just before they go.
+
+-- Where each of the table's own sequences stands, by column, since RESTART IDENTITY is about to lose that.
+CREATE OR REPLACE FUNCTION undodb._owned_sequences(rel oid) RETURNS TABLE (column_number int, sequence_id oid)
+LANGUAGE sql STABLE AS $$
+  SELECT d.refobjsubid, d.objid FROM pg_depend d JOIN pg_sequence s ON s.seqrelid = d.objid
+  WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = rel AND d.classid = 'pg_class'::regclass
+    AND d.deptype IN ('a', 'i')
+$$;
+
+-- The next value that a sequence will give.
+CREATE OR REPLACE FUNCTION undodb._sequence_position(sequence_id oid) RETURNS numeric
+LANGUAGE plpgsql AS $$
+DECLARE
+  next_value numeric;
+BEGIN
+  EXECUTE format('SELECT last_value::numeric + is_called::int * $1 FROM %s', sequence_id::regclass)
+  INTO next_value USING (SELECT seqincrement FROM pg_sequence WHERE seqrelid = sequence_id);
+  RETURN next_value;
+END $$;
+
+-- Why the table's rows cannot all be read now, or NULL if they can.
+CREATE OR REPLACE FUNCTION undodb._why_unreadable(rel oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE
+    WHEN undodb._keeps_one_snapshot() THEN 'above READ COMMITTED it also removes rows that the transaction cannot see'
+    WHEN NOT undodb._can_act_as_owner(rel) THEN 'undodb''s installer lacks the rights of the table''s owner'
+    WHEN c.relkind = 'p' AND EXISTS (SELECT FROM undodb._with_partitions(rel) part WHERE NOT undodb._is_recorded(part))
+      THEN 'one of its partitions is not recorded'
+  END
+  FROM pg_class c WHERE c.oid = rel
+$$;
+
+-- A cursor over the images of all the table's rows. They are read at once, as the owner, when it is first used.
+CREATE OR REPLACE FUNCTION undodb._all_images(rel oid) RETURNS refcursor
+LANGUAGE plpgsql AS $$
+DECLARE
+  source refcursor;
+BEGIN
+  OPEN source NO SCROLL FOR
+  SELECT value FROM undodb._as_owner(rel, format('SELECT 0::pg_catalog.int8, %s FROM ONLY %s t',
+                                                 undodb._image_sql(rel, 't'), undodb._table_name(rel)));
+  RETURN source;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._record_truncate() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+/* pinned settings */ AS $$
+DECLARE
+  obstacle text := undodb._why_unreadable(TG_RELID);
+  layout bigint := undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, 'truncate', false);
+  source refcursor;
+  positions jsonb;
+BEGIN
+  IF obstacle IS NULL THEN
+    BEGIN
+      source := undodb._all_images(TG_RELID);
+      PERFORM undodb._store_all(TG_RELID, layout, 'truncate', source, NULL);
+      CLOSE source;
+      SELECT jsonb_object_agg(column_number, undodb._sequence_position(sequence_id)) INTO positions
+      FROM undodb._owned_sequences(TG_RELID);
+    EXCEPTION WHEN insufficient_privilege OR SQLSTATE 'UDX01' THEN
+      obstacle := SQLERRM;
+    END;
+  END IF;
+  IF obstacle IS NOT NULL THEN
+    PERFORM undodb._mark_irreversible(format('TRUNCATE of %s cannot be recorded: %s', TG_RELID::regclass, obstacle));
+  ELSIF positions IS NOT NULL THEN
+    PERFORM undodb._store(TG_RELID, layout, 'truncate', '{}', NULL, jsonb_build_object('sequences', positions));
+  END IF;
+  RETURN NULL;
+END $$;

@@ -1,0 +1,129 @@
+-- The recorder's triggers on one table. Their arguments hold the table's id and search path, so both
+-- survive a rename and a restore, and vanish with the table.
+
+CREATE OR REPLACE FUNCTION undodb._recorders() RETURNS oid[]
+LANGUAGE sql STABLE AS $$
+  SELECT ARRAY['undodb._record'::regproc, 'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc]::oid[]
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._trigger_id(arguments bytea) RETURNS uuid
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT encode(substr(arguments, 1, 36), 'escape')::uuid
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._trigger_arguments(rel oid) RETURNS bytea
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT tgargs FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) LIMIT 1);
+END $$;
+
+-- NULL if the table is not tracked.
+CREATE OR REPLACE FUNCTION undodb._table_id(rel oid) RETURNS uuid
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._trigger_id(undodb._trigger_arguments(rel))
+$$;
+
+-- The path under which the table's own functions run during an undo: the one stored with its triggers, or
+-- for a table that has none yet, the session's default with the table's schema added.
+CREATE OR REPLACE FUNCTION undodb._search_path(rel oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  arguments bytea := undodb._trigger_arguments(rel);
+BEGIN
+  IF arguments IS NOT NULL THEN
+    RETURN convert_from(substr(arguments, 38, length(arguments) - 38), getdatabaseencoding());
+  END IF;
+  RETURN concat_ws(', ', 'pg_catalog', (SELECT nullif(reset_val, '') FROM pg_settings WHERE name = 'search_path'),
+                   (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = rel), 'public', 'pg_temp');
+END $$;
+
+-- 'statement' or 'row' if a full set of triggers is there and firing, else NULL.
+CREATE OR REPLACE FUNCTION undodb._recording_mode(rel oid, firing "char"[] DEFAULT '{A,O}') RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT CASE array_agg(tgname::text ORDER BY tgname)
+                   WHEN '{undodb_delete,undodb_insert,undodb_truncate,undodb_update}' THEN 'statement'
+                   WHEN '{undodb_row,undodb_truncate}' THEN 'row' END
+          FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) AND tgenabled = ANY (firing));
+END $$;
+
+-- Whether every write to the table's rows is recorded, through whichever parent it comes.
+CREATE OR REPLACE FUNCTION undodb._is_recorded(rel oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN CASE undodb._recording_mode(rel)
+    WHEN 'row' THEN true
+    WHEN 'statement' THEN NOT EXISTS (
+      SELECT FROM undodb._with_ancestors(rel)
+      WHERE undodb._recording_mode(relid) IS DISTINCT FROM 'statement' OR undodb._has_heirs(relid))
+    -- Above a foreign partition only the leaves have triggers.
+    ELSE (SELECT relkind = 'p' FROM pg_class WHERE oid = rel) AND coalesce((
+      SELECT bool_and(undodb._recording_mode(c.oid) IS NOT DISTINCT FROM 'row')
+      FROM undodb._with_partitions(rel) part JOIN pg_class c ON c.oid = part WHERE c.relkind = 'r'), false)
+  END;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._detach(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  trigger_name name;
+BEGIN
+  FOR trigger_name IN SELECT tgname FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) LOOP
+    EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, rel::regclass);
+  END LOOP;
+END $$;
+
+-- An exempt role is still recorded once its transaction has an action: when it undoes, or names an actor.
+CREATE OR REPLACE FUNCTION undodb._exemption_sql() RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT 'WHEN ((' || string_agg(format('SESSION_USER <> %L', name), ' AND ' ORDER BY name)
+         || ') OR current_setting(''undodb.action'', true) <> '''')'
+  FROM undodb.roles WHERE kind = 'exempt'
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  path text := undodb._search_path(rel);
+  wanted record;
+BEGIN
+  -- Dropping a trigger locks out readers, so triggers of the right kind are replaced in place.
+  IF undodb._recording_mode(rel, '{A,O,R,D}') IS DISTINCT FROM mode THEN
+    PERFORM undodb._detach(rel);
+  END IF;
+  FOR wanted IN
+    SELECT * FROM (VALUES
+      ('statement', 'undodb_insert', 'AFTER INSERT', 'REFERENCING NEW TABLE AS new_rows', '_record'),
+      ('statement', 'undodb_update', 'AFTER UPDATE', 'REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows', '_record'),
+      ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record'),
+      ('row', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
+      (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
+    ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode
+  LOOP
+    PERFORM undodb._own_ddl(format(
+      'CREATE OR REPLACE TRIGGER %1$I %2$s ON %3$s %4$s %5$s EXECUTE FUNCTION undodb.%6$I(%7$L, %8$L);
+       ALTER TABLE ONLY %3$s ENABLE ALWAYS TRIGGER %1$I',
+      wanted.name, wanted.event, rel::regclass, wanted.scope, undodb._exemption_sql(), wanted.recorder, table_id, path));
+  END LOOP;
+END $$;
+
+-- The table that an id names today, or NULL. The OID is tried first, which spares a scan and tells a table
+-- from a copy that was restored beside it.
+CREATE OR REPLACE FUNCTION undodb._find_table(table_id uuid, last_known oid DEFAULT NULL) RETURNS oid
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF undodb._table_id(last_known) = table_id THEN
+    RETURN last_known;
+  END IF;
+  RETURN (SELECT min(tgrelid) FROM pg_trigger
+          WHERE tgfoid = 'undodb._record_truncate'::regproc AND substr(tgargs, 1, 36) = table_id::text::bytea
+          HAVING count(*) = 1);
+END $$;
+
+-- The table through which a partition's rows are undone: the highest one that records them.
+CREATE OR REPLACE FUNCTION undodb._home(rel oid) RETURNS oid
+LANGUAGE sql STABLE AS $$
+  SELECT a.relid FROM undodb._with_ancestors(rel) a JOIN pg_class c ON c.oid = a.relid
+  WHERE a.distance = 0 OR (c.relkind = 'p' AND undodb._table_id(a.relid) IS NOT NULL)
+  ORDER BY a.distance DESC LIMIT 1
+$$;

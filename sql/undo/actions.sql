@@ -1,0 +1,150 @@
+-- An undo as an action: which actions it takes, and how it marks them.
+
+CREATE OR REPLACE FUNCTION undodb._is_blank(action undodb.actions) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT NOT action.is_undo AND action.tier = 'reversible'
+     AND NOT EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_blank.action.id)
+$$;
+
+-- The actions, and all that those among them that are undos have undone or redone.
+CREATE OR REPLACE FUNCTION undodb._with_reversed(handles text[]) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+  SELECT handles || ARRAY(SELECT action FROM undodb.reversals WHERE undo = ANY (handles))
+$$;
+
+-- Whether an undo's effect has been taken back by other means: after undo, redo and a second undo of the
+-- action, undoing the redo must not apply the inverse again.
+CREATE OR REPLACE FUNCTION undodb._is_superseded(undo_handle text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
+                 WHERE r.undo = undo_handle AND NOT a.is_undo AND (a.undone_by IS NOT NULL) <> r.left_undone)
+$$;
+
+-- The actions that are still in effect. An undo of another action in the set is left out: that one's own
+-- state already says whether it counts.
+CREATE OR REPLACE FUNCTION undodb._in_effect(handles text[]) RETURNS SETOF undodb.actions
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.actions a
+  WHERE a.handle = ANY (handles) AND a.undone_by IS NULL AND NOT undodb._is_blank(a)
+    AND NOT (a.is_undo AND (undodb._is_superseded(a.handle) OR EXISTS (
+      SELECT FROM undodb.reversals r WHERE r.undo = a.handle AND r.action = ANY (handles))))
+  ORDER BY a.id
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._why_not_undoable(action undodb.actions, is_operator boolean, OUT code text, OUT reason text)
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF action.is_erased THEN
+    code := 'UD007';
+    reason := 'some of its rows were erased from the history';
+  ELSIF action.tier = 'irreversible' THEN
+    code := 'UD007';
+    reason := 'it was irreversible: ' || array_to_string(action.reasons, '; ');
+  ELSIF NOT is_operator AND action.undo_until < clock_timestamp() THEN
+    code := 'UD002';
+    reason := format('its time for undo ended at %s', date_trunc('second', action.undo_until));
+  END IF;
+END $$;
+
+-- The action that the undo's own writes go to. One that was begun and is still blank becomes the undo.
+CREATE OR REPLACE FUNCTION undodb._start_undo(named text) RETURNS undodb.actions
+LANGUAGE plpgsql AS $$
+DECLARE
+  latest undodb.actions := undodb._latest_action();
+  pointer text;
+BEGIN
+  IF (latest.is_open AND undodb._is_blank(latest)) IS NOT TRUE THEN
+    PERFORM undodb._start_action(NULL, NULL, false);
+  END IF;
+  UPDATE undodb.actions a SET is_undo = true, is_watched = true, undoes = named,
+         statement = CASE WHEN named IS NULL THEN 'SELECT undodb.undo_since(?, ?)' ELSE 'SELECT undo(?)' END
+  WHERE a.ctid = undodb._action_address()
+  RETURNING undodb._point_at(a.ctid) INTO pointer;
+  RETURN undodb._latest_action();
+END $$;
+
+-- Undoing an undo puts what it had undone back in effect, and so on down.
+CREATE OR REPLACE FUNCTION undodb._mark_undone(handles text[], undo_handle text) RETURNS void
+LANGUAGE sql AS $$
+  WITH reversed AS (
+    INSERT INTO undodb.reversals
+    SELECT undo_handle, handle, true FROM unnest(handles) handle
+    UNION ALL
+    SELECT undo_handle, action, NOT left_undone FROM undodb.reversals WHERE undo = ANY (handles)
+    ON CONFLICT DO NOTHING
+    RETURNING action, left_undone
+  )
+  UPDATE undodb.actions a SET undone_by = CASE WHEN r.left_undone THEN undo_handle END, is_open = false
+  FROM reversed r WHERE a.handle = r.action;
+  UPDATE undodb.actions SET is_open = false WHERE handle = undo_handle;
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._row_count(action_ids bigint[]) RETURNS bigint
+LANGUAGE sql STABLE AS $$
+  SELECT coalesce(sum(rows), 0) FROM undodb.changes WHERE action = ANY (action_ids)
+$$;
+
+-- Reverses the actions and records that it did. With nothing left to write, it leaves no trace.
+CREATE OR REPLACE FUNCTION undodb._apply_undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles));
+  undo undodb.actions;
+  skipped jsonb;
+  written bigint;
+BEGIN
+  undo := undodb._start_undo(named);
+  skipped := undodb._reverse_patiently(ids, handles, undo.id, on_conflict);
+  -- A row that had to be deleted and inserted again still counts once.
+  written := least(undodb._row_count(ARRAY[undo.id]), undodb._row_count(ids));
+  IF dry_run OR (written = 0 AND skipped <> '[]') THEN
+    RAISE SQLSTATE 'UDX02';
+  END IF;
+  PERFORM undodb._mark_undone(handles, undo.handle);
+  PERFORM undodb._advance_sequences(ids);
+  PERFORM undodb._latest_action();
+  RETURN jsonb_build_object('handle', undo.handle, 'rows', written, 'skipped', skipped);
+EXCEPTION WHEN SQLSTATE 'UDX02' THEN
+  RETURN jsonb_build_object('handle', NULL, 'rows', written, 'skipped', skipped);
+END $$;
+
+-- "named" is the handle that the caller gave. Without one, what cannot be undone is listed and left out.
+CREATE OR REPLACE FUNCTION undodb._undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
+LANGUAGE plpgsql SET jit = off SET work_mem = '8MB' SET hash_mem_multiplier = 2 SET array_nulls = on SET xmloption = content
+/* pinned settings */ AS $$
+DECLARE
+  is_operator boolean := undodb._caller_is_operator();
+  action undodb.actions;
+  obstacle record;
+  chosen text[] := '{}';
+  left_out jsonb[] := '{}';
+  result jsonb := '{"handle": null, "rows": 0, "skipped": []}';
+  skipped jsonb;
+BEGIN
+  IF on_conflict IS NULL OR on_conflict NOT IN ('fail', 'skip', 'merge') THEN
+    PERFORM undodb._fail('22023', format('on_conflict is fail, skip or merge, not %L. There is no force.', on_conflict));
+  END IF;
+  -- A second undo of the same action waits here, and then finds it undone.
+  PERFORM FROM undodb.actions WHERE handle = ANY (ARRAY(SELECT unnest(undodb._with_reversed(handles)))) ORDER BY id FOR UPDATE;
+
+  FOR action IN SELECT * FROM undodb._in_effect(handles) LOOP
+    obstacle := undodb._why_not_undoable(action, is_operator);
+    IF obstacle.code IS NULL THEN
+      chosen := chosen || action.handle;
+    ELSIF named IS NULL THEN
+      left_out := left_out || jsonb_build_object('handle', action.handle, 'reason', obstacle.reason);
+    ELSE
+      PERFORM undodb._fail(obstacle.code, format('%s cannot be undone, because %s. %s', named, obstacle.reason, CASE obstacle.code
+        WHEN 'UD002' THEN 'An operator can still undo it.' ELSE 'Repair the data by hand, or from a backup.' END));
+    END IF;
+  END LOOP;
+
+  IF chosen <> '{}' THEN
+    result := undodb._apply_undo(chosen, named, on_conflict, coalesce(dry_run, false));
+  END IF;
+  skipped := to_jsonb(left_out) || (result -> 'skipped');
+  IF skipped <> '[]' THEN
+    RETURN result || jsonb_build_object('status', 'partial', 'skipped', skipped);
+  END IF;
+  RETURN result - 'skipped' || jsonb_build_object('status', CASE WHEN chosen = '{}' THEN 'already_undone' ELSE 'undone' END);
+END $$;

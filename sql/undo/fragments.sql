@@ -1,0 +1,92 @@
+-- Pieces of the SQL that runs as a table's owner. It runs under that table's search path, so it names
+-- every function in full.
+
+-- The staged rows of one side, with each image read back as the row "r".
+CREATE OR REPLACE FUNCTION undodb._staged_sql(home oid, side int) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('(SELECT w.id, w.image, %s AS r FROM pg_temp.undodb_rows w WHERE w.relid = %L AND w.side = %s OFFSET 0)',
+                undodb._parse_sql(home, 'w.image'), home, side)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._added_images_sql(home oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('(SELECT w.image, pg_catalog.count(*) AS copies FROM pg_temp.undodb_rows w
+                  WHERE w.relid = %L AND w.side = 1 GROUP BY w.image)', home)
+$$;
+
+-- The image of the table's row "t", comparable with the staged ones.
+CREATE OR REPLACE FUNCTION undodb._live_image_sql(home oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._image_sql(home, 't', undodb._blanks_generated(home))
+$$;
+
+-- A condition that keeps "t", a row of the home, to one partition's rows.
+CREATE OR REPLACE FUNCTION undodb._within_sql(rel oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN rel = undodb._home(rel) THEN 'true'
+              ELSE format('t.tableoid = ANY (%L::pg_catalog.oid[])', ARRAY(SELECT undodb._with_partitions(rel))) END
+$$;
+
+-- A column of a row. Operators on enums do not take a domain, so a domain is cast to its base.
+CREATE OR REPLACE FUNCTION undodb._column_sql(rel oid, alias text, column_name text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('%s.%I', alias, attname) || CASE WHEN base = atttypid THEN '' ELSE '::' || format_type(base, -1) END
+  FROM pg_attribute, undodb._base_type(atttypid) base WHERE attrelid = rel AND attname = column_name
+$$;
+
+-- The columns or expressions of a unique or exclusion index, each with the operator under which two clash.
+CREATE OR REPLACE FUNCTION undodb._index_terms(index_id oid)
+RETURNS TABLE (n bigint, column_name text, expression text, operator text, collate_clause text)
+LANGUAGE sql STABLE AS $$
+  SELECT k.n, a.attname::text, pg_get_indexdef(index_id, k.n::int, false),
+         undodb._operator_sql(coalesce(x.conexclop[k.n], (
+           SELECT amopopr FROM pg_amop WHERE amopfamily = c.opcfamily AND amoplefttype = c.opcintype
+             AND amoprighttype = c.opcintype AND amopstrategy = 3))),
+         CASE WHEN k.collation_id = 0 THEN '' ELSE ' COLLATE ' || k.collation_id::regcollation END
+  FROM pg_index i CROSS JOIN unnest(i.indkey::int2[], i.indclass::oid[], i.indcollation::oid[])
+       WITH ORDINALITY k (attnum, class_id, collation_id, n)
+  JOIN pg_opclass c ON c.oid = k.class_id
+  LEFT JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = k.attnum
+  LEFT JOIN pg_constraint x ON x.conrelid = i.indrelid AND x.conindid = index_id AND x.conexclop IS NOT NULL
+  WHERE i.indexrelid = index_id
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._same_key_sql(home oid, index_id oid, one text, other text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT string_agg(concat(undodb._column_sql(home, one, column_name), ' ', operator, ' ',
+                           undodb._column_sql(home, other, column_name), collate_clause), ' AND ' ORDER BY n)
+  FROM undodb._index_terms(index_id)
+$$;
+
+-- The keys whose values the staged images hold, and that compare by plain equality.
+CREATE OR REPLACE FUNCTION undodb._usable_keys(home oid) RETURNS TABLE (index_id oid, identifies boolean, is_referenced boolean)
+LANGUAGE sql STABLE AS $$
+  SELECT k.index_id, k.identifies, k.is_referenced FROM undodb._keys(home) k
+  WHERE NOT (SELECT indisexclusion FROM pg_index WHERE indexrelid = k.index_id) AND NOT EXISTS (
+    SELECT FROM pg_attribute WHERE attrelid = home AND attname = ANY (k.columns) AND attgenerated <> ''
+      AND undodb._blanks_generated(home))
+$$;
+
+-- The index by which a row is found again, or NULL where only its whole image tells it.
+CREATE OR REPLACE FUNCTION undodb._identifying_key(home oid) RETURNS oid
+LANGUAGE sql STABLE AS $$
+  SELECT index_id FROM undodb._usable_keys(home) WHERE identifies LIMIT 1
+$$;
+
+-- The id of each added row that is no longer there as it was, and the image that its key has now.
+CREATE OR REPLACE FUNCTION undodb._changed_since_sql(home oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format(
+    'SELECT a.id, a.present FROM (
+       SELECT s.id, s.image, pg_catalog.row_number() OVER (PARTITION BY s.image) AS copy, %s FROM %s s %s) a
+     WHERE a.present IS DISTINCT FROM a.image OR a.copy > a.copies',
+    CASE WHEN key IS NULL THEN 'live.image AS present, live.copies' ELSE format(
+      '(SELECT %s FROM %s t WHERE %s LIMIT 1) AS present, 1 AS copies', image, source,
+      undodb._same_key_sql(home, key, 't', '(s.r)')) END,
+    undodb._staged_sql(home, 1),
+    CASE WHEN key IS NULL THEN format(
+      'LEFT JOIN (SELECT %1$s AS image, pg_catalog.count(*) AS copies FROM %2$s t
+                  WHERE %1$s IN (SELECT added.image FROM %3$s added) GROUP BY 1) live ON live.image = s.image',
+      image, source, undodb._added_images_sql(home)) END)
+  FROM undodb._identifying_key(home) key, undodb._live_image_sql(home) image, undodb._table_source(home) source
+$$;

@@ -1,0 +1,96 @@
+-- A key that the action passed from one row to another goes back without breaking any constraint. A child
+-- that has since been hung on it would silently come to mean another row, so this is checked before writing.
+
+CREATE OR REPLACE FUNCTION undodb._key_positions(home oid, columns text[]) RETURNS int[]
+LANGUAGE sql STABLE AS $$
+  SELECT array_agg(n::int) FROM jsonb_array_elements(undodb._columns(home)) WITH ORDINALITY e (c, n)
+  WHERE c ->> 'name' = ANY (columns)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._key_text(image text, positions int[]) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  -- A key in the first column needs no parsing, and that is most keys.
+  SELECT CASE WHEN positions = '{1}' AND substr(image, 2, 1) <> '"' THEN split_part(image, ',', 1)
+              ELSE undodb._rearrange(image, positions, '{}') END
+$$;
+
+-- The ids of the added rows whose key came or went other than by an update that left it in place. An undo
+-- pairs rows by key, so for a redo it is the original actions that tell.
+CREATE OR REPLACE FUNCTION undodb._rows_on_moved_keys(handles text[], home oid, columns text[]) RETURNS SETOF bigint
+LANGUAGE plpgsql SET enable_nestloop = off AS $$
+DECLARE
+  originals bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE NOT is_undo
+                              AND handle = ANY (ARRAY(SELECT unnest(undodb._with_reversed(handles)))));
+  positions int[] := undodb._key_positions(home, columns);
+  maps jsonb := undodb._maps(ARRAY(SELECT id FROM undodb._layouts_of(home) INTERSECT SELECT unnest(undodb._layouts_in(originals))));
+BEGIN
+  RETURN QUERY
+  WITH moved (key) AS MATERIALIZED (
+    SELECT unnest(ARRAY[was, became])
+    FROM (SELECT undodb._key_text(before, positions), undodb._key_text(after, positions)
+          FROM undodb._image_pairs(originals, maps) OFFSET 0) keys (was, became)
+    WHERE was IS DISTINCT FROM became)
+  SELECT w.id FROM pg_temp.undodb_rows w
+  WHERE EXISTS (SELECT FROM moved) AND w.relid = home AND w.side = 1 AND undodb._key_text(w.image, positions) IN (SELECT key FROM moved);
+END $$;
+
+-- Of the children that were noted since a moment, clears those that the history shows to be older than the
+-- action. It can show that only if every later write to their table was recorded and can be read.
+CREATE OR REPLACE FUNCTION undodb._clear_older_children(ids bigint[], f pg_constraint, noted_since timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  child oid := undodb._home(f.conrelid);
+  positions int[] := undodb._key_positions(child, undodb._column_names(f.conrelid, f.conkey));
+  layout_ids bigint[] := ARRAY(SELECT id FROM undodb._layouts_of(child));
+  later bigint[];
+  maps jsonb;
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_temp.undodb_conflicts WHERE found_at >= noted_since) OR NOT undodb._is_recorded(child)
+     OR EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') THEN
+    RETURN;
+  END IF;
+  SELECT array_agg(DISTINCT action), array_agg(DISTINCT layout) INTO later, layout_ids FROM undodb.changes
+  WHERE layout = ANY (layout_ids) AND action <> ALL (ids) AND id > (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
+  maps := undodb._maps(layout_ids);
+  IF jsonb_array_length(maps) < cardinality(layout_ids) THEN
+    RETURN;
+  END IF;
+  DELETE FROM pg_temp.undodb_conflicts c WHERE found_at >= noted_since AND NOT EXISTS (
+    SELECT FROM (SELECT image COLLATE "C" FROM undodb._images(later, maps) GROUP BY 1 HAVING sum(side) > 0) newer
+    WHERE undodb._key_text(newer.image, positions) = undodb._key_text(c.witness, positions));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._find_children_of_moved_keys(ids bigint[], handles text[], home oid, f pg_constraint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  child oid := undodb._home(f.conrelid);
+  columns text[] := undodb._column_names(f.confrelid, f.confkey);
+  moved bigint[] := ARRAY(SELECT undodb._rows_on_moved_keys(handles, home, columns));
+  started timestamptz := clock_timestamp();
+BEGIN
+  IF moved = '{}' OR NOT undodb._stage_probes(home, undodb._staged_keys_sql(home, 1, columns, format(
+       's.id = ANY (%L::pg_catalog.int8[]) AND %s', moved, undodb._key_remains_sql(home, f))), child) THEN
+    RETURN;
+  END IF;
+  IF undodb._keeps_one_snapshot() THEN
+    PERFORM undodb._fail('UD005', 'This undo moves keys, so it must see the newest rows. Run it at READ COMMITTED.');
+  END IF;
+  PERFORM undodb._lock_late(child, 'EXCLUSIVE');
+  INSERT INTO pg_temp.undodb_conflicts (row_id, relid, image, reason, witness_relid, witness)
+  SELECT w.id, w.relid, w.image, format('its key would pass to another row, and a row of %s has come to refer to it', child::regclass),
+         child, hit.value
+  FROM undodb._as_owner(child, undodb._children_sql(f)) hit JOIN pg_temp.undodb_rows w ON w.id = hit.id AND w.side = 1;
+  PERFORM undodb._clear_older_children(ids, f, started);
+EXCEPTION WHEN insufficient_privilege THEN
+  PERFORM undodb._raise_failure(format('keys of %s would pass to other rows, and %s, which refers to them, cannot be read',
+                                       home::regclass, child::regclass));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._find_moved_keys(ids bigint[], handles text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._find_children_of_moved_keys(ids, handles, t.relid, f)
+  FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f
+  WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1)
+    AND EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = -1);
+END $$;

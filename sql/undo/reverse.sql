@@ -1,0 +1,106 @@
+-- The undo of rows, from top to bottom.
+--
+-- It writes first and explains afterwards. Each write is a compare-and-set, and what the recorder then saw
+-- must be the exact negation of the action. Only if it is not does the undo look for the conflicts.
+
+CREATE OR REPLACE FUNCTION undodb._progress(message text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF current_setting('undodb.progress', true) = 'on' THEN
+    RAISE INFO '%', message;
+  END IF;
+END $$;
+
+-- Returns what it skipped. Raises UD001 if it may not skip.
+CREATE OR REPLACE FUNCTION undodb._reverse(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+  maps jsonb;
+  resume text[];
+  failure text;
+  skipped jsonb;
+BEGIN
+  PERFORM undodb._create_work_tables();
+  PERFORM undodb._progress('Locking tables');
+  PERFORM undodb._lock_targets(ids, lock_mode);
+  PERFORM undodb._choose_targets(ids, on_conflict = 'merge');
+  resume := undodb._suspend_user_code();
+  maps := undodb._maps(ARRAY(
+    SELECT l.id FROM undodb.layouts l JOIN unnest(undodb._layouts_in(ids)) used ON used = l.id
+    WHERE undodb._home(undodb._layout_table(l)) IN (SELECT relid FROM pg_temp.undodb_targets)));
+
+  PERFORM undodb._progress('Reading the history');
+  PERFORM undodb._stage(ids, maps);
+  PERFORM undodb._rebase(ids, maps, on_conflict = 'merge');
+  PERFORM undodb._find_moved_keys(ids, handles);
+
+  PERFORM undodb._progress('Restoring rows');
+  -- With no counters, a cascade into an unrecorded table would go unseen, so the checks come first.
+  failure := CASE WHEN current_setting('track_counts')::boolean AND NOT undodb._has_conflicts()
+                  THEN undodb._try_paired(undo_id) ELSE '' END;
+  IF failure IS NOT NULL THEN
+    PERFORM undodb._progress('Looking for conflicts');
+    IF undodb._find_conflicts(ids, maps, on_conflict = 'skip') AND on_conflict <> 'skip' THEN
+      PERFORM undodb._raise_conflicts(ids);
+    END IF;
+    IF failure = '' OR undodb._has_conflicts() THEN
+      failure := undodb._try_paired(undo_id);
+    END IF;
+  END IF;
+  IF failure IS NOT NULL THEN
+    failure := undodb._try_unpaired(ids, maps, undo_id, on_conflict = 'skip');
+  END IF;
+  IF failure IS NOT NULL THEN
+    PERFORM undodb._raise_failure(failure);
+  END IF;
+
+  skipped := undodb._conflict_list(ids);
+  PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
+  DROP TABLE pg_temp.undodb_targets, pg_temp.undodb_rows, pg_temp.undodb_conflicts;
+  RETURN skipped;
+END $$;
+
+-- Tries again whenever a lock is not to be had, letting go of all its own in between. That is how an undo
+-- gives way in a deadlock.
+CREATE OR REPLACE FUNCTION undodb._reverse_patiently(ids bigint[], handles text[], undo_id bigint, on_conflict text)
+RETURNS jsonb LANGUAGE plpgsql SET lock_timeout = 0 AS $$
+DECLARE
+  patience interval := undodb._policy('lock_wait')::interval;
+  deadline timestamptz;
+  started timestamptz;
+  lock_mode text;
+  needed text;
+BEGIN
+  LOOP
+    started := clock_timestamp();
+    BEGIN
+      RETURN undodb._reverse(ids, handles, undo_id, on_conflict, lock_mode);
+    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+      GET STACKED DIAGNOSTICS needed = PG_EXCEPTION_HINT;
+      IF needed IN ('EXCLUSIVE', 'ACCESS EXCLUSIVE') THEN
+        lock_mode := needed;
+      ELSIF clock_timestamp() - started > '500 ms' THEN
+        lock_mode := coalesce(lock_mode, 'EXCLUSIVE');  -- too much work to lose again to one busy row
+      END IF;
+    END;
+    deadline := coalesce(deadline, clock_timestamp() + patience);
+    IF clock_timestamp() >= deadline THEN
+      PERFORM undodb._fail('55P03', format('Other transactions held rows or tables that the undo needs for %s. '
+                                           'Nothing was changed. Try again when they have finished.', undodb._policy('lock_wait')));
+    END IF;
+    PERFORM pg_sleep(0.01 + random() * 0.08);
+  END LOOP;
+END $$;
+
+-- Moves each sequence that a TRUNCATE restarted up to where it was. No rollback takes this back, so it is last.
+CREATE OR REPLACE FUNCTION undodb._advance_sequences(ids bigint[]) RETURNS void
+LANGUAGE sql AS $$
+  SELECT setval(s.sequence_id, least(greatest(wanted, q.seqmin), q.seqmax)::bigint, wanted NOT BETWEEN q.seqmin AND q.seqmax)
+  FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout,
+       undodb._layout_table(l) rel, undodb._column_pairs(l, rel) p,
+       LATERAL (SELECT (c.detail -> 'sequences' -> (p.old ->> 'number'))::numeric) saved (wanted),
+       undodb._owned_sequences(rel) s JOIN pg_sequence q ON q.seqrelid = s.sequence_id
+  WHERE c.action = ANY (ids) AND c.detail ? 'sequences' AND s.column_number = (p.new -> 'number')::int
+    AND CASE WHEN s.column_number = (p.new -> 'number')::int
+             THEN (wanted - undodb._sequence_position(s.sequence_id)) * q.seqincrement > 0 END
+$$;

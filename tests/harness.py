@@ -1,0 +1,68 @@
+"""Snapshot, write, undo, compare: the steps that most tests share."""
+
+import psycopg
+from psycopg import sql
+from psycopg.conninfo import make_conninfo
+
+from undodb.admin.install import install
+
+_TABLES = """
+    SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind = 'r' AND n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', 'undodb')
+"""
+
+
+def connect(dsn, **options):
+    """A plain psycopg connection in autocommit."""
+    return psycopg.connect(dsn, autocommit=True, **options)
+
+
+def as_role(dsn, role):
+    return make_conninfo(dsn, user=role)
+
+
+def rows(dsn, query, params=None):
+    with connect(dsn) as conn:
+        cursor = conn.execute(query, params)
+        return cursor.fetchall() if cursor.description else None
+
+
+def value(dsn, query, params=None):
+    [(only,)] = rows(dsn, query, params)
+    return only
+
+
+def run(dsn, script, params=None):
+    rows(dsn, script, params)
+
+
+def prepare(dsn, setup, **options):
+    """Run `setup`, install undodb, and return the DSN."""
+    with connect(dsn) as conn:
+        conn.execute(setup)
+    with connect(dsn) as conn:
+        install(conn, **options)
+    return dsn
+
+
+def act(dsn, script, actor=None):
+    """Run a script as one transaction of a plain client, and return its handle."""
+    with psycopg.connect(dsn) as conn:
+        if actor:
+            conn.execute("SELECT undodb.begin_action(%s)", [actor])
+        conn.execute(script)
+        return conn.execute("SELECT undodb.current_handle()").fetchone()[0]
+
+
+def undo(dsn, handle, on_conflict="fail"):
+    return value(dsn, "SELECT undodb.undo(%s, %s)", [handle, on_conflict])
+
+
+def snapshot(dsn):
+    """Every table's rows, in their exact text form."""
+    query = sql.SQL("SELECT textin(record_out(t.*)) FROM ONLY {} t")
+    with connect(dsn) as conn:
+        return {
+            ".".join(name): sorted(row for (row,) in conn.execute(query.format(sql.Identifier(*name))))
+            for name in conn.execute(_TABLES).fetchall()
+        }

@@ -1,0 +1,97 @@
+"""Builds the install script and the extension's files from `sql/` and `migrations/`."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from psycopg import sql
+
+VERSION = version("undodb")
+
+# Every setting that changes a value's text form. The others are pinned where they matter.
+_PINNED_SETTINGS = (
+    "SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET extra_float_digits = 3 "
+    "SET bytea_output = 'hex' SET lc_monetary = 'C' SET quote_all_identifiers = off"
+)
+_FINISH = "DO $$ BEGIN PERFORM undodb._set_privileges(), undodb._create_event_triggers(); END $$;"
+
+
+def _folder(name: str) -> Path:
+    """The wheel holds the SQL inside the package; a checkout holds it beside the package."""
+    package = Path(__file__).parent.parent
+    return packed if (packed := package / f"_{name}").is_dir() else package.parent / name
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def _step(name: str) -> str:
+    return _read(_folder("sql") / "install" / f"{name}.sql").replace("/* format */", str(format_version()))
+
+
+@cache
+def _migrations() -> list[Path]:
+    return sorted(_folder("migrations").glob("*.sql"))
+
+
+def format_version() -> int:
+    """The version of the stored format, which is the number of the last migration."""
+    return len(_migrations())
+
+
+def _definitions() -> list[str]:
+    """Every function and view. Those at the top of `sql/` need the functions, so they come last."""
+    folder = _folder("sql")
+    paths = [path for path in sorted(folder.glob("*/*.sql")) if path.parent.name != "install"]
+    constant = "CREATE OR REPLACE FUNCTION undodb.{}() RETURNS {} LANGUAGE sql STABLE AS $$ SELECT {} $$;"
+    return [
+        constant.format("_format_version", "int", format_version()),
+        constant.format("_version", "text", f"'{VERSION}'"),
+        *(
+            _read(path).replace("/* pinned settings */", _PINNED_SETTINGS)
+            for path in [*paths, *sorted(folder.glob("*.sql"))]
+        ),
+    ]
+
+
+def _if_new(number: int, migration: Path) -> str:
+    return (
+        f"DO $migration$ BEGIN IF current_setting('undodb.found_format')::int < {number} THEN\n"
+        f"EXECUTE $step$\n{_read(migration)}$step$;\nEND IF; END $migration$;"
+    )
+
+
+def install_script(schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, define: bool = True) -> str:
+    """SQL that installs or upgrades undodb. It must run in one transaction, and is safe to repeat.
+
+    Without `define` it only brings the tracked tables up to date, as an extension needs.
+    """
+    set_up = sql.SQL("SELECT undodb._set_up({}, {}, current_setting('undodb.path')::name[]);").format(
+        sql.Literal(list(schemas)), sql.Literal(list(exclude))
+    )
+    definitions = [
+        *(_if_new(number, path) for number, path in enumerate(_migrations(), 1)),
+        *_definitions(),
+        _step("prune"),
+        _FINISH,
+    ]
+    return "\n\n".join([_step("begin"), *(definitions if define else ()), set_up.as_string(), _step("end")])
+
+
+def extension_files() -> dict[str, str]:
+    """The files that `CREATE EXTENSION undodb` needs, by name."""
+    control = (
+        f"comment = 'Undo for what AI agents write'\ndefault_version = '{VERSION}'\n"
+        "schema = undodb\nsuperuser = false\nencoding = 'UTF8'\n"
+    )
+    parts = [
+        '\\echo Use "CREATE EXTENSION undodb" to load this file. \\quit',
+        "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL check_function_bodies = off;",
+        *map(_read, _migrations()),
+        *_definitions(),
+        _FINISH,
+        _step("extension"),
+    ]
+    return {"undodb.control": control, f"undodb--{VERSION}.sql": "\n\n".join(parts)}

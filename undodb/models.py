@@ -1,0 +1,137 @@
+"""The results that undodb hands back. All are frozen."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Tier(StrEnum):
+    """How far an action can be taken back."""
+
+    SAFE = "safe"
+    REVERSIBLE = "reversible"
+    COMPENSABLE = "compensable"
+    IRREVERSIBLE = "irreversible"
+
+
+class UndoStatus(StrEnum):
+    UNDONE = "undone"
+    ALREADY_UNDONE = "already_undone"
+    PARTIAL = "partial"
+    COMPENSATING = "compensating"
+
+
+class OnConflict(StrEnum):
+    """What an undo does about a row that was changed later."""
+
+    FAIL = "fail"
+    SKIP = "skip"
+    MERGE = "merge"
+
+
+class RequestStatus(StrEnum):
+    PENDING = "pending"
+    APPROVED = "approved"
+    DENIED = "denied"
+    USED = "used"
+    EXPIRED = "expired"
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Classification(_Frozen):
+    """What a statement's text alone says about it."""
+
+    tier: Tier
+    destructive: bool
+    reasons: list[str]
+    tables: list[str]
+
+
+class TableEffect(_Frozen):
+    """What an action does to one table."""
+
+    table: str
+    rows: int
+    inserted: int = 0
+    updated: int = 0
+    deleted: int = 0
+    share: float | None = None
+    """The part of the table that is updated or deleted, from 0 to 1. An estimate on large tables."""
+    cascade: bool = False
+    """The statement does not name this table: a foreign key, trigger, view or function reaches it."""
+    recorded: bool = True
+
+
+class RowChange(_Frozen):
+    """One row, before and after."""
+
+    table_name: str
+    op: str
+    key: dict[str, Any] | None
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+
+
+class Preview(_Frozen):
+    """What a statement does. `rows` is None where a dry run would be unsafe."""
+
+    tier: Tier
+    reasons: list[str] = []
+    rows: int | None = None
+    tables: list[TableEffect] = []
+    sample: list[RowChange] = []
+    needs_approval: bool = False
+    """True for what is irreversible, and for a reversible change that passes `max_rows`."""
+
+
+class Action(_Frozen):
+    """One unit of undo."""
+
+    handle: str
+    transaction: str
+    tier: Tier
+    rows: int
+    preview: Preview
+    undo_until: datetime | None
+
+
+class RowConflict(_Frozen):
+    """Something that stands in an undo's way. An action that cannot be reversed has its `handle` here."""
+
+    table_name: str | None = None
+    key: dict[str, Any] | None = None
+    reason: str
+    changed_by: str | None = None
+    handle: str | None = None
+
+
+class UndoResult(_Frozen):
+    """The outcome of an undo. `handle` is the undo's own, and undoing that redoes the change."""
+
+    status: UndoStatus
+    handle: str | None
+    rows: int
+    skipped: list[RowConflict] = []
+
+
+class Request(_Frozen):
+    """A call that waits for a person, or did."""
+
+    id: str
+    status: RequestStatus
+    actor: str
+    db_user: str
+    statement: str
+    parameters: list[list[str | None]] | None = None
+    reasons: list[str]
+    preview: Preview
+    created_at: datetime
+    expires_at: datetime
+    decided_by: str | None = None
+    decided_at: datetime | None = None
+    reason: str | None = None
