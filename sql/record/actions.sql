@@ -161,3 +161,12 @@ CREATE OR REPLACE FUNCTION undodb.current_handle() RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT (undodb._latest_action()).handle
 $$;
+
+-- The triggers' WHEN clause, once a role is exempt. Postgres parses that clause again for every statement, so it
+-- is one call with one constant. An exempt role is still recorded once its transaction has an action.
+CREATE OR REPLACE FUNCTION undodb._is_recorded_session(exempt_roles text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN session_user OPERATOR(pg_catalog.<>) ALL (exempt_roles::pg_catalog.text[])
+      OR pg_catalog.current_setting('undodb.action', true) OPERATOR(pg_catalog.<>) '';
+END $$;
