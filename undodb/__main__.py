@@ -1,0 +1,5 @@
+import sys
+
+from undodb.cli import main
+
+sys.exit(main())

@@ -1,0 +1,70 @@
+"""The table of commands."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from undodb.admin.scripts import VERSION
+from undodb.cli.commands import approvals, demo, execute, history, install, roles, settings, undo
+from undodb.cli.terminal import say
+
+_Command = Callable[..., None]
+
+_PANELS: dict[str, Sequence[_Command]] = {
+    "Start": (demo.demo, install.install, install.status, install.extension, install.uninstall),
+    "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo),
+    "Supervise": (approvals.pending, approvals.approve, approvals.deny, roles.pause, roles.resume),
+    "Configure": (settings.policy, settings.track, settings.untrack, settings.allow),
+    "History and privacy": (settings.mask, settings.unmask, history.forget, history.purge),
+    "Roles": (roles.exempt, roles.unexempt),
+}
+_ROLE_GROUPS: dict[str, tuple[str, _Command, _Command]] = {
+    "agent": ("Roles that the database itself confines.", roles.add_agent, roles.remove_agent),
+    "operator": ("Roles that may see, undo and approve.", roles.add_operator, roles.remove_operator),
+}
+
+
+def run(args: Sequence[str]) -> int:
+    # Not app(): typer's own loop swallows Ctrl-C and a closed pipe, and prints errors as panels.
+    command = typer.main.get_command(_app())
+    try:
+        with command.make_context("undodb", list(args or ["--help"])) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    return 0
+
+
+def _app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+    app.callback()(_root)
+    for panel, commands in _PANELS.items():
+        for command in commands:
+            # SQL may start with a comment, which looks like an option.
+            takes_sql = command.__module__ == execute.__name__
+            app.command(
+                command.__name__.rstrip("_"),
+                rich_help_panel=panel,
+                context_settings={"ignore_unknown_options": takes_sql},
+            )(command)
+    for name, (summary, add, remove) in _ROLE_GROUPS.items():
+        group = typer.Typer(help=summary)
+        group.command("add")(add)
+        group.command("remove")(remove)
+        app.add_typer(group, name=name, rich_help_panel="Roles")
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"undodb {VERSION}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Undo for what AI agents write to Postgres. To see it work, run: undodb demo"""

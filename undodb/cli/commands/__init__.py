@@ -1,0 +1,1 @@
+"""The commands, by subject. Each docstring is its help."""

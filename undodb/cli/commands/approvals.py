@@ -1,0 +1,55 @@
+"""pending, approve and deny."""
+
+from typing import Annotated
+
+import typer
+
+from undodb.cli import render, times
+from undodb.cli.database import Row, connect, full_request_id, rows
+from undodb.cli.jsonio import answer, emit
+from undodb.cli.options import Dsn, Json
+from undodb.cli.terminal import say
+from undodb.models import Request
+
+RequestId = Annotated[str, typer.Argument(metavar="ID", help="A request's id, or its start.")]
+
+
+def pending(dsn: Dsn = None, as_json: Json = False) -> None:
+    """Show the requests that wait for a person, oldest first."""
+    with connect(dsn) as conn:
+        found = rows(conn, "SELECT * FROM undodb.requests WHERE status = 'pending' ORDER BY created_at")
+    if as_json:
+        emit(found)
+        return
+    for request in found:
+        render.request(Request(**request))
+        say()
+    say("To answer: undodb approve ID, or undodb deny ID --reason TEXT" if found else "Nothing is pending.")
+
+
+def approve(request_id: RequestId, dsn: Dsn = None, as_json: Json = False) -> None:
+    """Let a held call run, once."""
+    request = _decide(dsn, "SELECT undodb.approve(%s::text)", request_id)
+    if as_json:
+        emit(request)
+        return
+    say(("Approved ", "green"), (request["id"], "cyan"))
+    say(f"{request['actor']} may send the call again, once, until {times.shown(request['expires_at'])}.")
+
+
+def deny(
+    request_id: RequestId,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="What the agent is told.")] = None,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Refuse a held call, or take back an unused approval."""
+    request = _decide(dsn, "SELECT undodb.deny(%s::text, %s)", request_id, reason)
+    answer(as_json, request, ("Denied ", "red"), (request["id"], "cyan"))
+
+
+def _decide(dsn: str | None, call: str, prefix: str, *more: object) -> Row:
+    with connect(dsn) as conn, conn.transaction():
+        request_id = full_request_id(conn, prefix)
+        conn.execute(call, [request_id, *more])
+        return rows(conn, "SELECT * FROM undodb.requests WHERE id = %s", [request_id])[0]

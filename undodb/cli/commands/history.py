@@ -1,0 +1,147 @@
+"""history, show, forget and purge."""
+
+from typing import Annotated
+
+import typer
+
+from undodb.cli import render, times
+from undodb.cli.database import Row, connect, full_handle, rows, value
+from undodb.cli.failures import Failure, Status
+from undodb.cli.jsonio import answer, emit
+from undodb.cli.options import KEY, Dsn, Json, Limit
+from undodb.cli.render import counted
+from undodb.cli.terminal import progress, say, shortened
+from undodb.models import RowChange
+
+_FILTERS = {
+    "actor": "actor = %(actor)s",
+    "since": "created_at >= %(since)s",
+    "table": "handle IN (SELECT undodb._handles_touching(%(table)s::regclass))",
+}
+_VERSIONS = "undodb.row_versions(%(table)s::regclass, %(key)s::jsonb) WITH ORDINALITY"
+_ACTIONS = "SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction) ORDER BY created_at"
+_LONGEST_INVERSE = 1000
+
+
+def history(
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="Only this actor's actions.")] = None,
+    table: Annotated[
+        str | None, typer.Option("--table", metavar="TABLE", help="Only actions that changed this table.")
+    ] = None,
+    key: Annotated[str | None, KEY] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="2h, 14:00 or ISO 8601.")] = None,
+    limit: Limit = 50,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """List actions, or with --key one row's versions, newest first."""
+    if key is not None and table is None:
+        raise Failure("--key needs --table. Name the row's table.", Status.USAGE)
+    start = None if since is None else times.parse(since, or_yesterday=True)
+    with connect(dsn) as conn, progress("Reading the history"):
+        given = {
+            "actor": actor,
+            "since": None if start is None else times.resolve(conn, start),
+            "table": table,
+        }
+        filters = [_FILTERS[name] for name, wanted in given.items() if wanted is not None]
+        if key is None:
+            query = "SELECT * FROM undodb.history WHERE {} ORDER BY created_at DESC"
+        else:
+            query = f"SELECT * FROM {_VERSIONS} WHERE {{}} ORDER BY ordinality DESC"
+            filters.remove(_FILTERS["table"])
+        found = rows(
+            conn,
+            query.format(" AND ".join(filters) or "true") + " LIMIT %(limit)s",
+            {**given, "key": key, "limit": limit + 1 if limit else None},
+        )
+    shown = found[: limit or None]
+    for entry in shown:
+        entry.pop("ordinality", None)
+    if as_json:
+        emit(shown)
+    elif not shown:
+        say("No actions match." if filters or key else "No actions yet.")
+    else:
+        (render.history if key is None else _versions)(shown)
+    if len(found) > len(shown):
+        say((f"These are the newest {limit:,}. Raise --limit for more; 0 shows all.", "dim"), err=True)
+
+
+def _versions(versions: list[Row]) -> None:
+    for version in versions:
+        author = render.who(version["actor"], version["db_user"])
+        say((version["handle"], "cyan"), f"  {times.shown(version['created_at'])}  {author}")
+        render.diff([RowChange(**version)])
+
+
+def show(
+    handle: Annotated[
+        str, typer.Argument(metavar="HANDLE", help="An action's or a transaction's, or its start.")
+    ],
+    limit: Limit = 100,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Show an action, its diff and the statements that would reverse it."""
+    with connect(dsn) as conn:
+        wanted = {"handle": full_handle(conn, handle), "limit": limit or None}
+        changes = rows(conn, "SELECT * FROM undodb.diff(%(handle)s::text, %(limit)s)", wanted)
+        inverse = [line for (line,) in conn.execute("SELECT undodb.inverse(%(handle)s, %(limit)s)", wanted)]
+        actions = rows(conn, _ACTIONS, wanted)
+    total = sum(action["rows"] for action in actions)
+    if as_json:
+        emit(
+            {
+                "handle": wanted["handle"],
+                "rows": total,
+                "actions": actions,
+                "diff": changes,
+                "inverse": inverse,
+            }
+        )
+        return
+
+    for action in actions[: limit or None]:
+        render.details(action)
+    if not changes:
+        say("No rows are recorded under this handle.")
+        return
+    is_capped = total > len(changes)
+    say()
+    say(
+        ("Diff", "bold"),
+        f" (the first {len(changes):,} of {total:,} rows; --limit 0 shows all)" if is_capped else "",
+    )
+    render.diff(RowChange(**change) for change in changes)
+    if inverse:
+        say()
+        say(("Inverse", "bold"), f" (the first {len(inverse):,})" if is_capped else "")
+        for statement in inverse:
+            say("  ", shortened(statement, _LONGEST_INVERSE) if limit else statement)
+
+
+def forget(
+    table: Annotated[str, typer.Argument(metavar="TABLE")],
+    key: Annotated[str, KEY],
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Erase a row from the history. Actions that touched it can no longer be undone."""
+    with connect(dsn) as conn, progress("Searching the history"):
+        erased = value(conn, "SELECT undodb.forget(%s::regclass, %s::jsonb)", [table, key])
+    answer(
+        as_json,
+        {"erased": erased},
+        f"Erased {counted(erased, 'version')} of the row from the history. The table itself is unchanged.",
+    )
+
+
+def purge(dsn: Dsn = None, as_json: Json = False) -> None:
+    """Drop history that is past its retention."""
+    total = 0
+    with connect(dsn) as conn, progress("Purging") as report:
+        while purged := value(conn, "SELECT undodb.purge()"):
+            total += purged
+            report(f"Purged {counted(total, 'action')}")
+    answer(as_json, {"purged": total}, f"Purged {counted(total, 'action')}.")

@@ -1,0 +1,146 @@
+"""install, uninstall, status and extension."""
+
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from undodb.admin import install as installer
+from undodb.admin.scripts import VERSION, extension_files, install_script
+from undodb.cli import times
+from undodb.cli.database import Row, connect, value
+from undodb.cli.failures import Failure, Status
+from undodb.cli.jsonio import answer, emit
+from undodb.cli.options import Dsn, Json
+from undodb.cli.render import counted
+from undodb.cli.terminal import progress, say, table, visible
+
+_LISTS = ("operators", "agents", "exempt", "paused", "masked")
+
+
+def install(
+    schema: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Track this schema. Default: every user schema.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="TABLE", help="Do not track this table.")
+    ] = None,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the SQL, and connect to nothing.")
+    ] = False,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Install or upgrade undodb in a database. Safe to repeat."""
+    if print_only:
+        script = f"-- Installs undodb {VERSION}. Run it in one transaction, as psql -1 does.\n\n"
+        script += install_script(schema or (), exclude or ())
+        if as_json:
+            emit({"sql": script})
+        else:
+            sys.stdout.flush()
+            sys.stdout.buffer.write(f"{script}\n".encode())
+        return
+    with connect(dsn, installed=False) as conn:
+        with progress("Installing"):
+            installer.install(conn, schema or (), exclude or ())
+        found = value(conn, "SELECT undodb.status()")
+        database = conn.info.dbname
+    if as_json:
+        emit(found)
+        return
+    say(("Installed", "green"), f" undodb {found['version']} in {database}.")
+    _coverage(found)
+
+
+def status(dsn: Dsn = None, as_json: Json = False) -> None:
+    """Show the version, what is not protected and why, and the history's size."""
+    with connect(dsn) as conn:
+        found = value(conn, "SELECT undodb.status()")
+        database = conn.info.dbname
+    if as_json:
+        emit(found)
+        return
+    say((f"undodb {found['version']}", "bold"), f" in {database}, installed by {found['installer']}.")
+    if history := found.get("history"):
+        oldest = history["oldest"] and f", since {times.shown(datetime.fromisoformat(history['oldest']))}"
+        say(f"History: {counted(history['actions'], 'action')} in {decimal(history['bytes'])}{oldest or ''}.")
+    lists = {name: found.get(name) for name in _LISTS}
+    lists["allowed"] = [f"{allowed['kind']} {allowed['name']}" for allowed in found.get("allowed", [])]
+    for name, members in lists.items():
+        if members:
+            say(f"{name.capitalize()}: {', '.join(members)}")
+    _coverage(found)
+
+
+def _coverage(found: Row) -> None:
+    say(f"Protected: {counted(len(found['tracked']), 'table')}.")
+    if unprotected := found["unprotected"]:
+        say(("NOT protected", "bold yellow"), f": {counted(len(unprotected), 'table')}.")
+        table([], [[entry["table"], entry["reason"]] for entry in unprotected], indent="  ")
+    for warning in found["warnings"]:
+        say(("Warning: ", "yellow"), warning)
+
+
+def uninstall(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Remove undodb and all its history. The application's data stays."""
+    with connect(dsn, installed=False) as conn:
+        installer.check_format(installer.installed_format(conn), allow_older=True)
+        database = conn.info.dbname
+        if not yes:
+            _confirm(f"This erases all history in {visible(database)}, and no handle will work again.")
+        with progress("Uninstalling"):
+            installer.uninstall(conn)
+    answer(as_json, {"uninstalled": database}, f"Removed undodb and its history from {database}.")
+
+
+def _confirm(warning: str) -> None:
+    if not sys.stdin.isatty():
+        raise Failure(f"{warning} To go ahead, pass --yes.", Status.USAGE)
+    print(f"{warning} Uninstall? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Failure("Not confirmed, so nothing was removed.")
+
+
+def extension(
+    directory: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIRECTORY]", help="Default: extension, under pg_config --sharedir."),
+    ] = None,
+    dsn: Annotated[str | None, typer.Option(hidden=True)] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the files that CREATE EXTENSION undodb needs."""
+    directory = directory or _extension_directory()
+    files = {directory / name: text for name, text in extension_files().items()}
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for path, text in files.items():
+            path.write_text(text, encoding="utf-8")
+            path.chmod(0o644)  # The server reads them as another user, whatever this one's umask.
+    except OSError as error:
+        raise Failure(
+            f"Cannot write to {directory}: {error.strerror}. Use sudo, or name another directory."
+        ) from None
+    if as_json:
+        emit({"files": [str(path) for path in files]})
+        return
+    for path in files:
+        say(f"Wrote {path}")
+    say("With these in the server's extension directory, run: CREATE EXTENSION undodb;")
+
+
+def _extension_directory() -> Path:
+    try:
+        shared = subprocess.check_output(["pg_config", "--sharedir"], text=True, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        raise Failure("pg_config could not be run. Name the server's extension directory.") from None
+    return Path(shared.strip()) / "extension"

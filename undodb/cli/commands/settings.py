@@ -1,0 +1,106 @@
+"""policy, track, allow and mask: what is recorded, asked about and shown."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from psycopg import sql
+
+from undodb.cli.database import altering, connect, rows, value
+from undodb.cli.failures import Failure, Status
+from undodb.cli.jsonio import answer, emit
+from undodb.cli.options import Dsn, Json
+from undodb.cli.terminal import say, table
+
+Tables = Annotated[list[str], typer.Argument(metavar="TABLE...", help="Names as in SQL.")]
+Column = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="Names as in SQL; the schema may lead.")]
+
+
+class Kind(StrEnum):
+    FUNCTION = "function"
+    TABLE = "table"
+    TRIGGER = "trigger"
+
+
+def policy(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[VALUE]", help="Such as 500, or 48 hours.")
+    ] = None,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """List the settings, print one, or change one."""
+    with connect(dsn) as conn:
+        if words:
+            conn.execute("SELECT undodb.set_policy(%s, %s)", [name, " ".join(words)])
+        settings = {setting["name"]: setting for setting in rows(conn, "SELECT * FROM undodb.policy()")}
+    if name is not None and name not in settings:
+        raise Failure(f"There is no setting '{name}'. The settings are: {', '.join(settings)}.")
+    if as_json:
+        emit(list(settings.values()) if name is None else settings[name])
+    elif name is None:
+        cells = [
+            [setting["name"], setting["value"], (setting["meaning"], "dim")] for setting in settings.values()
+        ]
+        table(["name", "value", "meaning"], cells)
+    else:
+        say(f"{name} is now " if words else "", settings[name]["value"])
+
+
+def track(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
+    """Record the writes to these tables."""
+    with altering(dsn) as conn:
+        conn.execute("SELECT undodb.track(name::regclass) FROM unnest(%s::text[]) name", [tables])
+    answer(as_json, {"tables": tables, "tracked": True}, f"Tracking {', '.join(tables)}.")
+
+
+def untrack(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
+    """Stop recording the writes to these tables."""
+    with altering(dsn) as conn:
+        conn.execute("SELECT undodb.untrack(name::regclass) FROM unnest(%s::text[]) name", [tables])
+    answer(
+        as_json,
+        {"tables": tables, "tracked": False},
+        f"Not tracking {', '.join(tables)}. Writes there cannot be undone.",
+    )
+
+
+def allow(
+    kind: Annotated[Kind, typer.Argument(metavar="function|table|trigger")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As in SQL. A trigger is TABLE.TRIGGER.")],
+    remove: Annotated[bool, typer.Option("--remove", help="Take the allowance back.")] = False,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Declare a call or an unrecorded table harmless, or let a trigger fire in an undo."""
+    call = "SELECT undodb.disallow(%s, %s)" if remove else "SELECT undodb.allow(%s, %s)"
+    with connect(dsn) as conn:
+        qualified = value(conn, call, [kind.value, name])
+    answer(
+        as_json,
+        {"kind": kind, "name": qualified, "allowed": not remove},
+        f"The {kind} {qualified} is {'no longer ' if remove else ''}allowed.",
+    )
+
+
+def mask(column: Column, dsn: Dsn = None, as_json: Json = False) -> None:
+    """Hide a column's values in diffs, previews and messages. Undo still restores them."""
+    _set_mask(dsn, column, as_json, masked=True)
+
+
+def unmask(column: Column, dsn: Dsn = None, as_json: Json = False) -> None:
+    """Show a masked column's values again."""
+    _set_mask(dsn, column, as_json, masked=False)
+
+
+def _set_mask(dsn: str | None, column: str, as_json: bool, *, masked: bool) -> None:
+    call = "SELECT undodb.mask(%s::regclass, %s)" if masked else "SELECT undodb.unmask(%s::regclass, %s)"
+    with connect(dsn) as conn:
+        *table_name, column_name = value(conn, "SELECT parse_ident(%s)", [column])
+        if not table_name:
+            raise Failure(f"'{column}' names no table. Write it as TABLE.COLUMN.", Status.USAGE)
+        conn.execute(call, [sql.Identifier(*table_name).as_string(conn), column_name])
+    answer(
+        as_json, {"column": column, "masked": masked}, f"{column} is {'masked' if masked else 'not masked'}."
+    )

@@ -1,0 +1,58 @@
+"""JSON that keeps every digit of a number, which a float would not."""
+
+import json
+import sys
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from pydantic import BaseModel
+
+from undodb.cli.terminal import Part, say
+
+
+def loads(text: str | bytes) -> Any:
+    try:
+        return json.loads(text, parse_float=Decimal, parse_int=_integer)
+    except RecursionError:
+        return text if isinstance(text, str) else text.decode()
+
+
+def _integer(digits: str) -> int | Decimal:
+    return int(digits) if len(digits) < 20 else Decimal(digits)  # int() refuses thousands of digits.
+
+
+def dumps(value: object, *, only_ascii: bool = True) -> str:
+    try:
+        return _dumps(value, only_ascii)
+    except RecursionError:
+        return json.dumps(value, ensure_ascii=only_ascii, default=str)
+
+
+def _dumps(value: object, only_ascii: bool) -> str:
+    match value:
+        case BaseModel():
+            return _dumps(dict(value), only_ascii)
+        case dict():
+            pairs = [f"{_dumps(key, only_ascii)}: {_dumps(item, only_ascii)}" for key, item in value.items()]
+            return f"{{{', '.join(pairs)}}}"
+        case list() | tuple():
+            return f"[{', '.join([_dumps(item, only_ascii) for item in value])}]"
+        case Decimal():
+            return str(value) if value.is_finite() else f'"{value}"'
+        case datetime():
+            return f'"{value.isoformat()}"'
+    return json.dumps(value, ensure_ascii=only_ascii)
+
+
+def emit(value: object) -> None:
+    """Print one line of JSON. It is ASCII, so no control character in it reaches a terminal."""
+    sys.stdout.write(dumps(value) + "\n")
+
+
+def answer(as_json: bool, value: object, *line: Part) -> None:
+    """Print the value for a program, or the line for a person."""
+    if as_json:
+        emit(value)
+    else:
+        say(*line)

@@ -1,0 +1,211 @@
+"""How diffs, previews, requests and history look to a person."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from undodb.cli import jsonio, times
+from undodb.cli.database import Row
+from undodb.cli.terminal import Part, aligned, quote, say, shortened, table, width
+from undodb.models import (
+    Action,
+    Preview,
+    Request,
+    RowChange,
+    RowConflict,
+    TableEffect,
+    UndoResult,
+    UndoStatus,
+)
+
+_TIER_STYLES = {"safe": "green", "reversible": "green", "compensable": "yellow", "irreversible": "bold red"}
+_LONGEST_VALUE = 200
+_MOST_CONFLICTS = 20
+_MASKED = "***"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def who(actor: str, db_user: str) -> str:
+    """The declared name beside the login role, which alone is trusted."""
+    return actor if actor == db_user else f"{actor} (role {db_user})"
+
+
+def _value(value: object) -> str:
+    return "NULL" if value is None else jsonio.dumps(value, only_ascii=False)
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={shortened(_value(item), _LONGEST_VALUE)}" for name, item in values.items())
+
+
+def located(table_name: str | None, key: Mapping[str, Any] | None) -> str:
+    return " ".join(filter(None, [table_name, _pairs(key or {})]))
+
+
+def _where_they_differ(before: str, after: str) -> tuple[str, str]:
+    """Shorten two long values without cutting away the change itself."""
+    same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
+    if max(len(before), len(after)) > _LONGEST_VALUE and (start := same - 20) > 0:
+        before, after = f"...{before[start:]}", f"...{after[start:]}"
+    return shortened(before, _LONGEST_VALUE), shortened(after, _LONGEST_VALUE)
+
+
+def diff(changes: Iterable[RowChange]) -> None:
+    for change in changes:
+        place = located(change.table_name, change.key)
+        if change.before is not None and change.after is not None:
+            say((f"  ~ {place}", "yellow"))
+            _changed_columns(change.before, change.after)
+        else:
+            sign, style = ("+", "green") if change.before is None else ("-", "red")
+            values = change.before or change.after or {}
+            rest = {name: item for name, item in values.items() if name not in (change.key or {})}
+            say((f"  {sign} {place}", f"bold {style}"), (f"  {_pairs(rest)}".rstrip(), style))
+
+
+def _changed_columns(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    for name, item in after.items():
+        old, new = _value(before.get(name)), _value(item)
+        if old != new:
+            old, new = _where_they_differ(old, new)
+            say(f"      {name}: ", (old, "red"), " -> ", (new, "green"))
+        elif item == _MASKED:
+            say((f"      {name}: {_MASKED} (masked; may have changed)", "dim"))
+
+
+def _share(share: float | None) -> str:
+    if not share:
+        return ""
+    # Rounding must not turn a few rows into none, or most of them into all.
+    return "<1%" if share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def _effects(tables: Sequence[TableEffect]) -> None:
+    rows: list[list[Part]] = []
+    for effect in tables:
+        counts = {"inserted": effect.inserted, "updated": effect.updated, "deleted": effect.deleted}
+        notes = {"cascade": effect.cascade, "NOT RECORDED": not effect.recorded}
+        rows.append(
+            [
+                effect.table,
+                ", ".join(f"{count:,} {verb}" for verb, count in counts.items() if count),
+                _share(effect.share),
+                (", ".join(note for note, holds in notes.items() if holds), "yellow"),
+            ]
+        )
+    if rows:
+        table(["table", "rows", "share", ""], rows, right=[2], indent="  ")
+
+
+def _consequences(preview: Preview) -> None:
+    for reason in preview.reasons:
+        say("  * ", reason)
+    _effects(preview.tables)
+    if preview.sample:
+        if preview.rows and preview.rows > len(preview.sample):
+            say((f"  A sample, {len(preview.sample)} of {counted(preview.rows, 'row')}:", "dim"))
+        diff(preview.sample)
+
+
+def preview(found: Preview) -> None:
+    if found.tier == "safe":
+        size = "changes no data"
+    elif found.rows is None:
+        size = "not rehearsed, so its rows are unknown"
+    else:
+        size = f"would change {counted(found.rows, 'row')}"
+    held: Part = (" A person must approve it." if found.needs_approval else "", "yellow")
+    say((found.tier.capitalize(), _TIER_STYLES[found.tier]), f": {size}.", held)
+    _consequences(found)
+
+
+def action(done: Action) -> None:
+    say((done.tier.capitalize(), _TIER_STYLES[done.tier]), f": changed {counted(done.rows, 'row')}.")
+    _consequences(done.preview)
+    ending = f"undo until {times.shown(done.undo_until)}" if done.undo_until else "cannot be undone"
+    say("Handle ", (done.handle, "cyan"), (f"  {ending}", "dim"))
+
+
+def request(held: Request) -> None:
+    """All that an approval covers. The statement and its parameters are never shortened."""
+    say(("Request ", "bold"), (held.id, "cyan"), f"  {held.status}, until {times.shown(held.expires_at)}")
+    say(f"  from {who(held.actor, held.db_user)} at {times.shown(held.created_at)}")
+    quote(held.statement, "bold")
+    for values in held.parameters or []:
+        if values:
+            say("  with")
+            quote(", ".join(f"${number} = {_value(item)}" for number, item in enumerate(values, 1)))
+    preview(held.preview.model_copy(update={"reasons": held.reasons, "needs_approval": False}))
+
+
+def conflicts(found: Sequence[RowConflict]) -> None:
+    for conflict in found[:_MOST_CONFLICTS]:
+        place = conflict.handle or located(conflict.table_name, conflict.key)
+        say((f"  ! {place}", "yellow"), f": {conflict.reason}")
+    if len(found) > _MOST_CONFLICTS:
+        say((f"  and {len(found) - _MOST_CONFLICTS:,} more; --json lists them", "dim"))
+
+
+def undone(result: UndoResult, *, dry_run: bool = False) -> None:
+    rows = counted(result.rows, "row")
+    if result.status is UndoStatus.ALREADY_UNDONE:
+        say("Already undone. Nothing changed.")
+    elif dry_run:
+        say(f"Would undo {rows}. Nothing changed.")
+    elif result.status is UndoStatus.COMPENSATING:
+        say(("Compensating", "yellow"), f": {rows} undone, and a worker will do the rest.")
+    elif result.status is UndoStatus.PARTIAL:
+        say(("Partly undone", "yellow"), f": {rows}.")
+    else:
+        say(("Undone", "green"), f": {rows}.")
+    if result.skipped:
+        say(f"{'Would skip' if dry_run else 'Skipped'} {len(result.skipped):,}:")
+        conflicts(result.skipped)
+    if result.handle:
+        say("To redo: undodb undo ", (result.handle, "cyan"))
+
+
+def _state(entry: Row) -> Part:
+    if entry["undone_by"]:
+        return ("undone", "yellow")
+    if entry["tier"] != "reversible":
+        return (entry["tier"], _TIER_STYLES[entry["tier"]])
+    return ("" if entry["undo_until"] else "erased", "red")
+
+
+def history(entries: Sequence[Row]) -> None:
+    """Two lines to an action, which leaves room for its whole handle in 80 columns."""
+    cells: list[list[Part]] = [
+        [(entry["handle"], "cyan"), times.shown(entry["created_at"]), f"{entry['rows']:,}", _state(entry)]
+        for entry in entries
+    ]
+    heading, *lines = aligned([[(name, "bold") for name in ("handle", "when", "rows", "state")], *cells], [2])
+    say(*heading)
+    for line, entry in zip(lines, entries, strict=True):
+        author = f"  {who(entry['actor'], entry['db_user'])}  "
+        did = f"undo {entry['undoes']}" if entry["undoes"] else " ".join((entry["statement"] or "").split())
+        say(*line)
+        say(author, (shortened(did, max((width() or 240) - len(author), 41)), "dim"))
+
+
+def details(entry: Row) -> None:
+    facts = {
+        "by": who(entry["actor"], entry["db_user"]),
+        "at": times.shown(entry["created_at"]),
+        "rows": f"{entry['rows']:,}",
+        "tier": entry["tier"],
+        "because": "; ".join(entry["reasons"] or []),
+        "approved by": entry["approved_by"],
+        "undo until": entry["undo_until"] and times.shown(entry["undo_until"]),
+        "undoes": entry["undoes"],
+        "undone by": entry["undone_by"],
+        "transaction": entry["transaction"],
+        "task": entry["task"],
+    }
+    say(("Action ", "bold"), (entry["handle"], "cyan"))
+    table([], [[(name, "dim"), fact] for name, fact in facts.items() if fact], indent="  ")
+    if entry["statement"]:
+        quote(entry["statement"])
