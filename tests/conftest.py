@@ -10,6 +10,8 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 from pytest_postgresql.janitor import DatabaseJanitor
 
+from tests.harness import prepare
+from tests.wrapper import agent, either  # noqa: F401
 from undodb.admin.binaries import find_binaries
 from undodb.admin.server import HOST, SUPERUSER, Server
 
@@ -82,6 +84,26 @@ def new_database(server: Server, new_role: object) -> Iterator[Callable[..., str
 def empty_dsn(new_database: Callable[..., str]) -> str:
     """The superuser's DSN for a new, empty database."""
     return new_database()
+
+
+@pytest.fixture(scope="session")
+def _templates() -> dict[object, str]:
+    return {}
+
+
+@pytest.fixture
+def installed(server: Server, new_database: Callable[..., str], _templates: dict) -> Callable[..., str]:
+    """`installed(setup, exclude=())` returns a new database that ran `setup` and then installed undodb."""
+
+    def create(setup: str, exclude: tuple[str, ...] = ()) -> str:
+        if (setup, exclude) not in _templates:
+            name = f"template_{secrets.token_hex(4)}"
+            with psycopg.connect(server.dsn(), autocommit=True) as conn:
+                conn.execute(f"CREATE DATABASE {name}")
+            _templates[setup, exclude] = prepare(server.dsn(name), setup, exclude=exclude)
+        return new_database(template=_templates[setup, exclude])
+
+    return create
 
 
 def _drop_database(server: Server, name: str) -> None:

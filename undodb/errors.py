@@ -49,9 +49,8 @@ class Refused(Error, code="UD005", name="UNDODB_REFUSED"):
 class Denied(Error, code="UD006", name="UNDODB_DENIED"):
     """A person said no."""
 
-    @property
-    def reason(self) -> str | None:
-        return self.diag.message_detail or None
+    request: Request
+    reason: str | None = None
 
 
 class NotUndoable(Error, code="UD007", name="UNDODB_NOT_UNDOABLE"):

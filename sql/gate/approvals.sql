@@ -52,9 +52,10 @@ LANGUAGE sql IMMUTABLE AS $$
                   coalesce(jsonb_typeof(after), 'object')] <@ '{object}'))
 $$;
 
--- Returns the id of the request that stands for this call, making one if none does. It takes no lock that
--- the caller's own open transaction could hold.
-CREATE OR REPLACE FUNCTION undodb._request_approval(actor_name text, call jsonb, redacted text, table_names text[], preview jsonb)
+-- Returns the id of the request that stands for this call, making one if none does. "outgrown" names an
+-- approval that the call has just exceeded. It takes no lock that the caller's own open transaction could hold.
+CREATE OR REPLACE FUNCTION undodb._request_approval(actor_name text, call jsonb, redacted text, table_names text[], preview jsonb,
+                                                    outgrown text)
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   request undodb.approvals;
@@ -68,7 +69,7 @@ BEGIN
   preview := undodb._tidy_preview(preview);
   PERFORM pg_advisory_xact_lock(hashtextextended(undodb._digest(actor_name, call)::text, 0));
   request := undodb._latest_request(actor_name, call);
-  IF request.expires_at > clock_timestamp() AND request.status <> 'used'
+  IF request.expires_at > clock_timestamp() AND request.status <> 'used' AND request.id IS DISTINCT FROM outgrown
      AND (request.status = 'denied' OR undodb._covers(request.preview, preview)) THEN
     RETURN request.id;
   END IF;

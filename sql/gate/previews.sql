@@ -1,0 +1,44 @@
+-- What a person needs in order to judge an action: how much of each table it touches, and a few of its rows.
+
+-- The rows that a table had before these effects: counted if it is small, else the planner's estimate.
+CREATE OR REPLACE FUNCTION undodb._rows_before(rel oid, counts jsonb) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+  bytes numeric;
+  estimate bigint;
+BEGIN
+  SELECT sum(pg_relation_size(oid)), sum(reltuples) FILTER (WHERE reltuples > 0) INTO bytes, estimate
+  FROM undodb._with_partitions(rel) part JOIN pg_class ON oid = part WHERE relkind = 'r';
+  IF undodb._row_security_applies(rel) THEN
+    RETURN NULL;
+  ELSIF bytes <= 64 * 1024 * 1024 AND undodb._can_act_as_owner(rel)
+        AND NOT EXISTS (SELECT FROM undodb._with_partitions(rel) part JOIN pg_foreign_table ON ftrelid = part) THEN
+    RETURN (SELECT id FROM undodb._as_owner(rel, 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM ' || undodb._table_source(rel)))
+           - (counts -> 0)::bigint + (counts -> 2)::bigint;
+  END IF;
+  RETURN estimate;
+EXCEPTION WHEN insufficient_privilege OR SQLSTATE 'UDX01' THEN
+  RETURN estimate;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._sizes(effects jsonb) RETURNS jsonb
+LANGUAGE sql AS $$
+  SELECT jsonb_object_agg(key, undodb._rows_before(rel, value)) FROM jsonb_each(effects), undodb._table_named(key) rel
+  WHERE rel IS NOT NULL
+$$;
+
+-- Up to three rows for each operation on each of the first few tables. Of a very long row only the key is shown.
+CREATE OR REPLACE FUNCTION undodb._sample(action_id bigint) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN to_jsonb(ARRAY(
+    WITH firsts AS MATERIALIZED (
+      SELECT picked.id, undodb._display(l) AS display
+      FROM (SELECT min(id) AS id, layout FROM undodb.changes WHERE action = action_id AND rows > 0 GROUP BY layout, op ORDER BY 1 LIMIT 8) picked
+      JOIN undodb.layouts l ON l.id = picked.layout)
+    SELECT to_jsonb(shown) || CASE WHEN length(concat(r.before, r.after)) > 20000 THEN '{"before": null, "after": null}' ELSE '{}' END::jsonb
+    FROM firsts f JOIN undodb.changes c ON c.action = action_id AND c.id = f.id,
+         unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n),
+         undodb._shown_change(f.display, replace(c.op, 'truncate', 'delete'), r.before, r.after) shown
+    ORDER BY f.id, r.n));
+END $$;

@@ -1,0 +1,117 @@
+-- What a guarded call did that no trigger recorded. How hard to look is the wrapper's choice:
+--   named    only at the unrecorded tables that the statement is known to reach
+--   locks    also at every table that the transaction has locked for writing
+--   all      also at the catalog and at undodb's own tables, for code that builds its SQL as it runs
+--   catalog  the same, with a digest of the catalog that tells lasting objects from temporary ones
+
+CREATE OR REPLACE FUNCTION undodb._catalog_digest() RETURNS text
+LANGUAGE sql AS $$
+  WITH schemas AS (SELECT oid, xmin FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp_)'),
+  lasting AS MATERIALIZED (SELECT * FROM pg_class WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
+  SELECT sum(hashtextextended(part, 0))::text FROM (
+    -- TRUNCATE gives a table a new file, which matters only if its rows went unrecorded.
+    SELECT (oid, relname, relnamespace, relowner, relacl, relpersistence, reloptions, relrowsecurity, relforcerowsecurity,
+            relreplident, relispartition,
+            CASE WHEN relkind <> 'i' AND undodb._table_id(oid) IS NULL AND NOT undodb._is_allowed_table(oid) THEN relfilenode END)::text
+    FROM lasting
+    UNION ALL SELECT (oid, xmin)::text FROM schemas
+    UNION ALL SELECT (attrelid, attnum, xmin)::text FROM pg_attribute WHERE attrelid IN (SELECT oid FROM lasting)
+    UNION ALL SELECT (oid, xmin)::text FROM pg_attrdef WHERE adrelid IN (SELECT oid FROM lasting)
+    UNION ALL SELECT (indexrelid, xmin)::text FROM pg_index WHERE indrelid IN (SELECT oid FROM lasting)
+    UNION ALL SELECT (seqrelid, xmin)::text FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM lasting)
+    UNION ALL SELECT (oid, xmin)::text FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM lasting)
+    UNION ALL SELECT (oid, xmin)::text FROM pg_constraint WHERE connamespace IN (SELECT oid FROM schemas)
+    UNION ALL SELECT (oid, xmin)::text FROM pg_type WHERE typnamespace IN (SELECT oid FROM schemas)
+    UNION ALL SELECT (oid, xmin)::text FROM pg_proc WHERE oid >= 16384) parts (part)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._take_reading(probe text, named oid[]) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  tables oid[] := named;
+BEGIN
+  IF probe <> 'named' THEN
+    tables := tables || ARRAY(SELECT undodb._write_locked_tables());
+  END IF;
+  IF probe IN ('all', 'catalog') THEN
+    tables := tables || ARRAY(SELECT oid FROM pg_class WHERE relkind = 'r' AND undodb._write_counts(oid) <> '{0,0,0}');
+  END IF;
+  RETURN jsonb_build_object('counts', undodb._read_counters(tables),
+                            'files', (SELECT jsonb_object_agg(rel, pg_relation_filenode(rel)) FROM unnest(named) rel),
+                            'digest', CASE WHEN probe = 'catalog' THEN undodb._catalog_digest() END);
+END $$;
+
+-- The unrecorded tables that were written since the reading, with NULL where the rows cannot be counted.
+CREATE OR REPLACE FUNCTION undodb._unrecorded_writes(reading jsonb, probe text, named oid[]) RETURNS TABLE (relid oid, counts bigint[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  is_counting boolean := current_setting('track_counts');
+  tables oid[] := CASE WHEN probe = 'named' AND is_counting THEN named
+                       ELSE named || ARRAY(SELECT undodb._write_locked_tables()) END;
+BEGIN
+  RETURN QUERY
+  WITH written AS MATERIALIZED (
+    SELECT c.oid, CASE WHEN is_uncounted IS NOT TRUE THEN moved.counts END AS counts
+    FROM (SELECT DISTINCT unnest(tables)) candidates (rel) JOIN pg_class c ON c.oid = rel
+    LEFT JOIN undodb._written_since(reading -> 'counts', ARRAY(SELECT DISTINCT unnest(tables))) moved ON moved.relid = rel,
+    LATERAL (SELECT CASE WHEN c.relkind = 'f' THEN NOT reading -> 'counts' ? rel::text
+                         WHEN NOT is_counting THEN rel IN (SELECT undodb._write_locked_tables())
+                         ELSE reading -> 'files' ->> rel::text <> pg_relation_filenode(rel)::text END) known (is_uncounted)
+    WHERE c.relkind IN ('r', 'f') AND c.relpersistence <> 't' AND c.oid >= 16384 AND c.relnamespace <> 'undodb'::regnamespace
+      AND (moved.relid IS NOT NULL OR is_uncounted))
+  SELECT w.oid, w.counts FROM written w WHERE NOT undodb._is_recorded(w.oid) AND NOT undodb._is_allowed_table(w.oid);
+END $$;
+
+-- Raises UDX04 if only a digest can tell, so that the wrapper tries again with one.
+CREATE OR REPLACE FUNCTION undodb._changed_the_catalog(reading jsonb) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  digested constant name[] := '{pg_class,pg_namespace,pg_attribute,pg_attrdef,pg_index,pg_sequence,pg_rewrite,pg_constraint,pg_type,pg_proc}';
+  moved name[] := ARRAY(
+    SELECT relname FROM undodb._written_since(reading -> 'counts', ARRAY(SELECT oid FROM pg_class WHERE oid < 16384 AND relkind = 'r')) w
+    JOIN pg_class ON oid = w.relid WHERE relname NOT IN ('pg_depend', 'pg_shdepend', 'pg_statistic', 'pg_statistic_ext_data'));
+BEGIN
+  IF NOT moved <@ digested THEN
+    RETURN true;
+  ELSIF moved = '{}' AND current_setting('track_counts')::boolean THEN
+    RETURN false;
+  ELSIF reading ->> 'digest' IS NULL THEN
+    RAISE SQLSTATE 'UDX04' USING MESSAGE = 'The statement wrote to the catalog, so undodb judges it again more closely.';
+  END IF;
+  RETURN undodb._catalog_digest() <> reading ->> 'digest';
+END $$;
+
+-- The recorder only adds to the history, and updates its own action.
+CREATE OR REPLACE FUNCTION undodb._require_history_intact(reading jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF EXISTS (
+    SELECT FROM undodb._written_since(reading -> 'counts', ARRAY(
+      SELECT oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) w JOIN pg_class ON oid = w.relid
+    WHERE CASE relname WHEN 'actions' THEN counts[1] + counts[3] > 0
+                       WHEN 'changes' THEN counts[2] + counts[3] > 0
+                       WHEN 'layouts' THEN counts[2] + counts[3] > 0 ELSE true END) THEN
+    PERFORM undodb._fail('UD005', 'The call wrote to undodb''s own tables, which this connection may not do. Ask an operator to do it.');
+  END IF;
+END $$;
+
+-- {reasons, unrecorded: table name -> counts, is_counted}, or NULL if nothing went unrecorded.
+CREATE OR REPLACE FUNCTION undodb._unseen(reading jsonb, probe text, named oid[]) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  reasons text[];
+  unrecorded jsonb;
+  is_counted boolean;
+BEGIN
+  SELECT array_agg(format('it changes rows of %s, which is not recorded', relid::regclass) ORDER BY relid),
+         jsonb_object_agg(relid::regclass::text, counts) FILTER (WHERE counts IS NOT NULL), bool_and(counts IS NOT NULL)
+  INTO reasons, unrecorded, is_counted FROM undodb._unrecorded_writes(reading, probe, named);
+  IF probe IN ('all', 'catalog') THEN
+    PERFORM undodb._require_history_intact(reading);
+    IF undodb._changed_the_catalog(reading) THEN
+      reasons := reasons || 'the code that it runs changes the schema, or something else that is not recorded'::text;
+    END IF;
+  END IF;
+  RETURN CASE WHEN reasons IS NOT NULL THEN jsonb_build_object(
+    'reasons', reasons, 'unrecorded', coalesce(unrecorded, '{}'), 'is_counted', is_counted IS NOT FALSE) END;
+END $$;

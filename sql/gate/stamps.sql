@@ -1,0 +1,31 @@
+-- A stamp changes when any part of the catalog that a judgement rests on does. The wrapper keeps its
+-- judgements, and has their stamps checked in the same round trip as each statement.
+
+CREATE OR REPLACE FUNCTION undodb._deep_stamp(relations name[]) RETURNS text
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN concat(ARRAY(
+    SELECT version FROM pg_class c, LATERAL (
+      SELECT (xmin, xmax) FROM pg_trigger WHERE tgrelid = c.oid
+      UNION ALL
+      SELECT (xmin, xmax) FROM pg_rewrite WHERE ev_class = c.oid AND c.relhasrules
+      UNION ALL
+      SELECT (xmin, xmax) FROM pg_policy WHERE polrelid = c.oid AND c.relrowsecurity
+      UNION ALL
+      SELECT (xmin, xmax) FROM pg_attrdef WHERE adrelid = c.oid
+      UNION ALL
+      SELECT (xmin, xmax) FROM pg_inherits WHERE inhparent = c.oid AND c.relhassubclass) parts (version)
+    WHERE c.relname = ANY (relations)), ARRAY(SELECT a FROM undodb.allowances a));
+END $$;
+
+-- It runs as the caller, whose path and role decide what the names mean.
+CREATE OR REPLACE FUNCTION undodb._stamp(relations name[], functions name[], deep boolean) RETURNS bigint
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+  RETURN pg_catalog.hashtextextended(pg_catalog.concat(
+    pg_catalog.current_schemas(true), current_user,
+    ARRAY(SELECT (oid, xmin, xmax, ctid) FROM pg_catalog.pg_class WHERE relname = ANY (relations)),
+    ARRAY(SELECT (xmin, xmax, ctid) FROM pg_catalog.pg_proc WHERE proname = ANY (functions)),
+    (SELECT oid FROM pg_catalog.pg_operator ORDER BY oid DESC LIMIT 1), (SELECT oid FROM pg_catalog.pg_cast ORDER BY oid DESC LIMIT 1),
+    CASE WHEN deep THEN undodb._deep_stamp(relations) END), 0);
+END $$;

@@ -1,0 +1,210 @@
+-- A guarded write: the wrapper sends _begin_write, the statements and _finish_write together. In between the
+-- action is provisional, so that it is judged once, whole, and a person can be shown all of it.
+
+CREATE OR REPLACE FUNCTION undodb._refuse_unjudged() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF EXISTS (SELECT FROM undodb.unjudged WHERE action = NEW.action) THEN
+    PERFORM undodb._fail('UD005', 'A call that undodb has not judged cannot commit. Roll back, and send it again.');
+  END IF;
+  RETURN NULL;
+END $$;
+
+DO $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'undodb.unjudged'::regclass) THEN
+    CREATE CONSTRAINT TRIGGER must_be_judged AFTER INSERT ON undodb.unjudged DEFERRABLE INITIALLY DEFERRED
+    FOR EACH ROW EXECUTE FUNCTION undodb._refuse_unjudged();
+    ALTER TABLE undodb.unjudged ENABLE ALWAYS TRIGGER must_be_judged;
+  END IF;
+END $$;
+
+-- "options" is NULL for an ordinary write, or holds any of:
+--   probe, named      where to look for unrecorded writes
+--   approval, call    the approval that it uses, and for what
+--   is_undo           it calls undo, which makes its own checks
+--   is_dry_run        it will be rolled back, so it does not wait long for locks
+CREATE OR REPLACE FUNCTION undodb._begin_write(is_fresh boolean, actor_name text, statement_text text, options jsonb) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+  action record;
+  setting text;
+BEGIN
+  IF NOT is_fresh THEN
+    RAISE SQLSTATE 'UDX03' USING MESSAGE = 'The catalog has changed, so undodb judges the statement again.';
+  ELSIF current_setting('transaction_read_only')::boolean THEN
+    RETURN;
+  END IF;
+  PERFORM undodb._start_action(undodb._checked_actor(actor_name), statement_text, true);
+  IF options ? 'is_undo' THEN
+    RETURN;
+  END IF;
+  UPDATE undodb.actions a SET is_provisional = true WHERE a.ctid = undodb._action_address()
+  RETURNING a.handle, a.is_confined, undodb._point_at(a.ctid) INTO action;
+  IF action.is_confined THEN
+    SET CONSTRAINTS undodb.must_be_judged DEFERRED;
+    INSERT INTO undodb.unjudged VALUES (action.handle);
+  END IF;
+  IF options IS NULL THEN
+    RETURN;
+  END IF;
+
+  IF options ? 'approval' THEN
+    PERFORM undodb._use_approval(options ->> 'approval', options -> 'call');
+    -- The reasons are the ones that the person saw, whatever the client says.
+    PERFORM undodb._mark_irreversible(reason)
+    FROM undodb.approvals r, jsonb_array_elements_text(r.call -> 'escapes') reason WHERE r.id = options ->> 'approval';
+  END IF;
+  IF options ? 'is_dry_run' AND current_setting('lock_timeout') = '0' THEN
+    setting := set_config('lock_timeout', greatest(ceil(extract(epoch FROM least(undodb._policy('lock_wait')::interval, '1 day')) * 1000), 1)::text, true);
+    setting := set_config('undodb.limits_waits', 'on', true);
+  END IF;
+  IF options ? 'probe' THEN
+    setting := set_config('undodb.reading', undodb._take_reading(options ->> 'probe', (options ->> 'named')::oid[])::text, true);
+  END IF;
+END $$;
+
+-- The action that _begin_write started, or NULL where a read-only transaction needed none.
+CREATE OR REPLACE FUNCTION undodb._provisional_action() RETURNS undodb.actions
+LANGUAGE plpgsql AS $$
+DECLARE
+  action undodb.actions := undodb._latest_action();
+BEGIN
+  IF action.is_provisional AND NOT action.is_undo THEN
+    RETURN action;
+  ELSIF NOT current_setting('transaction_read_only')::boolean
+        OR EXISTS (SELECT FROM undodb.actions WHERE transaction = action.transaction AND is_provisional) THEN
+    PERFORM undodb._fail('UD005', 'The call undoes or starts an action from inside other code. Send SELECT undo(handle) as a call of its own.');
+  END IF;
+  RETURN NULL;
+END $$;
+
+-- {tier, reasons, effects, unrecorded, is_counted, is_held}. "reasons" are why it is irreversible; "limits" why it is too large.
+CREATE OR REPLACE FUNCTION undodb._verdict(action undodb.actions, options jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  reading text := current_setting('undodb.reading', true);
+  unseen jsonb;
+  seen jsonb;
+  excess text;
+  reasons jsonb;
+  is_irreversible boolean;
+BEGIN
+  IF options ? 'probe' THEN
+    IF left(reading, 1) IS DISTINCT FROM '{' THEN
+      PERFORM undodb._fail('UD005', 'The call cleared undodb''s settings. Send RESET ALL as a call of its own.');
+    END IF;
+    unseen := undodb._unseen(reading::jsonb, options ->> 'probe', (options ->> 'named')::oid[]);
+    action.effects := coalesce(action.effects, '{}') || coalesce(unseen -> 'unrecorded', '{}');
+  END IF;
+  reasons := coalesce(to_jsonb(action.reasons), '[]') || coalesce(unseen -> 'reasons', '[]');
+  is_irreversible := reasons <> '[]';
+  excess := undodb._excess(action);
+  IF action.approval IS NOT NULL THEN
+    seen := (SELECT preview FROM undodb.approvals WHERE id = action.approval);
+    IF seen ->> 'rows' IS NOT NULL AND NOT (unseen -> 'is_counted')::boolean THEN
+      excess := 'it changes rows that cannot be counted, and that was not approved';
+    END IF;
+  END IF;
+  RETURN coalesce(unseen, '{}') || jsonb_build_object(
+    'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END, 'reasons', reasons, 'effects', action.effects,
+    'limits', array_remove(ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
+    'is_held', excess IS NOT NULL OR (is_irreversible AND seen ->> 'tier' IS DISTINCT FROM 'irreversible'));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._for_a_person(action undodb.actions, verdict jsonb) RETURNS jsonb
+LANGUAGE sql AS $$
+  SELECT verdict || jsonb_build_object('sample', undodb._sample(action.id),
+                                       'sizes', undodb._sizes(nullif(verdict -> 'effects', 'null')))
+$$;
+
+-- The verdict on a dry run, which changes nothing and raises nothing.
+CREATE OR REPLACE FUNCTION undodb._preview_write(options jsonb, in_full boolean) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
+DECLARE
+  action undodb.actions := CASE WHEN options ? 'is_undo' THEN undodb._latest_action() ELSE undodb._provisional_action() END;
+  verdict jsonb := undodb._verdict(action, CASE WHEN action.id IS NOT NULL THEN options END);
+BEGIN
+  IF in_full OR (verdict -> 'is_held')::boolean THEN
+    RETURN undodb._for_a_person(action, verdict);
+  END IF;
+  RETURN verdict || jsonb_build_object('sample', undodb._sample(action.id), 'may_keep', undodb._policy('dry_run') = 'single_pass');
+END $$;
+
+-- Takes away an action that changed nothing, and gives the transaction's next writes back to the one before it.
+CREATE OR REPLACE FUNCTION undodb._drop_blank(action undodb.actions) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  DELETE FROM undodb.actions WHERE ctid = undodb._action_address();
+  PERFORM undodb._point_at(NULL);
+  IF action.step > 1 THEN
+    UPDATE undodb.actions SET is_open = true
+    WHERE transaction = action.transaction AND step = action.step - 1 AND NOT is_undo AND undone_by IS NULL;
+    PERFORM undodb._latest_action();
+  END IF;
+END $$;
+
+-- Returns the verdict with the action's handles, or NULL if nothing changed. Raises UD004, with the verdict as
+-- its detail, if a person must approve.
+CREATE OR REPLACE FUNCTION undodb._finish_write(options jsonb) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+  judged undodb.actions;
+  verdict jsonb;
+  setting text;
+BEGIN
+  IF options ? 'is_undo' THEN
+    judged := undodb._latest_action();
+    IF judged.is_undo THEN
+      verdict := jsonb_build_object('tier', judged.tier, 'effects', judged.effects);
+    ELSIF judged.is_open AND NOT judged.is_provisional AND undodb._is_blank(judged) THEN
+      PERFORM undodb._drop_blank(judged);
+    END IF;
+  ELSE
+    judged := undodb._provisional_action();
+    IF judged.id IS NULL THEN
+      RETURN NULL;
+    END IF;
+    verdict := undodb._verdict(judged, options);
+    IF (verdict -> 'is_held')::boolean THEN
+      PERFORM undodb._fail('UD004', 'A person must approve this call.', undodb._for_a_person(judged, verdict)::text);
+    END IF;
+    IF judged.is_confined THEN
+      DELETE FROM undodb.unjudged u WHERE u.action = judged.handle;
+    END IF;
+    IF options ? 'is_dry_run' AND current_setting('undodb.limits_waits', true) = 'on' THEN
+      setting := set_config('lock_timeout', '0', true) || set_config('undodb.limits_waits', '', true);
+    END IF;
+    IF judged.effects IS NULL AND verdict ->> 'tier' = 'reversible' THEN
+      PERFORM undodb._drop_blank(judged);
+      RETURN NULL;
+    END IF;
+    -- Rows that a person has seen counted no longer count toward max_rows.
+    UPDATE undodb.actions a SET is_provisional = false, tier = verdict ->> 'tier',
+           reasons = CASE WHEN verdict -> 'reasons' <> '[]' THEN undodb._text_array(verdict -> 'reasons') END,
+           undo_until = CASE WHEN verdict ->> 'tier' = 'reversible' THEN a.undo_until END,
+           overwritten = CASE WHEN a.approval IS NOT NULL AND undodb._has_counts(a.approval) THEN 0 ELSE a.overwritten END
+    WHERE a.ctid = undodb._action_address() RETURNING a.undo_until, undodb._point_at(a.ctid) INTO judged.undo_until, setting;
+  END IF;
+  RETURN verdict || jsonb_build_object('handle', judged.handle, 'transaction', judged.transaction, 'undo_until', judged.undo_until);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._text_array(list jsonb) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT ARRAY(SELECT jsonb_array_elements_text(list))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._has_counts(request_id text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT preview ->> 'rows' IS NOT NULL FROM undodb.approvals WHERE id = request_id
+$$;
+
+-- In a dry run inside a transaction, a deferred check may fail now and hold by the commit.
+CREATE OR REPLACE FUNCTION undodb._rehearse_deferred() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._fire_deferred('{t}');
+EXCEPTION WHEN integrity_constraint_violation OR raise_exception THEN
+  NULL;
+END $$;

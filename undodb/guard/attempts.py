@@ -1,0 +1,194 @@
+"""One try at a call's body, as a read, a write or a dry run. Each keeps all of it or nothing."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGresult
+
+from undodb.errors import ApprovalRequired, Error
+from undodb.guard import wire
+from undodb.guard.calls import Call
+from undodb.guard.plans import Plan
+from undodb.guard.steps import AnyConnection
+from undodb.guard.verdicts import Verdict
+from undodb.guard.wire import Command
+
+_IS_FRESH = b"coalesce(undodb._stamp($1, $2, $3) OPERATOR(pg_catalog.=) $4, true)"
+_CHECK_PLAN = b"SELECT pg_catalog.to_jsonb(%s)" % _IS_FRESH
+_BEGIN_READ = b"SELECT undodb._begin_read(%s, $5, $6)" % _IS_FRESH
+_BEGIN_WRITE = b"SELECT undodb._begin_write(%s, $5, $6, $7)" % _IS_FRESH
+_PREVIEW_WRITE = b"SELECT undodb._preview_write($1, $2)"
+_FINISH_WRITE = b"SELECT undodb._finish_write($1)"
+_FINISH_READ = Command(b"SELECT undodb._finish_read()", is_own=True)
+_FIRE_TRIGGERS = Command(b"SELECT undodb._fire_deferred('{t}')", is_own=True)
+_FIRE_ALL = Command(b"SELECT undodb._fire_deferred('{t,f,p,u,x}')", is_own=True)
+_TRY_TRIGGERS = Command(b"SELECT undodb._rehearse_deferred()", is_own=True)
+
+
+class Stale(Error, code="UDX03", name="UNDODB_STALE_PLAN"):
+    """The catalog has changed since the plan was made."""
+
+
+class Unsure(Error, code="UDX04", name="UNDODB_NEEDS_DIGEST"):
+    """The call wrote to the catalog, and only a digest can tell whether that lasts."""
+
+
+class Spent(Error, code="UDX05", name="UNDODB_APPROVAL_SPENT"):
+    """The approval can no longer be used."""
+
+
+class Held(Exception):
+    """A person must approve."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class Outcome(NamedTuple):
+    results: list[PGresult]
+    verdict: Verdict | None = None
+
+
+class Scope(NamedTuple):
+    """What makes an attempt atomic."""
+
+    opening: Command
+    keeping: Command
+    discarding: tuple[Command, ...]
+
+
+_RELEASE = Command(b"RELEASE undodb_call")
+TRANSACTION = Scope(
+    Command(b"BEGIN"), Command(b"COMMIT"), (Command(b"ROLLBACK", prepare=False, is_own=True),)
+)
+SAVEPOINT = Scope(
+    Command(b"SAVEPOINT undodb_call"),
+    _RELEASE,
+    (Command(b"ROLLBACK TO undodb_call", prepare=False, is_own=True), _RELEASE),
+)
+
+
+def is_idle(conn: AnyConnection) -> bool:
+    return conn.pgconn.transaction_status == pq.TransactionStatus.IDLE
+
+
+def is_fresh(conn: AnyConnection, plan: Plan) -> PQGen[bool]:
+    return bool((yield from wire.ask(conn, _CHECK_PLAN, *plan.watch, plan.stamp)))
+
+
+def discard(conn: AnyConnection, scope: Scope) -> PQGen[None]:
+    if not (conn.closed or is_idle(conn)):
+        yield from wire.exchange(conn, scope.discarding, prepare=False)
+
+
+def recover(conn: AnyConnection, scope: Scope, error: BaseException) -> PQGen[None]:
+    """After undodb's own errors the caller's transaction goes on. Any other aborts it, as it does in psycopg."""
+    is_aborted = conn.pgconn.transaction_status == pq.TransactionStatus.INERROR
+    if scope is TRANSACTION or isinstance(error, Error) or not is_aborted:
+        yield from discard(conn, scope)
+
+
+def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[Outcome | None]:
+    """None if it turned out to write."""
+    scope = TRANSACTION if is_idle(conn) else SAVEPOINT
+    before = [wire.own(conn, _BEGIN_READ, *plan.watch, plan.stamp, plan.reach.locks, plan.reach.calls_code)]
+    after = [_FINISH_READ] if plan.reach.calls_code else []
+    if scope is SAVEPOINT or call.is_script:  # otherwise the round trip is a transaction by itself
+        before.insert(0, scope.opening)
+        after.append(scope.keeping)
+    body = call.body
+    try:
+        results = yield from wire.exchange(conn, [*before, *body, *after], prepare=not call.is_script)
+    except psycopg.errors.ReadOnlySqlTransaction:
+        yield from discard(conn, scope)
+        return None
+    except psycopg.Error as error:
+        yield from recover(conn, scope, error)
+        raise
+    return Outcome(results[len(before) : len(before) + len(body)])
+
+
+@dataclass
+class Write:
+    conn: AnyConnection
+    call: Call
+    plan: Plan
+    actor: str | None
+    approval: dict[str, Any] | None = None
+    """The `approval` and `call` options of `undodb._begin_write`."""
+
+    def __post_init__(self) -> None:
+        self.scope = TRANSACTION if is_idle(self.conn) else SAVEPOINT
+        reach = self.plan.reach
+        self._options: dict[str, Any] = {"is_undo": True} if reach.undoes else {}
+        if self.plan.probe:
+            self._options |= {"probe": self.plan.probe, "named": wire.array(sorted(reach.unrecorded))}
+        self._may_defer = reach.has_deferred or (reach.is_open_ended and not self.plan.irreversible)
+
+    def opening(self) -> list[Command]:
+        options = self._options | (self.approval or {})
+        redacted = self.call.shape.script.redacted
+        begin = wire.own(
+            self.conn, _BEGIN_WRITE, *self.plan.watch, self.plan.stamp, self.actor, redacted, options or None
+        )
+        return [self.scope.opening, begin]
+
+    def closing(self) -> list[Command]:
+        finish = [wire.own(self.conn, _FINISH_WRITE, self._options or None), self.scope.keeping]
+        # What a deferred trigger writes at the commit belongs to the action, so it is fired in time to be judged.
+        return [_FIRE_TRIGGERS, *finish] if self._may_defer and self.scope is TRANSACTION else finish
+
+    def send(self, commands: Sequence[Command]) -> PQGen[list[PGresult]]:
+        try:
+            return (yield from wire.exchange(self.conn, commands, prepare=not self.call.is_script))
+        except psycopg.Error as error:
+            yield from recover(self.conn, self.scope, error)
+            if isinstance(error, ApprovalRequired) and (detail := error.diag.message_detail):
+                raise Held(json.loads(detail)) from None
+            raise
+
+    def verdict_in(self, results: list[PGresult]) -> Verdict | None:
+        verdict: Verdict | None = wire.answer(self.conn, results[-2])
+        return verdict
+
+    @property
+    def wants_dry_run(self) -> bool:
+        """Inside a transaction, a dry run is the only way to see what deferred triggers will do."""
+        is_risky = self.plan.is_destructive or (self.plan.reach.has_deferred and self.scope is SAVEPOINT)
+        return (
+            is_risky
+            and self.call.shape.is_repeatable
+            and self.approval is None
+            and not self.plan.reach.undoes
+        )
+
+    def run(self) -> PQGen[Outcome]:
+        body = self.call.body
+        results = yield from self.send([*self.opening(), *body, *self.closing()])
+        return Outcome(results[2 : 2 + len(body)], self.verdict_in(results))
+
+    def dry_run(self, *, only: bool) -> PQGen[tuple[Verdict, Outcome | None]]:
+        """The verdict, and the outcome too if the policy lets this run be the real one."""
+        self._options["is_dry_run"] = True
+        if self.scope is TRANSACTION:
+            deferred = [_FIRE_ALL] if only or self._may_defer else []
+        else:
+            deferred = [_TRY_TRIGGERS] if self.plan.reach.has_deferred else []
+        body = self.call.body
+        judging = wire.own(self.conn, _PREVIEW_WRITE, self._options, only)
+        results = yield from self.send([*self.opening(), *body, *deferred, judging])
+        verdict = wire.answer(self.conn, results[-1])
+        outcome = None
+        if verdict.get("may_keep") and _TRY_TRIGGERS not in deferred:
+            outcome = Outcome(
+                results[2 : 2 + len(body)], self.verdict_in((yield from self.send(self.closing())))
+            )
+        else:
+            yield from discard(self.conn, self.scope)
+        del self._options["is_dry_run"]
+        return verdict, outcome

@@ -1,0 +1,219 @@
+"""A call: the exact text and parameters that will be sent, and what the text says about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+
+from undodb.classify import Facts, Kind, Script, Statement, protected_setting, read_definition, read_script
+from undodb.errors import Refused, Unreadable
+from undodb.guard.steps import AnyConnection
+from undodb.guard.wire import Command
+
+_NEEDS_NO_JUDGING = (Kind.CONTROL, Kind.SESSION, Kind.MAINTENANCE)
+# A rollback does not take these back, so a second run would not be like the first.
+_UNREPEATABLE = frozenset({"PREPARE", "DEALLOCATE", "DEALLOCATE ALL", "FETCH", "MOVE", "CLOSE"})
+_MAX_CACHED_BYTES = 8192
+_MAX_SHOWN_SETS = 1000
+_MAX_SHOWN_LENGTH = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """A script in three parts: its body is one action, between whatever opens and ends its transaction."""
+
+    script: Script
+    start: int
+    end: int
+    body: tuple[Statement, ...]
+    facts: Facts
+    """The body's."""
+    is_write: bool
+    is_repeatable: bool
+    declares_cursor: bool
+    copies_with_client: bool
+    key: object
+    """Equal for calls that get the same plan, whatever their literals."""
+
+    @property
+    def rolls_back(self) -> bool:
+        return any(each.command.startswith("ROLLBACK") for each in self.script.statements[self.end :])
+
+
+def _shape(script: Script) -> Shape:
+    statements = script.statements
+    if script.facts.refusals:
+        raise Refused(script.facts.refusals[0])
+    judged = [
+        n for n, each in enumerate(statements) if each.kind not in _NEEDS_NO_JUDGING or each.facts.escapes
+    ]
+    controls = [n for n, each in enumerate(statements) if each.kind is Kind.CONTROL]
+    start = end = len(statements)
+    if judged:
+        if any(judged[0] < n < judged[-1] for n in controls):
+            raise Refused(
+                "One call is one action, so BEGIN, COMMIT, ROLLBACK and savepoints may stand only at its start "
+                "and end. Send the statements between them as separate calls."
+            )
+        start = judged[0] if controls and controls[0] < judged[0] else 0
+        end = next((n for n in controls if n > judged[-1]), end)
+    body = statements[start:end]
+    facts = script.facts if len(body) == len(statements) else Facts.merge(each.facts for each in body)
+    if facts.prepared:
+        facts = Facts.merge(
+            [facts, *(read_definition(each.text) for each in body if each.command == "PREPARE")]
+        )
+    return Shape(
+        script,
+        start,
+        end,
+        body,
+        facts,
+        is_write=any(each.kind in (Kind.WRITE, Kind.SCHEMA, Kind.SERVER) for each in body),
+        is_repeatable=not any(each.command in _UNREPEATABLE for each in body),
+        declares_cursor=any(each.kind is Kind.CURSOR for each in body),
+        copies_with_client=any(each.command.startswith("COPY") and not each.facts.escapes for each in body),
+        key=frozenset(
+            (each.kind, each.command, each.facts, each.destructive, each.filter_columns) for each in body
+        ),
+    )
+
+
+def _read(query: bytes, encoding: str) -> Shape:
+    try:
+        text = query.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise Unreadable(f"The SQL is not valid {encoding} at byte {error.start}. Pass it as str.") from None
+    return _shape(read_script(text))
+
+
+_read_cached = lru_cache(maxsize=1024)(_read)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    shape: Shape
+    sent: Sequence[Command]
+    """The text as the caller gave it, once for each set of parameters."""
+    commands: Sequence[Command]
+    """The same, one statement at a time."""
+
+    @classmethod
+    def of(cls, conn: AnyConnection, sent: Sequence[Command]) -> Self:
+        """Read the call, and raise if its text alone rules it out."""
+        pgconn, first = conn.pgconn, sent[0]
+        encoding = pgconn._encoding
+        if b"\\" in first.query and pgconn.parameter_status(b"standard_conforming_strings") != b"on":
+            raise Refused(
+                "With standard_conforming_strings off, the server reads backslashes differently from undodb. "
+                "Run SET standard_conforming_strings = on."
+            )
+        shape = (_read_cached if len(first.query) <= _MAX_CACHED_BYTES else _read)(first.query, encoding)
+        for number in shape.script.facts.setting_parameters:
+            for command in sent:
+                _check_setting(command, number, encoding)
+        if len(shape.script.statements) < 2:
+            return cls(shape, sent, sent)
+        if first.params:
+            raise psycopg.errors.SyntaxError("cannot insert multiple commands into a prepared statement")
+        if len(sent) > 1 and (shape.start > 0 or shape.end < len(shape.script.statements)):
+            raise Refused("executemany() is one action, so it cannot repeat BEGIN or COMMIT. Leave them out.")
+        each = [first._replace(query=s.text.encode(encoding), prepare=False) for s in shape.script.statements]
+        return cls(shape, sent, each * len(sent))
+
+    @classmethod
+    def of_many(cls, conn: AnyConnection, sent: Sequence[Command]) -> Self:
+        if all(command.query == sent[0].query for command in sent):
+            return cls.of(conn, sent)
+        # A client-side cursor has merged its parameters into the text, which makes a script.
+        return cls.of(conn, [sent[0]._replace(query=b"\n;".join(command.query for command in sent))])
+
+    @property
+    def leading(self) -> Sequence[Command]:
+        return self.commands[: self.shape.start]
+
+    @property
+    def body(self) -> Sequence[Command]:
+        after = len(self.shape.script.statements) - self.shape.end
+        return self.commands[self.shape.start : len(self.commands) - after]
+
+    @property
+    def trailing(self) -> Sequence[Command]:
+        return self.commands[len(self.commands) - len(self.shape.script.statements) + self.shape.end :]
+
+    @property
+    def is_script(self) -> bool:
+        return self.commands is not self.sent
+
+    def without_control(self) -> Self:
+        statements = len(self.shape.script.statements)
+        return replace(self, commands=self.body, shape=replace(self.shape, start=0, end=statements))
+
+    def identity(self, conn: AnyConnection) -> dict[str, Any]:
+        """All that an approval is bound to, as JSON, and the parameters as a person should read them."""
+        encoding = conn.pgconn._encoding
+        statements = self.commands[: len(self.commands) // len(self.sent)]
+        return {
+            "statements": [command.query.decode(encoding) for command in statements],
+            "parameters": [
+                [
+                    [oid, int(form), None if value is None else bytes(value).hex()]
+                    for oid, form, value in zip(
+                        each.types, each.formats or (), each.params or (), strict=True
+                    )
+                ]
+                for each in self.sent
+            ],
+            "encoding": encoding,
+            "shown": _shown(conn, self.sent),
+        }
+
+    @classmethod
+    def from_identity(cls, conn: AnyConnection, identity: dict[str, Any]) -> Self:
+        query = "\n;".join(identity["statements"]).encode(conn.pgconn._encoding)
+        sent = [
+            Command(
+                query,
+                [None if value is None else bytes.fromhex(value) for _, _, value in parameters],
+                tuple(oid for oid, _, _ in parameters),
+                [form for _, form, _ in parameters],
+            )
+            for parameters in identity["parameters"]
+        ]
+        return cls.of(conn, sent)
+
+
+def _check_setting(command: Command, number: int, encoding: str) -> None:
+    params = command.params or ()
+    name = params[number - 1] if number <= len(params) else None
+    if name is not None and (refusal := protected_setting(bytes(name).decode(encoding, "replace"))):
+        raise Refused(refusal)
+
+
+def _shown(conn: AnyConnection, sent: Sequence[Command]) -> list[list[str | None]]:
+    if not sent[0].params:
+        return []
+    loaders = Transformer()
+
+    def show(oid: int, form: int, value: Any) -> str | None:
+        if value is None:
+            return None
+        if form == pq.Format.TEXT:
+            text = bytes(value).decode(conn.pgconn._encoding, "replace")
+        else:
+            text = str(loaders.get_loader(oid, pq.Format.BINARY).load(value))
+        more = len(text) - _MAX_SHOWN_LENGTH
+        return text[:_MAX_SHOWN_LENGTH].replace("\0", "\\0") + (
+            f"... ({more} more characters)" if more > 0 else ""
+        )
+
+    shown = [
+        list(map(show, each.types, each.formats or (), each.params or ())) for each in sent[:_MAX_SHOWN_SETS]
+    ]
+    if len(sent) > _MAX_SHOWN_SETS:
+        shown.append([f"... ({len(sent) - _MAX_SHOWN_SETS} more sets of parameters)"])
+    return shown

@@ -1,0 +1,288 @@
+"""Cursors that send everything through their connection's guard.
+
+They override private hooks of psycopg, which is why pyproject.toml bounds its version.
+"""
+
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
+
+import psycopg
+from psycopg import adapt, pq
+from psycopg._cursor_base import BaseCursor
+from psycopg.abc import Params, PQGen, Query
+from psycopg.rows import Row
+
+from undodb.errors import Refused
+from undodb.guard import attempts
+from undodb.guard.attempts import Write
+from undodb.guard.calls import Call
+from undodb.guard.guard import Done, start
+from undodb.guard.steps import Flow
+from undodb.guard.wire import Command
+from undodb.models import Action
+
+if TYPE_CHECKING:
+    from undodb.guard.connections import AsyncConnection, Connection
+
+AnyCursor = BaseCursor[Any, Any]
+
+
+def _reset(cursor: AnyCursor, query: Query | None) -> None:
+    if cursor.closed:
+        raise psycopg.InterfaceError("the cursor is closed")
+    cursor._conn._check_connection_ok()
+    cursor._reset()
+    if query is None or cursor._last_query is not query:
+        cursor._last_query = None
+        cursor._tx = adapt.Transformer(cursor)
+    if isinstance(cursor, _Guarded):
+        cursor.action = None
+
+
+def make_call(
+    cursor: AnyCursor,
+    query: Query,
+    params: Params | None,
+    prepare: bool | None = None,
+    binary: bool | None = None,
+) -> Call:
+    """Convert a query as the cursor would, so that the text that is judged is the text that is sent."""
+    _reset(cursor, query)
+    converted = cursor._query = cursor._convert_query(query, params)
+    return Call.of(cursor._conn, [_command(cursor, converted, prepare, binary)])
+
+
+def _command(cursor: AnyCursor, converted: Any, prepare: bool | None, binary: bool | None) -> Command:
+    result_format = cursor.format if binary is None else pq.Format(binary)
+    if isinstance(cursor, psycopg.ClientCursor | psycopg.AsyncClientCursor):
+        return Command(
+            converted.query, None, (), None, result_format, False
+        )  # its parameters are in the text
+    return Command(
+        converted.query, converted.params, converted.types, converted.formats, result_format, prepare
+    )
+
+
+def deliver(cursor: AnyCursor, done: Done) -> Flow[None]:
+    cursor._set_results(done.results)
+    if isinstance(cursor, _Guarded):
+        cursor.action = done.action
+    yield from cursor._conn._guard.announce(done.action)
+
+
+def execute(
+    cursor: AnyCursor, query: Query, params: Params | None, prepare: bool | None, binary: bool | None
+) -> Flow[None]:
+    done = yield from cursor._conn._guard.execute(
+        cursor._conn, make_call(cursor, query, params, prepare, binary)
+    )
+    cursor._last_query = query
+    yield from deliver(cursor, done)
+
+
+def run_approved(cursor: AnyCursor, request_id: str) -> Flow[None]:
+    _reset(cursor, None)
+    call, done = yield from cursor._conn._guard.run_approved(cursor._conn, request_id)
+    if len(call.sent) > 1:
+        cursor._execmany_returning, cursor._rowcount = False, 0
+    yield from deliver(cursor, done)
+
+
+class _Guarded(BaseCursor[Any, Row]):
+    action: Action | None = None
+    """The last call's action, or None if it changed nothing."""
+
+    def _start_query(self, query: Query | None = None) -> PQGen[None]:
+        """Reached only from psycopg's own stream, COPY and DECLARE, once the guard has let them through."""
+        _reset(self, query)
+        yield from psycopg.BaseConnection._start_query(self._conn)
+
+    def _many(self, query: Query, params_seq: Iterable[Params], returning: bool) -> Flow[None]:
+        _reset(self, query)
+        sent: list[Command] = []
+        for params in params_seq:
+            if self._query is None:
+                self._query = self._convert_query(query, params)
+            else:
+                self._query.dump(params)
+            sent.append(_command(self, self._query, True, None))
+        self._execmany_returning = returning
+        if not returning:
+            self._rowcount = 0
+        if not sent:
+            yield from start(self._conn)
+            return
+        done = yield from self._conn._guard.execute(self._conn, Call.of_many(self._conn, sent))
+        yield from deliver(self, done)
+
+    def _only_reads(self, query: Query, params: Params | None) -> Flow[bool]:
+        """Whether psycopg may run the query by itself."""
+        call = make_call(self, query, params)
+        yield from start(self._conn)
+        if call.is_script or not call.shape.body or call.shape.copies_with_client:
+            return False
+        return bool((yield from self._conn._guard.current_plan(self._conn, call)).is_plain_read)
+
+    def _begin_copy(self, statement: Query, params: Params | None) -> Flow[Write | None]:
+        if self._conn._pipeline:
+            raise psycopg.NotSupportedError("COPY cannot be used in pipeline mode")
+        with_client = psycopg.ClientCursor if isinstance(self, psycopg.Cursor) else psycopg.AsyncClientCursor
+        _reset(self, None)
+        if params or not isinstance(statement, str | bytes | psycopg.sql.Composable):
+            merged = with_client._query_cls(self._tx)
+            merged.convert(statement, params)
+            statement = merged.query
+        call = make_call(self, statement, None)
+        if call.is_script or not call.shape.copies_with_client:
+            raise psycopg.ProgrammingError(
+                "copy() should be used only with COPY ... TO STDOUT or COPY ... FROM STDIN statements"
+            )
+        write: Write | None = yield from self._conn._guard.begin_copy(self._conn, call)
+        try:
+            yield self._start_copy_gen(call.sent[0].query)
+        except psycopg.Error as error:
+            yield from self._abandon_copy(write, error)
+            raise
+        return write
+
+    def _abandon_copy(self, write: Write | None, error: BaseException) -> Flow[None]:
+        if write and not self._conn.closed and self._pgconn.transaction_status != pq.TransactionStatus.ACTIVE:
+            yield attempts.recover(self._conn, write.scope, error)
+
+    def _finish_copy(self, write: Write | None) -> Flow[None]:
+        self._select_current_result(0)
+        if write:
+            self.action = yield from self._conn._guard.finish_copy(write)
+            yield from self._conn._guard.announce(self.action)
+
+    def _vouch_for_declare(self, query: Query, params: Params | None) -> Flow[None]:
+        named: Any = self
+        call = make_call(self, named._make_declare_statement(query), params)
+        if call.is_script:
+            raise Refused("A named cursor takes one query. Send the other statements with execute().")
+        yield from start(self._conn)
+        yield from self._conn._guard.current_plan(self._conn, call)  # which refuses a cursor that may write
+
+
+class Cursor(_Guarded[Row], psycopg.Cursor[Row]):
+    _conn: "Connection[Any]"
+
+    def execute(
+        self,
+        query: Query,
+        params: Params | None = None,
+        *,
+        prepare: bool | None = None,
+        binary: bool | None = None,
+    ) -> Self:
+        self._conn._run(execute(self, query, params, prepare, binary))
+        return self
+
+    def executemany(self, query: Query, params_seq: Iterable[Params], *, returning: bool = False) -> None:
+        self._conn._run(self._many(query, params_seq, returning))
+
+    def stream(
+        self, query: Query, params: Params | None = None, *, binary: bool | None = None, size: int = 1
+    ) -> Iterator[Row]:
+        """As psycopg's, but what may write is run whole, and judged, before its first row is given."""
+        if self._pgconn.pipeline_status or self._conn._run(self._only_reads(query, params)):
+            yield from super().stream(query, params, binary=binary, size=size)
+        else:
+            yield from self.execute(query, params, binary=binary)
+
+    @contextmanager
+    def copy(
+        self, statement: Query, params: Params | None = None, *, writer: Any = None
+    ) -> Iterator[psycopg.Copy]:
+        conn = self._conn
+        with conn.lock:
+            write = conn._drive(self._begin_copy(statement, params))
+            try:
+                with psycopg.Copy(self, writer=writer) as copy:
+                    yield copy
+            except BaseException as error:
+                conn._drive(self._abandon_copy(write, error))
+                raise
+            conn._drive(self._finish_copy(write))
+
+
+class AsyncCursor(_Guarded[Row], psycopg.AsyncCursor[Row]):
+    _conn: "AsyncConnection[Any]"
+
+    async def execute(
+        self,
+        query: Query,
+        params: Params | None = None,
+        *,
+        prepare: bool | None = None,
+        binary: bool | None = None,
+    ) -> Self:
+        await self._conn._run(execute(self, query, params, prepare, binary))
+        return self
+
+    async def executemany(
+        self, query: Query, params_seq: Iterable[Params], *, returning: bool = False
+    ) -> None:
+        await self._conn._run(self._many(query, params_seq, returning))
+
+    async def stream(
+        self, query: Query, params: Params | None = None, *, binary: bool | None = None, size: int = 1
+    ) -> AsyncIterator[Row]:
+        """As psycopg's, but what may write is run whole, and judged, before its first row is given."""
+        rows: Any
+        if self._pgconn.pipeline_status or await self._conn._run(self._only_reads(query, params)):
+            async with aclosing(super().stream(query, params, binary=binary, size=size)) as rows:  # type: ignore[type-var]
+                async for row in rows:
+                    yield row
+        else:
+            async for row in await self.execute(query, params, binary=binary):
+                yield row
+
+    @asynccontextmanager
+    async def copy(
+        self, statement: Query, params: Params | None = None, *, writer: Any = None
+    ) -> AsyncIterator[psycopg.AsyncCopy]:
+        conn = self._conn
+        async with conn.lock:
+            write = await conn._drive(self._begin_copy(statement, params))
+            try:
+                async with psycopg.AsyncCopy(self, writer=writer) as copy:
+                    yield copy
+            except BaseException as error:
+                await conn._drive(self._abandon_copy(write, error))
+                raise
+            await conn._drive(self._finish_copy(write))
+
+
+class ServerCursor(Cursor[Row], psycopg.ServerCursor[Row]):
+    def execute(
+        self, query: Query, params: Params | None = None, *, binary: bool | None = None, **kwargs: Any
+    ) -> Self:
+        self._conn._run(self._vouch_for_declare(query, params))
+        psycopg.ServerCursor.execute(self, query, params, binary=binary, **kwargs)
+        return self
+
+    executemany = psycopg.ServerCursor.executemany
+
+
+class AsyncServerCursor(AsyncCursor[Row], psycopg.AsyncServerCursor[Row]):
+    async def execute(
+        self, query: Query, params: Params | None = None, *, binary: bool | None = None, **kwargs: Any
+    ) -> Self:
+        await self._conn._run(self._vouch_for_declare(query, params))
+        await psycopg.AsyncServerCursor.execute(self, query, params, binary=binary, **kwargs)
+        return self
+
+    executemany = psycopg.AsyncServerCursor.executemany
+
+
+@cache
+def guarded(factory: type[Any], base: type[Any]) -> type[Any]:
+    """The application's cursor class with the guard beneath it, so that its own overrides still run first."""
+    if issubclass(factory, base):
+        return factory
+    if issubclass(base, factory):
+        return base
+    return type(factory.__name__, (factory, base), {})

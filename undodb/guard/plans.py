@@ -1,0 +1,185 @@
+"""From a call and its reach to how it will be run, and the cache of those decisions."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from psycopg.abc import PQGen
+
+from undodb.classify import Kind, Name, Statement
+from undodb.errors import Refused
+from undodb.guard import wire
+from undodb.guard.calls import Shape
+from undodb.guard.reach import FUNCTIONS, RELATIONS, Answers, Lookup, Reach, lookup_for, trace
+from undodb.guard.steps import AnyConnection
+
+_MAX_PLANS = 512
+_ON_TEMPORARY_OBJECTS = frozenset({"DROP TABLE", "DROP VIEW", "DROP INDEX", "CREATE INDEX", "ALTER TABLE"})
+
+# One statement, so that the answers and the stamps come from one snapshot.
+_DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
+    undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, true),
+    undodb._stamp($4, $5, true), undodb._stamp($4, $5, false),
+    pg_catalog.jsonb_build_array(pg_catalog.current_schemas(false), current_user))"""
+_COVER = b"SELECT NULL FROM undodb._cover_new($1)"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    reach: Reach
+    irreversible: tuple[str, ...]
+    """Why a person must approve before it runs at all, even as a dry run."""
+    is_write: bool
+    is_destructive: bool
+    probe: str | None
+    """How hard to look for unrecorded writes: see sql/gate/probes.sql."""
+    targets: frozenset[str]
+    """The tables that the call itself writes to."""
+    context: object
+    """The search path and role, to which an approval is bound."""
+    watch: tuple[str, str, bool]
+    stamp: int | None = None
+    """What the stamp of `watch` must still be. None for a plan that was made just now."""
+
+    @property
+    def is_plain_read(self) -> bool:
+        """It runs none of the application's code, so nothing can come of it but rows."""
+        return not (self.is_write or self.irreversible or self.reach.calls_code or self.reach.is_open_ended)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether to try it as a read. Read-only mode rejects row locks, so only a plain read may take them."""
+        return self.is_plain_read if self.reach.locks else not self.is_write
+
+    def with_digest(self) -> Self:
+        return replace(self, probe="catalog") if self.probe == "all" else self
+
+
+class Plans:
+    """One connection's plans. A kept plan is checked against the catalog each time that it is used."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[object, Plan] = OrderedDict()
+
+    def kept(self, shape: Shape) -> Plan | None:
+        if plan := self._kept.get(shape.key):
+            self._kept.move_to_end(shape.key)
+        return plan
+
+    def make(self, conn: AnyConnection, shape: Shape) -> PQGen[Plan]:
+        self._kept.pop(shape.key, None)
+        reach, answers, stamp, context = yield from _explore(conn, shape)
+        if reach.trackable and not reach.refusals:
+            yield from wire.ask(conn, _COVER, wire.array(sorted(reach.trackable)))
+            reach, answers, stamp, context = yield from _explore(conn, shape)
+        plan = _decide(shape, reach, answers, context)
+        # A hold is never kept, so an allowance or a mended function counts at once.
+        if stamp is not None and not (plan.irreversible or reach.rests_on_session or reach.trackable):
+            self._kept[shape.key] = replace(plan, stamp=stamp)
+            if len(self._kept) > _MAX_PLANS:
+                self._kept.popitem(last=False)
+        return plan
+
+    def needs_digest(self, shape: Shape) -> None:
+        if plan := self._kept.get(shape.key):
+            self._kept[shape.key] = plan.with_digest()
+
+
+def _names(reach: Reach) -> tuple[str, str]:
+    relations, functions = (
+        wire.array(sorted({lookup.name for lookup in reach.lookups if lookup.kind in kinds}))
+        for kinds in (RELATIONS, FUNCTIONS)
+    )
+    return relations, functions
+
+
+def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Reach, Answers, int | None, object]]:
+    """Ask until nothing new turns up. There is no stamp if the catalog changed between two questions."""
+    answers: dict[Lookup, list[dict[str, Any]]] = {}
+    reach = trace(shape.facts, answers)
+    earlier_names, earlier_stamp, is_steady = ("{}", "{}"), None, True
+    while True:
+        missing = [lookup for lookup in reach.lookups if lookup not in answers]
+        names = _names(reach)
+        found, again, deep, shallow, context = yield from wire.ask(
+            conn, _DESCRIBE, missing, *earlier_names, *names
+        )
+        is_steady &= earlier_stamp in (None, again)
+        earlier_names, earlier_stamp = names, deep
+        answers.update(zip(missing, found, strict=True))
+        reach = trace(shape.facts, answers)
+        if reach.lookups.keys() <= answers.keys():
+            stamp = deep if reach.rests_on_details else shallow
+            return reach, answers, stamp if is_steady else None, context
+
+
+def _decide(shape: Shape, reach: Reach, answers: Answers, context: object) -> Plan:
+    if reach.refusals:
+        raise Refused(reach.refusals[0])
+    is_write = shape.is_write or reach.writes or reach.undoes
+    if reach.undoes and (reach.writes or reach.escapes or reach.is_open_ended):
+        raise Refused("An undo is an action of its own. Send it as a call with no other writes.")
+    if shape.declares_cursor and (is_write or reach.escapes or reach.is_open_ended):
+        raise Refused(
+            "A cursor's query runs later, as it is fetched, where its writes could not be judged. "
+            "Run it with an ordinary execute()."
+        )
+
+    def found(kind: str, name: Name) -> list[dict[str, Any]]:
+        return answers.get(lookup_for(kind, name, anywhere=shape.facts.changes_path), [])
+
+    irreversible = list(reach.escapes)
+    if shape.facts.dynamic and not irreversible:
+        irreversible.append("it builds SQL as it runs, so its effects cannot be known beforehand")
+    is_destructive = False
+    for statement in shape.body:
+        if statement.facts.schema_changes:
+            named = [relation for name in statement.facts.reads for relation in found("read", name)]
+            if (
+                statement.command not in _ON_TEMPORARY_OBJECTS
+                or not statement.facts.reads
+                or not all(r["is_temporary"] for r in named)
+            ):
+                irreversible += statement.facts.schema_changes
+        for name, op in statement.facts.writes:
+            relations = found(op, name)
+            is_destructive |= not all(_is_keyed(statement, each) for each in relations)
+            if op == "insert" and len(relations) == 1 and _cannot_be_tried(statement, relations[0]):
+                irreversible.append(f"it changes rows of {relations[0]['qualified']}, which is not recorded")
+        is_destructive |= statement.destructive
+    return Plan(
+        reach,
+        irreversible=tuple(dict.fromkeys(irreversible)),
+        is_write=is_write,
+        is_destructive=is_destructive,
+        probe=_probe(reach),
+        targets=frozenset(each["qualified"] for name, op in shape.facts.writes for each in found(op, name)),
+        context=context,
+        watch=(*_names(reach), reach.rests_on_details),
+    )
+
+
+def _is_keyed(statement: Statement, relation: dict[str, Any]) -> bool:
+    pinned = statement.filter_columns
+    return pinned is None or any(pinned.issuperset(key) for key in relation.get("keys", ()))
+
+
+def _cannot_be_tried(statement: Statement, relation: dict[str, Any]) -> bool:
+    """An insert that would be held anyway, and whose trial would use up a sequence's values or a COPY's data."""
+    is_held = relation.get("is_unrecorded") and not relation["is_allowed"] and statement.kind is Kind.WRITE
+    return bool(
+        is_held
+        and (
+            statement.command == "COPY FROM" or (statement.command == "INSERT" and relation["draws_sequence"])
+        )
+    )
+
+
+def _probe(reach: Reach) -> str | None:
+    if reach.undoes:
+        return None
+    if reach.is_open_ended:
+        return "all"
+    if reach.calls_code:
+        return "locks"
+    return "named" if reach.unrecorded else None

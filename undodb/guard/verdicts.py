@@ -1,0 +1,58 @@
+"""Turns what SQL reports about a write into the models that callers get."""
+
+from typing import Any
+
+from undodb.guard.calls import Shape
+from undodb.guard.plans import Plan
+from undodb.models import Action, Preview, TableEffect, Tier
+
+Verdict = dict[str, Any]
+
+
+def unrehearsed(shape: Shape, plan: Plan) -> Preview:
+    """The preview of a call that must not even be tried."""
+    return Preview(tier=Tier.IRREVERSIBLE, reasons=_reasons(shape, plan.irreversible), needs_approval=True)
+
+
+def preview(shape: Shape, plan: Plan, verdict: Verdict) -> Preview:
+    sizes = verdict.get("sizes") or {}
+    tables = [
+        TableEffect(
+            table=table,
+            rows=inserted + updated + deleted,
+            inserted=inserted,
+            updated=updated,
+            deleted=deleted,
+            share=min((updated + deleted) / size, 1) if (size := sizes.get(table)) else None,
+            cascade=table not in plan.targets and not plan.reach.undoes,
+            recorded=table not in verdict.get("unrecorded", ()),
+        )
+        for table, (inserted, updated, deleted) in (verdict["effects"] or {}).items()
+        if inserted or updated or deleted
+    ]
+    tables.sort(key=lambda effect: (effect.cascade, -effect.rows, effect.table))
+    changes_nothing = not (tables or shape.facts.writes or verdict["tier"] == Tier.IRREVERSIBLE)
+    return Preview(
+        tier=Tier.SAFE if changes_nothing else verdict["tier"],
+        reasons=_reasons(shape, [*verdict.get("reasons", ()), *verdict.get("limits", ())]),
+        rows=sum(effect.rows for effect in tables) if verdict.get("is_counted", True) else None,
+        tables=tables,
+        sample=verdict.get("sample", []),
+        needs_approval=verdict.get("is_held", False),
+    )
+
+
+def action(shape: Shape, plan: Plan, verdict: Verdict) -> Action:
+    shown = preview(shape, plan, verdict)
+    return Action(
+        handle=verdict["handle"],
+        transaction=verdict["transaction"],
+        tier=verdict["tier"],
+        rows=sum(effect.rows for effect in shown.tables),
+        preview=shown,
+        undo_until=verdict["undo_until"],
+    )
+
+
+def _reasons(shape: Shape, found: list[str] | tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys([*found, *(note for statement in shape.body for note in statement.notes)]))

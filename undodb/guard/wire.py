@@ -1,0 +1,164 @@
+"""Sends several commands in one round trip, always by the extended protocol."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import generators, pq
+from psycopg._preparing import Prepare
+from psycopg.abc import Buffer, PQGen
+from psycopg.pq.abc import PGresult
+
+from undodb.admin.install import check_format
+from undodb.guard.steps import AnyConnection
+
+_FAILED = pq.ExecStatus.FATAL_ERROR
+_UNCACHED = b"uncached"
+_MISSING_SCHEMA = b"3F000"
+_MISSING_FUNCTION = b"42883"
+
+
+class Command(NamedTuple):
+    """One statement with its parameters, shaped as psycopg's cache of prepared statements expects."""
+
+    query: bytes
+    params: Sequence[Buffer | None] | None = None
+    types: tuple[int, ...] = ()
+    formats: Sequence[int] | None = None
+    result_format: int = pq.Format.TEXT
+    prepare: bool | None = None
+    is_own: bool = False
+    """It is undodb's, not the caller's."""
+
+
+def own(conn: AnyConnection, query: bytes, *values: object) -> Command:
+    """One of undodb's commands. Values are sent as text, so the caller's adapters play no part."""
+    encoding = conn.pgconn._encoding
+    params = [None if value is None else _text(value).encode(encoding) for value in values]
+    return Command(query, params, is_own=True)
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+
+
+def array(values: Sequence[object]) -> str:
+    """The text form of a Postgres array."""
+    escaped = (str(value).replace("\\", "\\\\").replace('"', '\\"') for value in values)
+    return "{" + ",".join(f'"{value}"' for value in escaped) + "}"
+
+
+def answer(conn: AnyConnection, result: PGresult) -> Any:
+    """The one JSON value in a result, or None."""
+    value = result.get_value(0, 0) if result.ntuples else None
+    return None if value is None else json.loads(value.decode(conn.pgconn._encoding))
+
+
+def ask(conn: AnyConnection, query: bytes, *values: object) -> PQGen[Any]:
+    """Run one of undodb's queries that gives one JSON value."""
+    [result] = yield from exchange(conn, [own(conn, query, *values)])
+    return answer(conn, result)
+
+
+def exchange(
+    conn: AnyConnection, commands: Sequence[Command], *, prepare: bool = True
+) -> PQGen[list[PGresult]]:
+    """Return one result for each command, or raise the first error. The server skips all that follows an error."""
+    pgconn = conn.pgconn
+    if conn._pipeline is None:
+        pgconn.enter_pipeline_mode()
+    sent: list[tuple[Any, Prepare, bytes]] = []
+    results: list[PGresult] = []
+    unsendable = None
+    try:
+        try:
+            for command in commands:
+                sent.append(_send(conn, command, prepare=prepare))
+        except psycopg.OperationalError as error:  # such as too many parameters
+            unsendable = error
+        pgconn.pipeline_sync()
+        yield from generators.send(pgconn)
+        yield from _receive(conn, sent, results)
+        if conn._pipeline is None:
+            pgconn.exit_pipeline_mode()
+    except BaseException as error:
+        # With results unread, the next call would be given this one's. A server that hung up said why first.
+        _abandon(conn)
+        if isinstance(error, psycopg.OperationalError):
+            _raise_first_error(conn, commands, results)
+        raise
+    _raise_first_error(conn, commands, results)
+    if unsendable:
+        raise unsendable
+    if conn._prepared._to_flush:
+        yield from conn._prepared.maintain_gen(conn)
+        yield from settle(conn)
+    return results
+
+
+def settle(conn: AnyConnection) -> PQGen[None]:
+    """Finish whatever the caller's own pipeline has queued, so that the transaction's status is known."""
+    if conn._pipeline is not None:
+        yield from conn._pipeline._sync_gen()
+
+
+def _send(conn: AnyConnection, command: Command, *, prepare: bool) -> tuple[Any, Prepare, bytes]:
+    pgconn = conn.pgconn
+    cached: Any = command
+    query, params, types, formats, result_format, wanted, is_own = command
+    if is_own and wanted is False:
+        # psycopg drops all its prepared statements when it sees a ROLLBACK, which a dry run should not cost.
+        pgconn.send_query_params(query, params)
+        return None, Prepare.NO, _UNCACHED
+    state, name = conn._prepared.get(cached, wanted if prepare else False)
+    if params and len(params) > 65535:
+        state = (
+            Prepare.NO
+        )  # libpq would take the Parse and then refuse the Bind, leaving a result unaccounted for
+    if state is Prepare.NO:
+        pgconn.send_query_params(query, params, types or None, formats, result_format)
+    else:
+        if state is Prepare.SHOULD:
+            pgconn.send_prepare(name, query, types or None)
+        pgconn.send_query_prepared(name, params, formats, result_format)
+    return conn._prepared.maybe_add_to_cache(cached, state, name), state, name
+
+
+def _receive(
+    conn: AnyConnection, sent: list[tuple[Any, Prepare, bytes]], results: list[PGresult]
+) -> PQGen[None]:
+    pgconn = conn.pgconn
+    for key, state, name in sent:
+        parsed = (yield from generators.fetch_many(pgconn)) if state is Prepare.SHOULD else None
+        if not (fetched := (yield from generators.fetch_many(pgconn))):
+            raise psycopg.OperationalError("the connection is lost")
+        if name is not _UNCACHED:
+            conn._prepared.validate(key, state, name, fetched)
+        results.append(parsed[0] if parsed and parsed[0].status == _FAILED else fetched[-1])
+    # An implicit transaction commits at the sync, and may fail there.
+    while (last := (yield from generators.fetch_many(pgconn))) and last[0].status == _FAILED:
+        results.append(last[0])
+    if not last:
+        raise psycopg.OperationalError("the connection is lost")
+
+
+def _abandon(conn: AnyConnection) -> None:
+    if conn.pgconn.status == pq.ConnStatus.OK:
+        conn.pgconn.finish()
+
+
+def _raise_first_error(conn: AnyConnection, commands: Sequence[Command], results: list[PGresult]) -> None:
+    for position, result in enumerate(results):
+        if result.status != _FAILED:
+            continue
+        code = result.error_field(pq.DiagnosticField.SQLSTATE)
+        is_own = position < len(commands) and commands[position].is_own
+        # An error from inside one of undodb's functions has a context, and is not about their absence.
+        if (
+            is_own
+            and code in (_MISSING_SCHEMA, _MISSING_FUNCTION)
+            and not result.error_field(pq.DiagnosticField.CONTEXT)
+        ):
+            check_format(None if code == _MISSING_SCHEMA else 0)
+        raise psycopg.errors.error_from_result(result, encoding=conn.pgconn._encoding)
