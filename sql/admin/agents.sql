@@ -27,39 +27,78 @@ LANGUAGE sql STABLE AS $$
   WHERE power IS NOT NULL LIMIT 1
 $$;
 
--- The privileges on a relation that would let a role change something with no record of it.
-CREATE OR REPLACE FUNCTION undodb._unrecorded_privileges(rel oid) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN relkind = 'S' THEN '{UPDATE}'
-              WHEN relkind IN ('v', 'm') OR undodb._is_recorded(rel) OR undodb._is_allowed_table(rel) THEN '{TRIGGER}'
-              ELSE '{INSERT,UPDATE,DELETE,TRUNCATE,TRIGGER}' END::text[]
-  FROM pg_class WHERE oid = rel
-$$;
+-- Whether all that a write to the relation changes is recorded, or was declared harmless. A view passes the
+-- write on with its owner's rights, so it is judged by every table under it.
+CREATE OR REPLACE FUNCTION undodb._is_safe_to_write(rel oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN undodb._is_allowed_table(rel) OR NOT EXISTS (
+    WITH RECURSIVE reached (relid) AS (
+      SELECT rel
+      UNION
+      SELECT d.refobjid FROM reached JOIN pg_class v ON v.oid = relid AND v.relkind = 'v' JOIN pg_rewrite w ON w.ev_class = v.oid
+      JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = w.oid AND d.refclassid = 'pg_class'::regclass)
+    SELECT FROM reached JOIN pg_class c ON c.oid = relid, undodb._with_partitions(c.oid) part
+    WHERE CASE WHEN c.relkind NOT IN ('r', 'p', 'f') OR undodb._is_allowed_table(part) THEN false
+               -- A parent records what it passes on to a new partition, but not to a foreign one.
+               ELSE NOT undodb._is_recorded(c.oid) OR (SELECT relkind = 'f' FROM pg_class WHERE oid = part) END);
+END $$;
 
--- Those that the role has, by any grant.
+-- The privileges, by any grant, that let the role change something with no record of it.
 CREATE OR REPLACE FUNCTION undodb._open_doors(role_name text) RETURNS TABLE (rel oid, privilege text)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   reachable oid[] := ARRAY(SELECT oid FROM undodb._roles_within_reach(role_name));
 BEGIN
   RETURN QUERY
-  SELECT c.oid, p FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, unnest(undodb._unrecorded_privileges(c.oid)) p
-  WHERE c.relkind IN ('r', 'p', 'f', 'v', 'S') AND undodb._is_user_schema(n.nspname) AND EXISTS (
-    SELECT FROM unnest(reachable) r WHERE CASE
-      WHEN c.relkind = 'S' THEN has_sequence_privilege(r, c.oid, 'UPDATE')
-      WHEN p IN ('INSERT', 'UPDATE') THEN has_any_column_privilege(r, c.oid, p)
-      ELSE has_table_privilege(r, c.oid, p) END)
+  WITH held AS MATERIALIZED (
+    SELECT c.oid, c.relkind, array_agg(p) AS privileges
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, unnest('{INSERT,UPDATE,DELETE,TRUNCATE,TRIGGER}'::text[]) p
+    WHERE c.relkind IN ('r', 'p', 'f', 'v', 'S')
+      AND (undodb._is_user_schema(n.nspname) OR n.nspname = 'undodb') AND EXISTS (
+        SELECT FROM unnest(reachable) r WHERE CASE
+          WHEN c.relkind = 'S' THEN p = 'UPDATE' AND has_sequence_privilege(r, c.oid, 'UPDATE')
+          WHEN p IN ('INSERT', 'UPDATE') THEN has_any_column_privilege(r, c.oid, p)
+          ELSE has_table_privilege(r, c.oid, p) END)
+    GROUP BY c.oid, c.relkind)
+  SELECT h.oid, p FROM held h, undodb._is_safe_to_write(h.oid) is_safe, unnest(h.privileges) p
+  WHERE h.relkind = 'S' OR p = 'TRIGGER' OR NOT is_safe
   ORDER BY 1, 2;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._revoke_writes(role_name text, rel oid) RETURNS void
+-- Takes back those that were granted to the role itself.
+CREATE OR REPLACE FUNCTION undodb._close_doors(role_name text) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+  command text;
 BEGIN
-  IF undodb._can_act_as_owner(rel) AND EXISTS (SELECT FROM pg_roles WHERE rolname::text = role_name) THEN
-    EXECUTE format('REVOKE %s ON %s FROM %I CASCADE', array_to_string(undodb._unrecorded_privileges(rel), ', '),
-                   rel::regclass, role_name);
-  END IF;
+  FOR command IN
+    SELECT format('REVOKE %s ON %s FROM %I CASCADE', string_agg(privilege, ', '), rel::regclass, role_name)
+    FROM undodb._open_doors(role_name) WHERE undodb._can_act_as_owner(rel) GROUP BY rel
+  LOOP
+    EXECUTE command;
+  END LOOP;
 END $$;
+
+-- Where the role may create objects, whose code others might then run, or NULL.
+CREATE OR REPLACE FUNCTION undodb._may_create_in(role_name text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('SCHEMA %I', nspname) FROM undodb._roles_within_reach(role_name) r, pg_namespace n
+  WHERE undodb._is_user_schema(nspname) AND has_schema_privilege(r.oid, n.oid, 'CREATE')
+  UNION ALL
+  SELECT format('DATABASE %I', current_database()) FROM undodb._roles_within_reach(role_name) r
+  WHERE has_database_privilege(r.oid, current_database(), 'CREATE')
+  LIMIT 1
+$$;
+
+-- Whether someone has chosen what the role may use, be it one view or one column.
+CREATE OR REPLACE FUNCTION undodb._has_grants(role_name text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (
+    SELECT FROM (SELECT oid, relacl FROM pg_class UNION ALL SELECT attrelid, attacl FROM pg_attribute) granted (rel, acl)
+    JOIN pg_class c ON c.oid = rel JOIN pg_namespace n ON n.oid = c.relnamespace, aclexplode(acl)
+    WHERE acl IS NOT NULL AND undodb._is_user_schema(n.nspname) AND grantee IN (SELECT oid FROM undodb._roles_within_reach(role_name)))
+$$;
 
 -- Lets the role read and write every recorded table, and draw from the sequences that their defaults use.
 CREATE OR REPLACE FUNCTION undodb._grant_recorded(role_name text) RETURNS void
@@ -86,7 +125,7 @@ END $$;
 
 -- With "grant_tables" NULL, a role that has no table privileges yet gets them, and any other keeps its own.
 CREATE OR REPLACE FUNCTION undodb.add_agent(role_name text, grant_tables boolean DEFAULT NULL) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
   obstacle text;
 BEGIN
@@ -96,15 +135,13 @@ BEGIN
   IF obstacle IS NOT NULL THEN
     PERFORM undodb._fail('UD005', format('%I cannot be confined: %s. Take that away, or give the agent a new role.', role_name, obstacle));
   END IF;
-  IF coalesce(grant_tables, NOT EXISTS (
-       SELECT FROM undodb._user_tables() t, aclexplode(t.relacl) acl
-       WHERE acl.grantee IN (SELECT oid FROM undodb._roles_within_reach(role_name)))) THEN
+  IF coalesce(grant_tables, NOT undodb._has_grants(role_name)) THEN
     PERFORM undodb._grant_recorded(role_name);
   END IF;
-  PERFORM undodb._revoke_writes(role_name, rel) FROM (SELECT DISTINCT rel FROM undodb._open_doors(role_name)) doors;
+  PERFORM undodb._close_doors(role_name);
   SELECT format('%s on %s', privilege, rel::regclass) INTO obstacle FROM undodb._open_doors(role_name) LIMIT 1;
   IF FOUND THEN
-    PERFORM undodb._fail('UD005', format('%I cannot be confined: it has %s, which is not recorded, through PUBLIC or another role. '
+    PERFORM undodb._fail('UD005', format('%I cannot be confined: it has %s, through PUBLIC or another role, and so could write unrecorded. '
                                          'Revoke that, or run undodb track or undodb allow table.', role_name, obstacle));
   END IF;
 END $$;

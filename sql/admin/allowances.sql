@@ -1,4 +1,4 @@
--- What an operator has declared harmless, and which columns are masked.
+-- What an operator has declared harmless.
 
 -- The schema and name of the one function or table that a name means. A bare name is looked for on the
 -- path, and then anywhere.
@@ -56,43 +56,3 @@ CREATE OR REPLACE FUNCTION undodb.disallow(kind text, name text) RETURNS text
 LANGUAGE sql AS $$
   SELECT undodb._set_allowance(kind, name, pg_catalog.current_schemas(true), false)
 $$;
-
-CREATE OR REPLACE FUNCTION undodb._column_number(rel oid, column_name text) RETURNS int
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-  number int := (SELECT attnum FROM pg_attribute WHERE attrelid = rel AND attname::text = column_name AND attnum > 0);
-BEGIN
-  IF number IS NULL THEN
-    PERFORM undodb._fail('42703', format('%s has no column %L. Check its name and case.', rel::regclass, column_name));
-  END IF;
-  RETURN number;
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb.mask(tbl regclass, column_name text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  PERFORM undodb._require_operator('mask a column');
-  PERFORM undodb._column_number(tbl, column_name);
-  INSERT INTO undodb.masks
-  SELECT id, mask.column_name, a.attnum, undodb._origin(kin)
-  FROM undodb._family(tbl) kin JOIN pg_attribute a ON a.attrelid = kin AND a.attname::text = mask.column_name,
-       coalesce(undodb._table_id(kin), undodb._exclusion(kin)) id
-  WHERE id IS NOT NULL
-  ON CONFLICT ON CONSTRAINT masks_pkey DO UPDATE SET column_number = EXCLUDED.column_number, origin = EXCLUDED.origin;
-  IF NOT FOUND THEN
-    PERFORM undodb._fail('42809', format('%s is not tracked, so undodb shows none of its values. First run: undodb track %1$s', tbl));
-  END IF;
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb.unmask(tbl regclass, column_name text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  PERFORM undodb._require_operator('unmask a column');
-  DELETE FROM undodb.masks m USING undodb._family(tbl) kin
-  LEFT JOIN pg_attribute a ON a.attrelid = kin AND a.attname::text = unmask.column_name
-  WHERE m.table_id IN (undodb._table_id(kin), undodb._exclusion(kin))
-    AND (m.column_name = unmask.column_name OR (m.origin = undodb._origin(kin) AND m.column_number = a.attnum));
-  IF NOT FOUND THEN
-    PERFORM undodb._column_number(tbl, column_name);
-  END IF;
-END $$;

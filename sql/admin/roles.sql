@@ -47,14 +47,17 @@ END $$;
 
 -- The exempt roles are named in every trigger's WHEN clause, so all triggers are written anew.
 CREATE OR REPLACE FUNCTION undodb._set_exempt(role_name text, wanted boolean) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+  tables oid[];
 BEGIN
   PERFORM undodb._require_operator('change which roles are recorded');
   LOCK TABLE undodb.roles IN SHARE ROW EXCLUSIVE MODE;
   IF undodb._set_kind(role_name, 'exempt', wanted) THEN
-    PERFORM undodb._attach(t.oid, mode, undodb._table_id(t.oid))
-    FROM (SELECT oid, undodb._recording_mode(oid) AS mode FROM undodb._user_tables() ORDER BY oid) t
-    WHERE mode IS NOT NULL AND undodb._can_act_as_owner(t.oid);
+    tables := ARRAY(SELECT oid FROM undodb._user_tables()
+                    WHERE undodb._recording_mode(oid, '{A,O,R,D}') IS NOT NULL AND undodb._why_untrackable(oid) IS NULL ORDER BY oid);
+    PERFORM undodb._lock_for_triggers(tables, 'SHARE ROW EXCLUSIVE');
+    PERFORM undodb._attach(rel, undodb._recording_mode(rel, '{A,O,R,D}'), undodb._table_id(rel)) FROM unnest(tables) rel;
   END IF;
 END $$;
 
@@ -72,7 +75,7 @@ $$;
 CREATE OR REPLACE FUNCTION undodb.pause(actor text) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT undodb._require_operator('pause an actor');
-  INSERT INTO undodb.pauses (actor, paused_by) VALUES (undodb._checked_actor(pause.actor), session_user) ON CONFLICT DO NOTHING;
+  INSERT INTO undodb.pauses (actor, paused_by) VALUES (undodb._checked_actor(coalesce(pause.actor, '')), session_user) ON CONFLICT DO NOTHING;
 $$;
 
 CREATE OR REPLACE FUNCTION undodb.resume(actor text) RETURNS void

@@ -1,16 +1,16 @@
--- The last steps of an install, and the uninstall.
+-- The last steps of an install.
 
 -- What any role may call. Each of these either checks its caller or gives nothing away.
 CREATE OR REPLACE FUNCTION undodb._is_entry_point(function_name name) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
   SELECT function_name !~ '^_' OR function_name IN (
-    -- called by public functions and views, or as a table's owner
-    '_caller_is_operator', '_fire_deferred', '_qualified_image', '_request_status', '_set_allowance', '_shown_request',
-    '_undo_handle', '_undo_period', '_write_locked_tables',
+    -- called by public functions, views and triggers, or as a table's owner
+    '_caller_is_operator', '_fire_deferred', '_is_recorded_session', '_qualified_image', '_request_status', '_set_allowance',
+    '_shown_request', '_undo_handle', '_undo_period', '_write_locked_tables',
     -- called by the Python package
-    '_approved_call', '_begin_read', '_begin_write', '_cover_new', '_describe', '_finish_read', '_finish_write',
-    '_format_version', '_handles_touching', '_preview_write', '_rehearse_deferred', '_request_approval',
-    '_spend_approval', '_stamp', '_usable_approval', '_version')
+    '_approved_call', '_begin_read', '_begin_write', '_cover_new', '_deep_stamp', '_describe', '_finish_read', '_finish_write',
+    '_format_version', '_handles_touching', '_prepare_uninstall', '_preview_write', '_rehearse_deferred', '_request_approval',
+    '_spend_approval', '_stamp', '_transaction_ids_held', '_usable_approval', '_version')
 $$;
 
 -- Starts from nothing, since default privileges may have opened the new objects to anyone.
@@ -38,12 +38,21 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._bare_undos() RETURNS TABLE (function_id oid, is_ours boolean)
 LANGUAGE sql STABLE AS $$
-  SELECT oid, prosrc LIKE 'SELECT undodb.undo(%' FROM pg_proc WHERE proname = 'undo' AND pronamespace = to_regnamespace('public')
+  SELECT oid, prosrc = 'SELECT undodb.undo($1, $2, $3)'
+  FROM pg_proc WHERE proname = 'undo' AND pronamespace = to_regnamespace('public')
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._has_bare_undo() RETURNS boolean
+-- Why public has no bare undo of ours, or NULL if it has.
+CREATE OR REPLACE FUNCTION undodb._why_no_bare_undo() RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT coalesce(bool_and(is_ours), false) FROM undodb._bare_undos()
+  SELECT CASE
+    WHEN bool_or(is_ours) THEN NULL
+    WHEN count(*) > 0 THEN 'public has another function of that name'
+    WHEN to_regnamespace('public') IS NULL THEN 'there is no schema public'
+    WHEN NOT has_schema_privilege(undodb._installer(), 'public', 'CREATE')
+      THEN format('%s may not create functions in public', undodb._installer()::regrole)
+    ELSE 'it was dropped, and undodb install brings it back'
+  END FROM undodb._bare_undos()
 $$;
 
 -- Its body is a string and it is no member of the extension, so DROP SCHEMA public CASCADE takes nothing else.
@@ -79,6 +88,18 @@ BEGIN
   INSERT INTO undodb.scopes (schema_name) SELECT NULL WHERE NOT EXISTS (SELECT FROM undodb.scopes);
 END $$;
 
+-- A dump of the schema alone starts the sequence again at its START, and a data-only restore then fires the
+-- recorder before it loads the old history. So START is kept far beyond every id in use.
+CREATE OR REPLACE FUNCTION undodb._keep_ids_apart() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  highest bigint := greatest((SELECT last_value FROM undodb.ids), (SELECT max(id) FROM undodb.layouts));
+BEGIN
+  IF highest >= (SELECT seqstart FROM pg_sequence WHERE seqrelid = 'undodb.ids'::regclass) THEN
+    EXECUTE format('ALTER SEQUENCE undodb.ids START %s', highest + 1e15::bigint);
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._set_up(schemas text[], excluded text[], path name[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
@@ -94,35 +115,10 @@ BEGIN
     PERFORM undodb.untrack(qualified::regclass);
   END LOOP;
   PERFORM undodb._cover_all();
+  PERFORM undodb._keep_ids_apart();
   PERFORM undodb._forget_planned_layouts();
   PERFORM undodb._create_bare_undo();
-END $$;
-
--- The user's objects that dropping undodb would take with it.
-CREATE OR REPLACE FUNCTION undodb._dependents() RETURNS SETOF text
-LANGUAGE sql STABLE AS $$
-  SELECT DISTINCT pg_describe_object(d.classid, d.objid, 0)
-  FROM pg_depend d, pg_identify_object_as_address(d.classid, d.objid, 0) o
-  WHERE d.deptype = 'n' AND (d.refclassid, d.refobjid) IN (
-      SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace
-      UNION ALL
-      SELECT tableoid, oid FROM pg_type WHERE typnamespace = 'undodb'::regnamespace
-      UNION ALL
-      SELECT tableoid, oid FROM pg_proc WHERE pronamespace = 'undodb'::regnamespace AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype))
-    AND o.object_names[1] <> 'undodb'
-$$;
-
-CREATE OR REPLACE FUNCTION undodb._prepare_uninstall() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-  dependents text := (SELECT string_agg(name, ', ') FROM undodb._dependents() name);
-  bare regprocedure;
-BEGIN
-  PERFORM undodb._require_installer('uninstall it');
-  IF dependents IS NOT NULL THEN
-    PERFORM undodb._fail('2BP01', format('These depend on undodb: %s. Drop or change them, then uninstall.', dependents));
+  IF undodb._why_no_bare_undo() IS NOT NULL THEN
+    RAISE NOTICE 'The bare undo() is missing: %. Call undodb.undo(handle) instead.', undodb._why_no_bare_undo();
   END IF;
-  FOR bare IN SELECT function_id FROM undodb._bare_undos() WHERE is_ours LOOP
-    EXECUTE format('DROP FUNCTION %s', bare);
-  END LOOP;
 END $$;

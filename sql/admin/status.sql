@@ -1,15 +1,16 @@
 -- What is protected, and what is not.
 
 CREATE OR REPLACE FUNCTION undodb._why_unprotected(rel oid) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT CASE
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN CASE
     WHEN undodb._is_recorded(rel) THEN undodb._why_untrackable(rel)
     WHEN undodb._table_id(rel) IS NULL THEN coalesce(
       undodb._why_untrackable(rel), undodb._why_unwanted(rel), 'it is not tracked yet; run undodb install')
     WHEN undodb._recording_mode(rel) IS NULL THEN 'its triggers have been switched off or dropped; run undodb install'
     ELSE 'its partition or inheritance tree has changed, or is tracked only in part; run undodb install'
-  END
-$$;
+  END;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._warnings() RETURNS SETOF text
 LANGUAGE sql STABLE AS $$
@@ -19,7 +20,8 @@ LANGUAGE sql STABLE AS $$
   SELECT 'track_counts is off, so a person is asked about every statement that may write to an unrecorded table.'
   WHERE NOT current_setting('track_counts')::boolean
   UNION ALL
-  SELECT 'The bare undo() is missing from schema public. Call undodb.undo(handle), or run undodb install.' WHERE NOT undodb._has_bare_undo()
+  SELECT format('The bare undo() is missing: %s. Call undodb.undo(handle) instead.', why)
+  FROM undodb._why_no_bare_undo() why WHERE why IS NOT NULL
   UNION ALL
   SELECT format('Writes by the exempt role %I are not recorded.', name) FROM undodb.roles WHERE kind = 'exempt'
   UNION ALL
@@ -27,6 +29,15 @@ LANGUAGE sql STABLE AS $$
   FROM undodb.roles, LATERAL (SELECT coalesce(undodb._why_unconfinable(name), (
     SELECT format('it has %s on %s', privilege, rel::regclass) FROM undodb._open_doors(name) LIMIT 1))) found (obstacle)
   WHERE kind = 'agent' AND obstacle IS NOT NULL
+  UNION ALL
+  SELECT format('The agent role %I may create functions, which others might run. Run: REVOKE CREATE ON %s FROM PUBLIC, %1$I', name, place)
+  FROM undodb.roles, undodb._may_create_in(name) place WHERE kind = 'agent' AND place IS NOT NULL
+  UNION ALL
+  SELECT format('The %s role %I has been dropped or renamed. Remove it, and add it again under any new name.', kind, name)
+  FROM undodb.roles WHERE NOT EXISTS (SELECT FROM pg_roles WHERE rolname::text = name)
+  UNION ALL
+  SELECT format('The agent role %I cannot log in, and only sessions that log in as it are confined. Run: ALTER ROLE %1$I LOGIN', name)
+  FROM undodb.roles JOIN pg_roles ON rolname::text = name WHERE kind = 'agent' AND NOT rolcanlogin
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._operator_status() RETURNS jsonb

@@ -59,7 +59,7 @@ CREATE OR REPLACE FUNCTION undodb.diff(handle text, max_rows bigint DEFAULT NULL
 RETURNS TABLE (table_name text, op text, key jsonb, before jsonb, after jsonb)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   SELECT shown.*
-  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, skip_rows, false) r,
+  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, coalesce(skip_rows, 0), false) r,
        undodb._shown_change(r.display, r.op, r.before, r.after) shown
 $$;
 
@@ -98,4 +98,9 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
   SELECT undodb._inverse_sql(display, before, after)
   FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, 0, true)
   WHERE before IS DISTINCT FROM after
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.inverse(handle uuid, max_rows bigint DEFAULT NULL) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb.inverse(handle::pg_catalog.text, max_rows)
 $$;

@@ -19,17 +19,6 @@ LANGUAGE sql STABLE AS $$
                ELSE has_column_privilege(session_user, c.oid, column_name, 'SELECT') END) END
 $$;
 
--- The masked column names of a table's whole tree, as they were set and as they are today.
-CREATE OR REPLACE FUNCTION undodb._masked_names(rel oid, own_id uuid DEFAULT NULL) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(
-    SELECT unnest(ARRAY[m.column_name, a.attname::text])
-    FROM undodb._family(rel) kin
-    JOIN undodb.masks m ON m.table_id IN (own_id, undodb._table_id(kin), undodb._exclusion(kin))
-    LEFT JOIN pg_attribute a ON a.attrelid = kin AND a.attnum = m.column_number AND m.origin = undodb._origin(kin)
-    WHERE EXISTS (SELECT FROM undodb.masks))
-$$;
-
 -- How to show a layout: {table, columns: [{name, base, generated, is_key, shown}]}. A column is shown "plain",
 -- "masked" or "hidden", under today's name.
 CREATE OR REPLACE FUNCTION undodb._display(layout undodb.layouts) RETURNS jsonb
@@ -38,6 +27,8 @@ DECLARE
   rel oid := undodb._layout_table(layout);
   is_matched boolean := rel IS NOT NULL AND NOT undodb._columns_are_ambiguous(layout, rel);
   masked text[] := undodb._masked_names(rel, layout.table_id);
+  -- For a column or table that has gone since, and had another name then.
+  masked_numbers int[] := ARRAY(SELECT column_number FROM undodb.masks m WHERE m.table_id = layout.table_id AND m.origin = layout.origin);
   key_names text[] := CASE WHEN is_matched THEN undodb._key_columns(rel) ELSE layout.key_columns END;
   sees_all boolean := undodb._caller_may_select(rel);
 BEGIN
@@ -46,7 +37,8 @@ BEGIN
       'name', name, 'base', old ->> 'base', 'generated', old ? 'generated', 'is_key', name = ANY (key_names),
       'shown', CASE WHEN NOT (sees_all OR (is_matched AND new IS NOT NULL AND undodb._caller_may_select(rel, name)))
                       THEN 'hidden'
-                    WHEN ARRAY[name, old ->> 'name'] && masked OR (rel IS NOT NULL AND NOT is_matched AND masked <> '{}')
+                    WHEN ARRAY[name, old ->> 'name'] && masked OR (old -> 'number')::int = ANY (masked_numbers)
+                         OR (rel IS NOT NULL AND NOT is_matched AND masked <> '{}')
                       THEN 'masked'
                     ELSE 'plain' END)
     FROM undodb._column_pairs(layout, rel),

@@ -9,6 +9,7 @@ DECLARE
   printed text;
   result jsonb := '{}';
 BEGIN
+  PERFORM undodb._require_table(rel);
   IF jsonb_typeof(key) IS DISTINCT FROM 'object' OR key = '{}' THEN
     PERFORM undodb._fail('22023', 'A key is a JSON object of column names and values, such as {"id": 7}.');
   END IF;
@@ -45,6 +46,20 @@ BEGIN
   RETURN wanted = ARRAY(SELECT undodb._unquote(fields[p]) FROM unnest(positions) p);
 END $$;
 
+-- The layouts in which the table's rows can be found: its own, its children's, and those of earlier tables of
+-- the same names.
+CREATE OR REPLACE FUNCTION undodb._layouts_holding(rel oid) RETURNS SETOF undodb.layouts
+LANGUAGE sql STABLE AS $$
+  WITH tree AS MATERIALIZED (
+    SELECT coalesce(undodb._table_id(kin), undodb._exclusion(kin)) AS id, undodb._table_name(kin) AS name FROM undodb._family(rel) kin
+    WHERE undodb._home(rel) IN (SELECT relid FROM undodb._with_ancestors(kin)))
+  SELECT * FROM undodb.layouts WHERE table_id IN (
+    SELECT id FROM tree
+    UNION
+    SELECT l.table_id FROM undodb.layouts l JOIN tree ON tree.name = l.table_name
+    WHERE CASE WHEN l.table_id IS DISTINCT FROM tree.id THEN undodb._layout_table(l) IS NULL END)
+$$;
+
 -- Every recorded change of the row with this key, as a place in undodb.changes.
 CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb)
 RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, before text, after text)
@@ -53,7 +68,7 @@ LANGUAGE sql STABLE AS $$
     SELECT l.id, array_agg((SELECT (c ->> 'n')::int FROM jsonb_array_elements(d.columns) c
                             WHERE c ->> 'name' = k.key LIMIT 1) ORDER BY k.key) AS positions,
            array_agg(k.value ORDER BY k.key) AS wanted
-    FROM undodb._layouts_of(rel) l, jsonb_each_text(printed_key) k, LATERAL (
+    FROM undodb._layouts_holding(rel) l, jsonb_each_text(printed_key) k, LATERAL (
       SELECT jsonb_agg(c || jsonb_build_object('n', n))
       FROM jsonb_array_elements(undodb._display(l) -> 'columns') WITH ORDINALITY e (c, n)) d (columns)
     GROUP BY l.id)
@@ -70,7 +85,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit 
 DECLARE
   printed jsonb := undodb._printed_key(tbl, row_key);
   is_operator boolean := undodb._caller_is_operator();
-  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_of(tbl) l));
+  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(tbl) l));
 BEGIN
   -- A search by a value confirms that value.
   IF EXISTS (SELECT FROM jsonb_object_keys(printed) name
@@ -81,7 +96,8 @@ BEGIN
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
   FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
        undodb._shown_change(displays -> p.layout::text, replace(p.op, 'truncate', 'delete'), p.before, p.after) shown
-  WHERE is_operator OR a.db_user = session_user::text COLLATE "default"
+  WHERE (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
+    SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')
   ORDER BY p.id, p.n;
 END $$;
 
@@ -94,7 +110,7 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._erase_key(rel oid, printed_key jsonb, OUT erased bigint, OUT other_keys jsonb[])
 LANGUAGE plpgsql AS $$
 DECLARE
-  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_of(rel) l));
+  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(rel) l));
   -- Only a real key is followed through its changes: a shared value would lead on to other people's rows.
   is_key boolean := EXISTS (SELECT FROM undodb._keys(rel) WHERE printed_key ?& columns);
 BEGIN
@@ -126,6 +142,8 @@ DECLARE
   total bigint := 0;
 BEGIN
   PERFORM undodb._require_operator('erase history');
+  -- One at a time, since erasing moves the images that another has just located. No writer needs this lock.
+  LOCK TABLE undodb.scopes IN SHARE UPDATE EXCLUSIVE MODE;
   keys := ARRAY[undodb._printed_key(tbl, row_key)];
   WHILE done < cardinality(keys) LOOP
     done := done + 1;
@@ -137,7 +155,7 @@ BEGIN
   UPDATE undodb.approvals SET call = NULL, digest = NULL, preview = preview || '{"sample": []}', reason = NULL,
                               expires_at = least(expires_at, clock_timestamp())
   WHERE table_names && ARRAY(SELECT undodb._table_name(kin) FROM undodb._family(tbl) kin
-                             UNION SELECT table_name FROM undodb._layouts_of(tbl));
+                             UNION SELECT table_name FROM undodb._layouts_holding(tbl));
   RETURN total;
 END $$;
 
@@ -145,6 +163,6 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._handles_touching(tbl regclass) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT a.handle FROM undodb.actions a
-  WHERE a.id IN (SELECT action FROM undodb.changes WHERE layout = ANY (ARRAY(SELECT id FROM undodb._layouts_of(tbl))))
+  WHERE a.id IN (SELECT action FROM undodb.changes WHERE layout = ANY (ARRAY(SELECT id FROM undodb._layouts_holding(tbl))))
     AND ((SELECT undodb._caller_is_operator()) OR a.db_user = session_user::text COLLATE "default")
 $$;

@@ -5,12 +5,15 @@ DECLARE
   found_format int := 0;
 BEGIN
   PERFORM pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended('undodb install', 0));
-  PERFORM pg_catalog.set_config('undodb.outer', pg_catalog.jsonb_build_object(
-    'role', pg_catalog.current_setting('role'), 'search_path', pg_catalog.current_setting('search_path'),
-    'check_function_bodies', pg_catalog.current_setting('check_function_bodies'))::text, true);
+  PERFORM pg_catalog.set_config('undodb.outer', pg_catalog.jsonb_object_agg(name, pg_catalog.current_setting(name, true))::text, true)
+  FROM pg_catalog.unnest('{role,search_path,check_function_bodies,lock_timeout,undodb.own_ddl}'::text[]) name;
   PERFORM pg_catalog.set_config('undodb.path', pg_catalog.current_schemas(true)::text, true);
   SET LOCAL search_path = pg_catalog, pg_temp;
   SET LOCAL check_function_bodies = off;
+  SET LOCAL undodb.own_ddl = 'on';
+  IF current_setting('lock_timeout') = '0' THEN
+    SET LOCAL lock_timeout = '10s';
+  END IF;
   IF current_setting('server_version_num')::int < 140000 THEN
     RAISE feature_not_supported USING MESSAGE = 'undodb needs Postgres 14 or later. Upgrade the server.';
   END IF;
@@ -30,7 +33,8 @@ BEGIN
     PERFORM set_config('role', pg_get_userbyid(schema_owner), true);
     IF to_regproc('undodb._format_version') IS NOT NULL THEN
       found_format := undodb._format_version();
-    ELSIF EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'undodb'::regnamespace) THEN
+    ELSIF EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'undodb'::regnamespace
+                    AND deptype = 'n' AND classid <> 'pg_extension'::regclass) THEN
       RAISE duplicate_schema USING MESSAGE = 'A schema named undodb exists, and holds something else. Rename it, then install.';
     END IF;
   END IF;
@@ -40,4 +44,7 @@ BEGIN
       'This database has undodb %s, which is newer than this package. Run: pip install --upgrade undodb', undodb._version());
   END IF;
   PERFORM set_config('undodb.found_format', found_format::text, true);
+  -- Replacing a function gives its catalog row a new version, by which the install later tells the stale ones.
+  PERFORM set_config('undodb.found_functions', ARRAY(
+    SELECT concat(oid, ctid, xmin) FROM pg_proc WHERE pronamespace = 'undodb'::regnamespace)::text, true);
 END $$;

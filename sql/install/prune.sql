@@ -1,8 +1,9 @@
 -- Drops the functions of an earlier release that this install has not written again.
 DO $$
 DECLARE
+  untouched text[] := current_setting('undodb.found_functions');
   stale text := (SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
-                 WHERE pronamespace = 'undodb'::regnamespace AND age(xmin) > 0);
+                 WHERE pronamespace = 'undodb'::regnamespace AND concat(oid, ctid, xmin) = ANY (untouched));
 BEGIN
   IF stale IS NOT NULL THEN
     EXECUTE 'DROP FUNCTION ' || stale;

@@ -6,11 +6,22 @@ LANGUAGE sql STABLE AS $$
   WHERE c.relkind IN ('r', 'p', 'f', 'm') AND undodb._is_user_schema(n.nspname)
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._require_table(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM undodb._user_tables() WHERE oid = rel) THEN
+    PERFORM undodb._fail('42809', format('%s is not one of the application''s tables. Name a table.', coalesce(rel::regclass::text, 'NULL')));
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._exclusion(rel oid) RETURNS uuid
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT table_id FROM undodb.exclusions WHERE origin = undodb._origin(rel) OR table_name = undodb._table_name(rel)
-          ORDER BY origin = undodb._origin(rel) DESC LIMIT 1);
+  IF NOT EXISTS (SELECT FROM undodb.exclusions) THEN
+    RETURN NULL;
+  END IF;
+  RETURN coalesce((SELECT table_id FROM undodb.exclusions WHERE origin = (SELECT undodb._origin(rel)) LIMIT 1),
+                  (SELECT table_id FROM undodb.exclusions WHERE table_name = (SELECT undodb._table_name(rel)) LIMIT 1));
 END $$;
 
 -- Why the table cannot have the recorder's triggers, or NULL if it can.
@@ -48,110 +59,148 @@ BEGIN
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = rel);
 END $$;
 
--- Gives each table of a tree the triggers that the tree's shape calls for. Triggers that someone has
--- switched off stay off unless "repair" is set. Returns whether anything changed.
-CREATE OR REPLACE FUNCTION undodb._cover(rel oid, repair boolean) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-  family oid[] := ARRAY(SELECT undodb._family(rel));
-  mode text := (SELECT CASE WHEN bool_or(relkind = 'f') OR (count(*) > 1 AND NOT bool_or(relkind = 'p'))
-                            THEN 'row' ELSE 'statement' END FROM pg_class WHERE oid = ANY (family));
-  member record;
-  changed boolean := false;
+-- Whether a tree is meant to be tracked. An exclusion at its top decides; otherwise any one table does.
+CREATE OR REPLACE FUNCTION undodb._is_wanted(family oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  FOR member IN
-    SELECT oid, relkind FROM pg_class
-    WHERE oid = ANY (family) AND undodb._why_untrackable(oid) IS NULL
-      AND undodb._recording_mode(oid, CASE WHEN repair THEN '{A}' ELSE '{A,O,R,D}' END::"char"[]) IS DISTINCT FROM mode
-    ORDER BY relispartition, oid
-  LOOP
-    IF mode = 'row' AND member.relkind = 'p' THEN
-      PERFORM undodb._detach(member.oid);
-    ELSE
-      PERFORM undodb._attach(member.oid, mode,
-                             coalesce(undodb._table_id(member.oid), undodb._exclusion(member.oid), gen_random_uuid()));
-      DELETE FROM undodb.exclusions WHERE table_id = undodb._table_id(member.oid);
-      changed := true;
-    END IF;
-  END LOOP;
-  RETURN changed;
+  RETURN NOT undodb._is_excluded(family) AND EXISTS (
+    SELECT FROM unnest(family) member
+    WHERE undodb._table_id(member) IS NOT NULL OR coalesce(undodb._why_untrackable(member), undodb._why_unwanted(member)) IS NULL);
 END $$;
 
--- Covers the table's tree if it is meant to be tracked.
+CREATE OR REPLACE FUNCTION undodb._is_excluded(family oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM undodb.exclusions) AND EXISTS (
+    SELECT FROM unnest(family) top
+    WHERE NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = top)
+      AND undodb._table_id(top) IS NULL AND undodb._exclusion(top) IS NOT NULL);
+END $$;
+
+-- The tables of a tree whose triggers are not those that it calls for, each with the mode that it should have:
+-- 'statement', 'row', 'none' or 'excluded'. Triggers that someone has switched off count only for a repair.
+CREATE OR REPLACE FUNCTION undodb._misfits(rel oid, repair boolean, insist boolean DEFAULT false)
+RETURNS TABLE (relid oid, mode text) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  family oid[] := ARRAY(SELECT undodb._family(rel));
+  firing "char"[] := CASE WHEN repair THEN '{A}' ELSE '{A,O,R,D}' END;
+  tree_mode text;
+BEGIN
+  IF insist OR undodb._is_wanted(family) THEN
+    SELECT CASE WHEN bool_or(relkind = 'f') OR (count(*) > 1 AND NOT bool_or(relkind = 'p')) THEN 'row' ELSE 'statement' END
+    INTO tree_mode FROM pg_class WHERE oid = ANY (family);
+  ELSE
+    tree_mode := 'excluded';
+  END IF;
+  RETURN QUERY
+  SELECT c.oid, fitting
+  FROM pg_class c, LATERAL (SELECT CASE WHEN tree_mode = 'row' AND c.relkind = 'p' THEN 'none' ELSE tree_mode END) f (fitting)
+  WHERE c.oid = ANY (family) AND CASE
+    WHEN fitting IN ('none', 'excluded') AND undodb._table_id(c.oid) IS NULL THEN false
+    WHEN undodb._recording_mode(c.oid, firing) = fitting THEN false
+    ELSE undodb._why_untrackable(c.oid) IS NULL END
+  ORDER BY c.relispartition, c.oid;
+END $$;
+
+-- The id is kept, so that old handles work again once the table is tracked again.
+CREATE OR REPLACE FUNCTION undodb._exclude(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  INSERT INTO undodb.exclusions
+  VALUES (coalesce(undodb._table_id(rel), undodb._exclusion(rel), gen_random_uuid()), undodb._table_name(rel), undodb._origin(rel))
+  ON CONFLICT DO NOTHING;
+  PERFORM undodb._detach(rel);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._refit(rel oid, mode text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  id uuid := coalesce(undodb._table_id(rel), undodb._exclusion(rel), gen_random_uuid());
+BEGIN
+  IF mode = 'excluded' THEN
+    PERFORM undodb._exclude(rel);
+  ELSIF mode = 'none' THEN
+    PERFORM undodb._detach(rel);
+  ELSE
+    PERFORM undodb._attach(rel, mode, id);
+    DELETE FROM undodb.exclusions WHERE table_id = id;
+    PERFORM undodb._refresh(rel);
+  END IF;
+END $$;
+
+-- Gives the table's tree the triggers that it is meant to have. Returns whether anything changed.
 CREATE OR REPLACE FUNCTION undodb._cover_if_wanted(rel oid, repair boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-  IF EXISTS (SELECT FROM undodb._with_ancestors(rel) WHERE undodb._table_id(relid) IS NOT NULL)
-     OR coalesce(undodb._why_untrackable(rel), undodb._why_unwanted(rel)) IS NULL THEN
-    RETURN undodb._cover(rel, repair);
-  END IF;
-  RETURN false;
+  PERFORM undodb._refit(relid, mode) FROM undodb._misfits(rel, repair);
+  RETURN FOUND;
 END $$;
 
--- Exclusions and masks know a table by name and by OID. A rename spoils one and a restore the other, so
--- each is mended from its partner while that still holds.
-CREATE OR REPLACE FUNCTION undodb._refresh_names(rel oid) RETURNS void
+-- Brings what is stored about a table up to date. Exclusions and masks know it by name and by OID: a rename
+-- spoils one and a restore the other, so each is mended from its partner while that still holds.
+CREATE OR REPLACE FUNCTION undodb._refresh(rel oid) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+  id uuid := undodb._table_id(rel);
 BEGIN
-  UPDATE undodb.exclusions SET table_name = undodb._table_name(rel), origin = undodb._origin(rel)
-  WHERE table_id = undodb._exclusion(rel) AND (table_name, origin) <> (undodb._table_name(rel), undodb._origin(rel));
-  INSERT INTO undodb.masks AS m
-  SELECT DISTINCT old.table_id, a.attname, a.attnum, undodb._origin(rel)
-  FROM undodb.masks old JOIN pg_attribute a ON a.attrelid = rel AND NOT a.attisdropped
-   AND (a.attname = old.column_name OR (old.origin = undodb._origin(rel) AND a.attnum = old.column_number))
-  WHERE old.table_id = undodb._table_id(rel) AND (a.attname <> old.column_name OR old.origin <> undodb._origin(rel))
-  ON CONFLICT (table_id, column_name) DO UPDATE SET column_number = EXCLUDED.column_number, origin = EXCLUDED.origin;
+  IF id IS NULL THEN
+    id := undodb._exclusion(rel);
+    UPDATE undodb.exclusions SET table_name = undodb._table_name(rel), origin = undodb._origin(rel)
+    WHERE table_id = id AND (table_name, origin) <> (undodb._table_name(rel), undodb._origin(rel));
+  ELSE
+    -- Stored now, the layout is committed before the first write, whose plan can then keep it.
+    PERFORM undodb._layout(rel, id);
+  END IF;
+  IF id IS NOT NULL AND EXISTS (SELECT FROM undodb.masks) THEN
+    PERFORM undodb._store_masks(rel, id, undodb._masked_names(rel));
+  END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._cover_all() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  rel oid;
+  tops oid[] := ARRAY(SELECT oid FROM undodb._user_tables() t
+                      WHERE relkind <> 'm' AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = t.oid));
+  misfits oid[];
+  modes text[];
 BEGIN
-  FOR rel IN SELECT oid FROM undodb._user_tables() WHERE relkind IN ('r', 'p') ORDER BY oid LOOP
-    IF NOT (SELECT relispartition FROM pg_class WHERE oid = rel) THEN
-      PERFORM undodb._cover_if_wanted(rel, true);
-    END IF;
-    PERFORM undodb._refresh_names(rel);
-    -- Stored now, the layout is committed before the first write, whose plan can then keep it.
-    PERFORM undodb._layout(rel, table_id) FROM undodb._table_id(rel) table_id WHERE table_id IS NOT NULL;
-  END LOOP;
+  SELECT array_agg(relid), array_agg(mode) INTO misfits, modes
+  FROM (SELECT DISTINCT m.* FROM unnest(tops) top, undodb._misfits(top, true) m ORDER BY relid) each_once;
+  PERFORM undodb._lock_for_triggers(misfits, 'SHARE ROW EXCLUSIVE');
+  PERFORM undodb._refit(relid, mode) FROM unnest(misfits, modes) m (relid, mode);
+  PERFORM undodb._refresh(oid) FROM (SELECT oid FROM undodb._user_tables() WHERE relkind IN ('r', 'p') EXCEPT SELECT unnest(misfits)) rest;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.track(tbl regclass) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
   obstacle text := undodb._why_untrackable(tbl);
 BEGIN
   PERFORM undodb._require_operator('track a table');
+  PERFORM undodb._require_table(tbl);
   IF obstacle IS NOT NULL THEN
     PERFORM undodb._fail('42809', format('%s cannot be tracked: %s.', tbl, obstacle));
   END IF;
-  PERFORM undodb._cover(tbl, true);
+  PERFORM undodb._lock_for_triggers(ARRAY(SELECT relid FROM undodb._misfits(tbl, true, true)), 'SHARE ROW EXCLUSIVE');
+  PERFORM undodb._refit(relid, mode) FROM undodb._misfits(tbl, true, true);
+  -- Above a foreign partition, a parent gets no triggers to take the place of its exclusion.
+  DELETE FROM undodb.exclusions WHERE table_id IN (SELECT undodb._exclusion(member) FROM undodb._family(tbl) member);
   PERFORM undodb._forget_planned_layouts();
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.untrack(tbl regclass) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-  member oid;
+  family oid[] := ARRAY(SELECT undodb._family(tbl));
+  top regclass := (SELECT relid FROM undodb._with_ancestors(tbl) ORDER BY distance DESC LIMIT 1);
 BEGIN
   PERFORM undodb._require_operator('untrack a table');
-  IF NOT EXISTS (SELECT FROM undodb._user_tables() WHERE oid = tbl) THEN
-    PERFORM undodb._fail('42809', format('%s is not one of the application''s tables. Name a table.', tbl));
-  ELSIF (SELECT relispartition FROM pg_class WHERE oid = tbl) THEN
-    PERFORM undodb._fail('42809', format('%s is a partition, and a tree is tracked as a whole. Name %s instead.',
-                                         tbl, pg_partition_root(tbl)));
+  PERFORM undodb._require_table(tbl);
+  IF top <> tbl THEN
+    PERFORM undodb._fail('42809', format('%s is part of %s, and a tree is tracked as a whole. Name %2$s instead.', tbl, top));
   END IF;
-  FOR member IN SELECT undodb._family(tbl) LOOP
-    -- The id is kept, so that old handles work again once the table is tracked again.
-    INSERT INTO undodb.exclusions
-    VALUES (coalesce(undodb._table_id(member), undodb._exclusion(member), gen_random_uuid()),
-            undodb._table_name(member), undodb._origin(member))
-    ON CONFLICT DO NOTHING;
-    PERFORM undodb._detach(member);
-    PERFORM undodb._revoke_writes(name, member) FROM undodb.roles
-    WHERE kind = 'agent' AND NOT undodb._is_allowed_table(member);
-  END LOOP;
+  PERFORM undodb._lock_for_triggers(ARRAY(SELECT m FROM unnest(family) m WHERE undodb._table_id(m) IS NOT NULL), 'ACCESS EXCLUSIVE');
+  PERFORM undodb._exclude(member) FROM unnest(family) member;
+  PERFORM undodb._close_doors(name) FROM undodb.roles WHERE kind = 'agent';
   PERFORM undodb._forget_planned_layouts();
 END $$;

@@ -18,7 +18,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._after_ddl() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
   rel oid;
 BEGIN
@@ -33,8 +33,7 @@ BEGIN
   LOOP
     BEGIN
       PERFORM undodb._cover_if_wanted(rel, false);
-      PERFORM undodb._refresh_names(rel);
-      PERFORM undodb._layout(rel, table_id) FROM undodb._table_id(rel) table_id WHERE table_id IS NOT NULL;
+      PERFORM undodb._refresh(rel);
     EXCEPTION WHEN OTHERS THEN
       -- The application's migration must not fail because undodb is there.
       RAISE WARNING 'undodb could not track %: %. Run: undodb install', rel::regclass, SQLERRM;
@@ -42,21 +41,65 @@ BEGIN
   END LOOP;
 END $$;
 
+-- A table restored from a dump was tracked when it was created. The dump's own triggers then take over,
+-- and with their id the table has its history back.
+CREATE OR REPLACE FUNCTION undodb._after_trigger() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM undodb._detach(t.tgrelid, undodb._trigger_id(t.tgargs))
+  FROM pg_event_trigger_ddl_commands() d JOIN pg_trigger t ON t.oid = d.objid
+  WHERE undodb._is_restoring() AND d.classid = 'pg_trigger'::regclass AND t.tgfoid = ANY (undodb._recorders());
+END $$;
+
+-- Tools that make a database match a model offer to drop all that the model lacks. Dropping the schema drops
+-- these triggers before they could fire, so that is told from the command's text beforehand.
+CREATE OR REPLACE FUNCTION undodb._keep_history() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  is_ours boolean;
+BEGIN
+  IF TG_EVENT = 'sql_drop' THEN
+    is_ours := EXISTS (SELECT FROM pg_event_trigger_dropped_objects() WHERE original AND schema_name = 'undodb');
+  ELSE
+    is_ours := current_query() ~* $re$\mdrop\s+schema\s+(if\s+exists\s+)?([^;]*,\s*)?("undodb"|undodb)(\s*,|\s+cascade)$re$;
+  END IF;
+  IF is_ours AND current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
+    PERFORM undodb._fail('UD005', 'The schema undodb holds the undo history. Tell your migration tool to leave it alone, or run: undodb uninstall');
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._follows_ddl() RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT EXISTS (SELECT FROM pg_event_trigger WHERE evtfoid = 'undodb._after_ddl'::regproc AND evtenabled IN ('A', 'O'))
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._drop_event_triggers() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  trigger_name name;
+BEGIN
+  FOR trigger_name IN
+    SELECT evtname FROM pg_event_trigger JOIN pg_proc p ON p.oid = evtfoid WHERE p.pronamespace = 'undodb'::regnamespace
+  LOOP
+    EXECUTE format('DROP EVENT TRIGGER %I', trigger_name);
+  END LOOP;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._create_event_triggers() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = 'undodb_after_ddl') THEN
-    CREATE EVENT TRIGGER undodb_after_ddl ON ddl_command_end
-    WHEN TAG IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'ALTER TABLE',
-                 'ALTER FOREIGN TABLE')
-    EXECUTE FUNCTION undodb._after_ddl();
-  END IF;
+  PERFORM undodb._drop_event_triggers();
+  CREATE EVENT TRIGGER undodb_after_ddl ON ddl_command_end
+  WHEN TAG IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'ALTER TABLE',
+               'ALTER FOREIGN TABLE')
+  EXECUTE FUNCTION undodb._after_ddl();
   ALTER EVENT TRIGGER undodb_after_ddl ENABLE ALWAYS;
+  CREATE EVENT TRIGGER undodb_after_trigger ON ddl_command_end WHEN TAG IN ('CREATE TRIGGER')
+  EXECUTE FUNCTION undodb._after_trigger();
+  CREATE EVENT TRIGGER undodb_keep_schema ON ddl_command_start WHEN TAG IN ('DROP SCHEMA')
+  EXECUTE FUNCTION undodb._keep_history();
+  CREATE EVENT TRIGGER undodb_keep_tables ON sql_drop WHEN TAG IN ('DROP TABLE', 'DROP VIEW', 'DROP SEQUENCE')
+  EXECUTE FUNCTION undodb._keep_history();
 EXCEPTION WHEN insufficient_privilege THEN
   NULL;  -- undodb.status() says what that leaves uncovered
 END $$;

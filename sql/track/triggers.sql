@@ -41,9 +41,9 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._recording_mode(rel oid, firing "char"[] DEFAULT '{A,O}') RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT CASE array_agg(tgname::text ORDER BY tgname)
-                   WHEN '{undodb_delete,undodb_insert,undodb_truncate,undodb_update}' THEN 'statement'
-                   WHEN '{undodb_row,undodb_truncate}' THEN 'row' END
+  RETURN (SELECT CASE array_agg(split_part(tgname, '_', 2) ORDER BY tgname)
+                   WHEN '{delete,insert,truncate,update}' THEN 'statement'
+                   WHEN '{row,truncate}' THEN 'row' END
           FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) AND tgenabled = ANY (firing));
 END $$;
 
@@ -52,7 +52,10 @@ CREATE OR REPLACE FUNCTION undodb._is_recorded(rel oid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN CASE undodb._recording_mode(rel)
-    WHEN 'row' THEN true
+    -- A partitioned parent's triggers would record the same rows again.
+    WHEN 'row' THEN NOT EXISTS (
+      SELECT FROM undodb._with_ancestors(rel) JOIN pg_class c ON c.oid = relid
+      WHERE CASE WHEN c.relkind = 'p' THEN undodb._recording_mode(relid) = 'statement' END)
     WHEN 'statement' THEN NOT EXISTS (
       SELECT FROM undodb._with_ancestors(rel)
       WHERE undodb._recording_mode(relid) IS DISTINCT FROM 'statement' OR undodb._has_heirs(relid))
@@ -63,48 +66,56 @@ BEGIN
   END;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._detach(rel oid) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._detach(rel oid, spared_id uuid DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   trigger_name name;
 BEGIN
-  FOR trigger_name IN SELECT tgname FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) LOOP
+  FOR trigger_name IN
+    SELECT tgname FROM pg_trigger
+    WHERE tgrelid = rel AND CASE WHEN tgfoid = ANY (undodb._recorders()) THEN undodb._trigger_id(tgargs) IS DISTINCT FROM spared_id END
+  LOOP
     EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, rel::regclass);
   END LOOP;
 END $$;
 
--- An exempt role is still recorded once its transaction has an action: when it undoes, or names an actor.
+-- NULL while no role is exempt, since any WHEN clause costs every statement something.
 CREATE OR REPLACE FUNCTION undodb._exemption_sql() RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT 'WHEN ((' || string_agg(format('SESSION_USER <> %L', name), ' AND ' ORDER BY name)
-         || ') OR current_setting(''undodb.action'', true) <> '''')'
-  FROM undodb.roles WHERE kind = 'exempt'
+  SELECT format('WHEN (undodb._is_recorded_session(%L))', array_agg(name ORDER BY name))
+  FROM undodb.roles WHERE kind = 'exempt' HAVING count(*) > 0
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   path text := undodb._search_path(rel);
-  wanted record;
+  exemption text := undodb._exemption_sql();
+  suffix text;
+  creations text;
+  enablings text;
 BEGIN
   -- Dropping a trigger locks out readers, so triggers of the right kind are replaced in place.
-  IF undodb._recording_mode(rel, '{A,O,R,D}') IS DISTINCT FROM mode THEN
+  IF undodb._recording_mode(rel, '{A,O,R,D}') = mode THEN
+    SELECT substr(tgname, length('undodb_truncate') + 1) INTO suffix
+    FROM pg_trigger WHERE tgrelid = rel AND tgfoid = 'undodb._record_truncate'::regproc;
+  ELSE
     PERFORM undodb._detach(rel);
+    -- A dump that is being loaded may go on to create triggers under the usual names.
+    suffix := CASE WHEN undodb._is_restoring() THEN '_' || left(table_id::text, 8) ELSE '' END;
   END IF;
-  FOR wanted IN
-    SELECT * FROM (VALUES
-      ('statement', 'undodb_insert', 'AFTER INSERT', 'REFERENCING NEW TABLE AS new_rows', '_record'),
-      ('statement', 'undodb_update', 'AFTER UPDATE', 'REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows', '_record'),
-      ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record'),
-      ('row', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
-      (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
-    ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode
-  LOOP
-    PERFORM undodb._own_ddl(format(
-      'CREATE OR REPLACE TRIGGER %1$I %2$s ON %3$s %4$s %5$s EXECUTE FUNCTION undodb.%6$I(%7$L, %8$L);
-       ALTER TABLE ONLY %3$s ENABLE ALWAYS TRIGGER %1$I',
-      wanted.name, wanted.event, rel::regclass, wanted.scope, undodb._exemption_sql(), wanted.recorder, table_id, path));
-  END LOOP;
+  SELECT string_agg(format('CREATE OR REPLACE TRIGGER %I %s ON %s %s %s EXECUTE FUNCTION undodb.%I(%L, %L);',
+                           name || suffix, event, rel::regclass, scope, exemption, recorder, table_id, path), ' '),
+         string_agg(format('ENABLE ALWAYS TRIGGER %I', name || suffix), ', ')
+  INTO creations, enablings
+  FROM (VALUES
+    ('statement', 'undodb_insert', 'AFTER INSERT', 'REFERENCING NEW TABLE AS new_rows', '_record'),
+    ('statement', 'undodb_update', 'AFTER UPDATE', 'REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows', '_record'),
+    ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record'),
+    ('row', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
+    (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
+  ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode;
+  PERFORM undodb._own_ddl(format('%s ALTER TABLE ONLY %s %s', creations, rel::regclass, enablings));
 END $$;
 
 -- The table that an id names today, or NULL. The OID is tried first, which spares a scan and tells a table

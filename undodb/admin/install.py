@@ -1,9 +1,11 @@
 """Puts undodb into a database, takes it out, and checks that it is there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg.rows import scalar_row
 
 from undodb.admin.scripts import format_version, install_script
@@ -11,45 +13,47 @@ from undodb.errors import NotInstalled
 
 _Connection = psycopg.Connection[Any]
 
-# A trigger's lock queues every writer behind it, so waiting long for a busy table would stall the application.
-_LOCK_TIMEOUT = "SET LOCAL lock_timeout = '5s'"
 _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended('undodb install', 0))"
+
+# Asks the catalog, since naming the function fails in a schema that the caller may not use.
+_IS_INSTALLED = """
+    SELECT EXISTS (SELECT FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
+                   WHERE n.nspname = 'undodb' AND p.proname = '_format_version')
+"""
 
 
 def _ask(conn: _Connection, query: str) -> Any:
     return conn.cursor(row_factory=scalar_row).execute(query).fetchone()
 
 
-def _is_extension(conn: _Connection) -> bool:
-    return bool(_ask(conn, "SELECT EXISTS (SELECT FROM pg_catalog.pg_extension WHERE extname = 'undodb')"))
-
-
-def _take_turn(conn: _Connection) -> None:
-    conn.execute(_LOCK)
-    if _ask(conn, "SHOW lock_timeout") == "0":
-        conn.execute(_LOCK_TIMEOUT)
+@contextmanager
+def _transaction(conn: _Connection) -> Iterator[None]:
+    is_outermost = conn.info.transaction_status == TransactionStatus.IDLE
+    with conn.transaction():
+        if is_outermost:
+            # An older snapshot would miss what the install before this one committed.
+            conn.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        yield
 
 
 def install(conn: _Connection, schemas: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
     """Install or upgrade, in one transaction, on a plain psycopg connection."""
-    with conn.transaction():
-        _take_turn(conn)
-        conn.execute(install_script(schemas, exclude, define=not _is_extension(conn)), prepare=False)
+    with _transaction(conn):
+        conn.execute(install_script(schemas, exclude), prepare=False)
 
 
 def uninstall(conn: _Connection) -> None:
     """Remove the triggers, the functions and all history."""
-    with conn.transaction():
-        _take_turn(conn)
+    with _transaction(conn):
+        conn.execute(_LOCK)
         check_format(installed_format(conn), allow_older=True)
         conn.execute("SELECT undodb._prepare_uninstall()")
-        conn.execute("DROP EXTENSION IF EXISTS undodb CASCADE; DROP SCHEMA undodb CASCADE")
+        conn.execute("DROP SCHEMA undodb CASCADE")  # An extension goes with its schema.
 
 
 def installed_format(conn: _Connection) -> int | None:
-    if _ask(conn, "SELECT pg_catalog.to_regproc('undodb._format_version') IS NULL"):
-        return None
-    return int(_ask(conn, "SELECT undodb._format_version()"))
+    """The version of the database's stored format, or None if undodb is not installed."""
+    return int(_ask(conn, "SELECT undodb._format_version()")) if _ask(conn, _IS_INSTALLED) else None
 
 
 def check_format(found: int | None, *, allow_older: bool = False) -> None:

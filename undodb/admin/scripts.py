@@ -11,8 +11,9 @@ VERSION = version("undodb")
 
 # Every setting that changes a value's text form. The others are pinned where they matter.
 _PINNED_SETTINGS = (
-    "SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET extra_float_digits = 3 "
-    "SET bytea_output = 'hex' SET lc_monetary = 'C' SET quote_all_identifiers = off"
+    "SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' "
+    "SET extra_float_digits = 3 SET bytea_output = 'hex' SET lc_monetary = 'C' "
+    "SET quote_all_identifiers = off"
 )
 _FINISH = "DO $$ BEGIN PERFORM undodb._set_privileges(), undodb._create_event_triggers(); END $$;"
 
@@ -56,28 +57,38 @@ def _definitions() -> list[str]:
     ]
 
 
-def _if_new(number: int, migration: Path) -> str:
-    return (
-        f"DO $migration$ BEGIN IF current_setting('undodb.found_format')::int < {number} THEN\n"
-        f"EXECUTE $step$\n{_read(migration)}$step$;\nEND IF; END $migration$;"
-    )
+def _only_if(condition: str, parts: Sequence[str]) -> str:
+    return "\n\n".join([f"IF {condition} THEN", *parts, "END IF;"])
+
+
+def _as_one_statement(parts: Sequence[str]) -> str:
+    body = "\n\n".join(parts)
+    tag = "$install$"
+    while tag in body:  # The body holds names that the user chose.
+        tag = f"{tag[:-1]}_$"
+    return f"DO {tag} BEGIN\n\n{body}\n\nEND {tag};\n"
 
 
 def install_script(schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, define: bool = True) -> str:
-    """SQL that installs or upgrades undodb. It must run in one transaction, and is safe to repeat.
+    """SQL that installs or upgrades undodb, and is safe to repeat.
 
-    Without `define` it only brings the tracked tables up to date, as an extension needs.
+    It is one statement, so it is atomic whether or not the client opens a transaction. Without `define`, or
+    where undodb is an extension, it only brings the tracked tables up to date.
     """
-    set_up = sql.SQL("SELECT undodb._set_up({}, {}, current_setting('undodb.path')::name[]);").format(
+    set_up = sql.SQL("PERFORM undodb._set_up({}, {}, current_setting('undodb.path')::name[]);").format(
         sql.Literal(list(schemas)), sql.Literal(list(exclude))
     )
-    definitions = [
-        *(_if_new(number, path) for number, path in enumerate(_migrations(), 1)),
-        *_definitions(),
-        _step("prune"),
-        _FINISH,
+    migrations = [
+        _only_if(f"current_setting('undodb.found_format')::int < {number}", [_read(path)])
+        for number, path in enumerate(_migrations(), 1)
     ]
-    return "\n\n".join([_step("begin"), *(definitions if define else ()), set_up.as_string(), _step("end")])
+    definitions = _only_if(
+        "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
+        [*migrations, *_definitions(), _step("prune"), _FINISH],
+    )
+    return _as_one_statement(
+        [_step("begin"), definitions if define else "", set_up.as_string(), _step("end")]
+    )
 
 
 def extension_files() -> dict[str, str]:
@@ -88,10 +99,12 @@ def extension_files() -> dict[str, str]:
     )
     parts = [
         '\\echo Use "CREATE EXTENSION undodb" to load this file. \\quit',
-        "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL check_function_bodies = off;",
+        _step("begin"),
+        _step("no_plain_install"),
         *map(_read, _migrations()),
         *_definitions(),
         _FINISH,
         _step("extension"),
+        _step("end"),
     ]
     return {"undodb.control": control, f"undodb--{VERSION}.sql": "\n\n".join(parts)}

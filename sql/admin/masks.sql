@@ -1,0 +1,69 @@
+-- Masked columns. A mask holds for a table's whole tree, and follows its column through a rename.
+
+-- Today's name of the column that a mask was set on, going by its number. A restore numbers the columns anew,
+-- in the order that they last had.
+CREATE OR REPLACE FUNCTION undodb._masked_column(mask undodb.masks, rel oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT attname::text FROM pg_attribute
+  WHERE attrelid = rel AND NOT attisdropped AND attnum = (SELECT CASE
+    WHEN mask.origin = undodb._origin(rel) THEN mask.column_number
+    ELSE (SELECT n::int FROM jsonb_array_elements((
+            SELECT columns FROM undodb.layouts WHERE table_id = mask.table_id AND origin = mask.origin ORDER BY id DESC LIMIT 1
+          )) WITH ORDINALITY e (c, n) WHERE (c -> 'number')::int = mask.column_number) END)
+$$;
+
+-- The masked column names of a table's whole tree, as they were set and as they are today.
+CREATE OR REPLACE FUNCTION undodb._masked_names(rel oid, own_id uuid DEFAULT NULL) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM undodb.masks) THEN
+    RETURN '{}';
+  END IF;
+  RETURN ARRAY(
+    SELECT name FROM undodb._family(rel) kin, coalesce(undodb._table_id(kin), undodb._exclusion(kin)) id
+    JOIN undodb.masks m ON m.table_id = id, unnest(ARRAY[m.column_name, undodb._masked_column(m, kin)]) name
+    WHERE name IS NOT NULL
+    UNION
+    SELECT column_name FROM undodb.masks WHERE table_id = own_id);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._store_masks(rel oid, id uuid, names text[]) RETURNS void
+LANGUAGE sql AS $$
+  INSERT INTO undodb.masks (table_id, column_name, column_number, origin)
+  SELECT id, attname::text COLLATE "default", attnum, undodb._origin(rel) FROM pg_attribute WHERE attrelid = rel AND attname::text = ANY (names)
+  EXCEPT
+  SELECT table_id, column_name, column_number, origin FROM undodb.masks WHERE table_id = id
+  ON CONFLICT (table_id, column_name) DO UPDATE SET column_number = EXCLUDED.column_number, origin = EXCLUDED.origin
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._require_column(rel oid, column_name text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._require_table(rel);
+  IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = rel AND attname::text = column_name AND attnum > 0) THEN
+    PERFORM undodb._fail('42703', format('%s has no column %L. Check its name and case.', rel::regclass, column_name));
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.mask(tbl regclass, column_name text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+BEGIN
+  PERFORM undodb._require_operator('mask a column');
+  PERFORM undodb._require_column(tbl, column_name);
+  PERFORM undodb._refresh(kin), undodb._store_masks(kin, id, ARRAY[column_name])
+  FROM undodb._family(tbl) kin, coalesce(undodb._table_id(kin), undodb._exclusion(kin)) id WHERE id IS NOT NULL;
+  IF NOT FOUND THEN
+    PERFORM undodb._fail('42809', format('%s is not tracked, so undodb shows none of its values. First run: undodb track %1$s', tbl));
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.unmask(tbl regclass, column_name text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+  PERFORM undodb._require_operator('unmask a column');
+  DELETE FROM undodb.masks m USING undodb._family(tbl) kin, coalesce(undodb._table_id(kin), undodb._exclusion(kin)) id
+  WHERE m.table_id = id AND unmask.column_name IN (m.column_name, undodb._masked_column(m, kin));
+  IF NOT FOUND THEN
+    PERFORM undodb._require_column(tbl, column_name);
+  END IF;
+END $$;

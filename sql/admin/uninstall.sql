@@ -1,0 +1,38 @@
+-- What comes before the schema is dropped.
+
+-- The user's objects that dropping undodb would take with it.
+CREATE OR REPLACE FUNCTION undodb._dependents() RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  WITH dependent AS MATERIALIZED (
+    SELECT DISTINCT classid, objid, objsubid FROM pg_depend
+    WHERE deptype = 'n' AND (refclassid, refobjid) IN (
+      SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace
+      UNION ALL
+      SELECT tableoid, oid FROM pg_type WHERE typnamespace = 'undodb'::regnamespace
+      UNION ALL
+      SELECT tableoid, oid FROM pg_proc
+      WHERE pronamespace = 'undodb'::regnamespace AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype))
+    EXCEPT
+    SELECT tableoid, oid, 0 FROM pg_trigger WHERE tgfoid = ANY (undodb._recorders()))
+  SELECT pg_describe_object(classid, objid, objsubid) FROM dependent, pg_identify_object_as_address(classid, objid, 0) o
+  WHERE o.object_names[1] <> 'undodb' ORDER BY 1
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._prepare_uninstall() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  dependents text;
+  bare regprocedure;
+BEGIN
+  PERFORM undodb._require_installer('uninstall undodb');
+  SELECT string_agg(name, ', ') INTO dependents FROM undodb._dependents() name;
+  IF dependents IS NOT NULL THEN
+    PERFORM undodb._fail('2BP01', format('These depend on undodb: %s. Drop or change them, then uninstall.', dependents));
+  END IF;
+  PERFORM undodb._lock_for_triggers(ARRAY(SELECT DISTINCT tgrelid FROM pg_trigger WHERE tgfoid = ANY (undodb._recorders())),
+                                    'ACCESS EXCLUSIVE');
+  FOR bare IN SELECT function_id FROM undodb._bare_undos() WHERE is_ours LOOP
+    EXECUTE format('DROP FUNCTION %s', bare);
+  END LOOP;
+  PERFORM set_config('undodb.own_ddl', 'on', true);  -- lets the drop past undodb's own event triggers
+END $$;
