@@ -1,16 +1,20 @@
--- Small questions about the user's tables.
+-- Small questions about the user's tables. Those that are asked often are in PL/pgSQL, which keeps its plans.
 
 CREATE OR REPLACE FUNCTION undodb._table_name(rel oid) RETURNS text
-LANGUAGE sql STABLE SET quote_all_identifiers = off AS $$
-  SELECT format('%I.%I', n.nspname, c.relname)
-  FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = rel
-$$;
+LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
+BEGIN
+  RETURN (
+    SELECT format('%I.%I', n.nspname, c.relname)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = rel);
+END $$;
 
 -- How a statement names exactly the rows that the table's images cover.
 CREATE OR REPLACE FUNCTION undodb._table_source(rel oid) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN relkind = 'p' THEN '' ELSE 'ONLY ' END || undodb._table_name(rel) FROM pg_class WHERE oid = rel
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT CASE WHEN relkind = 'p' THEN '' ELSE 'ONLY ' END || undodb._table_name(rel) FROM pg_class WHERE oid = rel);
+END $$;
 
 -- Immutable so that cached plans read the control file once. No backend outlives its cluster.
 CREATE OR REPLACE FUNCTION undodb._database_identity() RETURNS text
@@ -27,26 +31,39 @@ $$;
 
 -- The table and its partitions, at every level.
 CREATE OR REPLACE FUNCTION undodb._with_partitions(rel oid) RETURNS SETOF oid
-LANGUAGE sql STABLE ROWS 2 AS $$
+LANGUAGE plpgsql STABLE ROWS 2 AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = rel) THEN
+    RETURN NEXT rel;
+    RETURN;
+  END IF;
+  RETURN QUERY
   WITH RECURSIVE tree (relid) AS (
     SELECT rel
     UNION ALL
     SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.relid
     WHERE (SELECT relispartition FROM pg_class WHERE oid = i.inhrelid)
   )
-  SELECT relid FROM tree
-$$;
+  SELECT relid FROM tree;
+END $$;
 
 -- The table and every table through which a write can reach its rows, nearest first.
 CREATE OR REPLACE FUNCTION undodb._with_ancestors(rel oid) RETURNS TABLE (relid oid, distance int)
-LANGUAGE sql STABLE ROWS 2 AS $$
+LANGUAGE plpgsql STABLE ROWS 2 AS $$
+#variable_conflict use_column
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = rel) THEN
+    RETURN QUERY SELECT rel, 0;
+    RETURN;
+  END IF;
+  RETURN QUERY
   WITH RECURSIVE line (relid, distance) AS (
     SELECT rel, 0
     UNION ALL
     SELECT i.inhparent, line.distance + 1 FROM line JOIN pg_inherits i ON i.inhrelid = line.relid
   )
-  SELECT * FROM line
-$$;
+  SELECT * FROM line;
+END $$;
 
 -- Every table joined to this one by partitioning or inheritance, itself included.
 CREATE OR REPLACE FUNCTION undodb._family(rel oid) RETURNS SETOF oid
@@ -70,15 +87,20 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._column_names(rel oid, numbers int2[]) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(SELECT a.attname::text FROM unnest(numbers) WITH ORDINALITY k (attnum, n)
-               JOIN pg_attribute a ON a.attrelid = rel AND a.attnum = k.attnum ORDER BY k.n)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT ARRAY(SELECT a.attname::text FROM unnest(numbers) WITH ORDINALITY k (attnum, n)
+                 JOIN pg_attribute a ON a.attrelid = rel AND a.attnum = k.attnum ORDER BY k.n));
+END $$;
 
 -- Unique indexes on plain columns, best first. One "identifies" rows if none of its columns can be NULL.
 CREATE OR REPLACE FUNCTION undodb._keys(rel oid)
 RETURNS TABLE (index_id oid, columns text[], identifies boolean, is_referenced boolean)
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+  RETURN QUERY
   SELECT i.indexrelid, undodb._column_names(rel, k.numbers), k.identifies,
          EXISTS (SELECT FROM pg_depend d JOIN pg_constraint f ON f.oid = d.objid AND f.contype = 'f'
                  WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = i.indexrelid
@@ -87,8 +109,8 @@ LANGUAGE sql STABLE AS $$
     SELECT (i.indkey::int2[])[0:i.indnkeyatts - 1], bool_and(a.attnotnull) FROM pg_attribute a
     WHERE a.attrelid = rel AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])) k (numbers, identifies)
   WHERE i.indrelid = rel AND i.indisunique AND i.indisvalid AND i.indexprs IS NULL AND i.indpred IS NULL
-  ORDER BY i.indisprimary DESC, k.identifies DESC, i.indexrelid
-$$;
+  ORDER BY i.indisprimary DESC, k.identifies DESC, i.indexrelid;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._key_columns(rel oid) RETURNS text[]
 LANGUAGE sql STABLE AS $$
@@ -113,13 +135,31 @@ $$;
 
 -- Postgres 14 marks a partition's copy of a user's trigger internal, like those that enforce constraints.
 CREATE OR REPLACE FUNCTION undodb._is_user_trigger(trigger_id oid) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT t.tgfoid <> ALL (undodb._recorders())
-     AND (NOT t.tgisinternal OR (t.tgparentid <> 0 AND p.proname !~ '^(RI_FKey_|unique_key_recheck$)'))
-  FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid WHERE t.oid = trigger_id
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT t.tgfoid <> ALL (undodb._recorders())
+       AND (NOT t.tgisinternal OR (t.tgparentid <> 0 AND p.proname !~ '^(RI_FKey_|unique_key_recheck$)'))
+    FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid WHERE t.oid = trigger_id);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._operator_sql(operator_id oid) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator WHERE oid = operator_id
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator WHERE oid = operator_id);
+END $$;
+
+-- A partition whose owner lacks the rights of the table's owner. Its checks and index expressions would run
+-- with those rights in any statement on the table.
+CREATE OR REPLACE FUNCTION undodb._outsiders_partition(rel oid) RETURNS oid
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  table_owner oid := (SELECT relowner FROM pg_class WHERE oid = rel AND relkind = 'p');
+BEGIN
+  IF table_owner IS NULL THEN
+    RETURN NULL;
+  END IF;
+  RETURN (SELECT min(part) FROM undodb._with_partitions(rel) part
+          WHERE NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = part), table_owner, 'MEMBER'));
+END $$;

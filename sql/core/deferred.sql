@@ -9,7 +9,11 @@ BEGIN
   IF pg_catalog.pg_current_xact_id_if_assigned() IS NULL THEN
     RETURN;
   END IF;
-  SELECT pg_catalog.string_agg(DISTINCT name, ', '), pg_catalog.string_agg(DISTINCT name, ', ') FILTER (WHERE condeferred)
+  SELECT pg_catalog.string_agg(DISTINCT name, ', '), pg_catalog.string_agg(DISTINCT name, ', ') FILTER (
+    -- SET CONSTRAINTS goes by name, and will defer none if one of that name cannot be deferred.
+    WHERE condeferred AND NOT EXISTS (
+      SELECT FROM pg_catalog.pg_constraint namesake
+      WHERE namesake.conname = c.conname AND namesake.connamespace = n.oid AND NOT namesake.condeferrable))
   INTO every_name, deferred_names
   FROM undodb._write_locked_tables() locked
   JOIN pg_catalog.pg_trigger t ON t.tgrelid = locked AND t.tgdeferrable

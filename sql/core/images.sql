@@ -47,27 +47,40 @@ BEGIN
   RETURN textin(record_out(whole));
 END $$;
 
+-- Whether the type is, or is built from, one such as regclass.
+CREATE OR REPLACE FUNCTION undodb._names_objects(type_id oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF type_id < 10000 THEN  -- built in
+    RETURN format_type(type_id, NULL) LIKE 'reg%';
+  END IF;
+  RETURN EXISTS (SELECT FROM undodb._nested_types(ARRAY[type_id]) part WHERE part < 10000 AND format_type(part, NULL) LIKE 'reg%');
+END $$;
+
 -- SQL for the image of the row under this alias. The recorder sees no value in a virtual generated column,
 -- so those are left blank; stored ones are too on request.
 CREATE OR REPLACE FUNCTION undodb._image_sql(rel oid, alias text, blank_generated boolean DEFAULT false) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT format(CASE WHEN bool_or(names_objects) THEN '(undodb._qualified_image(%s) COLLATE "C")'
-                     ELSE '(pg_catalog.textin(pg_catalog.record_out(%s)) COLLATE "C")' END,
-                CASE WHEN bool_or(is_blank)
-                     THEN format('ROW(%s)', string_agg(CASE WHEN is_blank THEN 'NULL' ELSE format('%s.%I', alias, attname) END,
-                                                       ', ' ORDER BY attnum))
-                     ELSE alias || '.*' END)
-  FROM (SELECT attname, attnum, attgenerated = 'v' OR (blank_generated AND attgenerated <> '') AS is_blank,
-               EXISTS (SELECT FROM undodb._nested_types(ARRAY[atttypid]) t JOIN pg_type y ON y.oid = t
-                       WHERE y.typname LIKE 'reg%' AND y.typnamespace = 'pg_catalog'::regnamespace) AS names_objects
-        FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped) columns
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT format(CASE WHEN bool_or(names_objects) THEN '(undodb._qualified_image(%s) COLLATE "C")'
+                       ELSE '(pg_catalog.textin(pg_catalog.record_out(%s)) COLLATE "C")' END,
+                  CASE WHEN bool_or(is_blank)
+                       THEN format('ROW(%s)', string_agg(CASE WHEN is_blank THEN 'NULL' ELSE format('%s.%I', alias, attname) END,
+                                                         ', ' ORDER BY attnum))
+                       ELSE alias || '.*' END)
+    FROM (SELECT attname, attnum, attgenerated = 'v' OR (blank_generated AND attgenerated <> '') AS is_blank,
+                 undodb._names_objects(atttypid) AS names_objects
+          FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped) columns);
+END $$;
 
 -- SQL that reads an image back as a row. The cast is faster, but the table's owner can redefine it.
 CREATE OR REPLACE FUNCTION undodb._parse_sql(rel oid, image text) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT format(CASE WHEN EXISTS (SELECT FROM pg_cast WHERE castsource = 'text'::regtype AND casttarget = reltype)
-                     THEN '(SELECT j.r FROM pg_catalog.json_to_record(pg_catalog.json_build_object(''r'', %s)) j (r %s))'
-                     ELSE '%s::%s' END, image, undodb._table_name(rel))
-  FROM pg_class WHERE oid = rel
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT format(CASE WHEN EXISTS (SELECT FROM pg_cast WHERE castsource = 'text'::regtype AND casttarget = reltype)
+                       THEN '(SELECT j.r FROM pg_catalog.json_to_record(pg_catalog.json_build_object(''r'', %s)) j (r %s))'
+                       ELSE '%s::%s' END, image, undodb._table_name(rel))
+    FROM pg_class WHERE oid = rel);
+END $$;

@@ -8,37 +8,44 @@ $$;
 -- Each old column beside today's, by position. Column numbers survive a rename; after a restore only names do.
 CREATE OR REPLACE FUNCTION undodb._column_pairs(layout undodb.layouts, rel oid)
 RETURNS TABLE (old_position int, new_position int, old jsonb, new jsonb)
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+  RETURN QUERY
   WITH basis (field) AS (SELECT CASE WHEN layout.origin = undodb._origin(rel) THEN 'number' ELSE 'name' END)
   SELECT o.n::int, t.n::int, o.c, t.c
   FROM (SELECT c, n, c ->> field FROM basis, jsonb_array_elements(layout.columns) WITH ORDINALITY e (c, n)) o (c, n, tie)
   FULL JOIN (SELECT c, n, c ->> field FROM basis, jsonb_array_elements(undodb._columns(rel)) WITH ORDINALITY e (c, n)) t (c, n, tie)
-  USING (tie)
-$$;
+  USING (tie);
+END $$;
 
 -- Whether the pairing cannot be trusted: a name has passed to another column, or may have.
 CREATE OR REPLACE FUNCTION undodb._columns_are_ambiguous(layout undodb.layouts, rel oid) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  WITH pairs AS (SELECT * FROM undodb._column_pairs(layout, rel))
-  SELECT EXISTS (SELECT FROM pairs gone, pairs came WHERE gone.new IS NULL AND came.old IS NULL
-                 AND (gone.old -> 'name' = came.new -> 'name' OR layout.origin <> undodb._origin(rel)))
-      OR EXISTS (SELECT FROM (SELECT new_position, row_number() OVER (ORDER BY old_position) AS rank
-                              FROM pairs WHERE old IS NOT NULL AND new IS NOT NULL) kept WHERE new_position <> rank)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    WITH pairs AS (SELECT * FROM undodb._column_pairs(layout, rel))
+    SELECT EXISTS (SELECT FROM pairs gone, pairs came WHERE gone.new IS NULL AND came.old IS NULL
+                   AND (gone.old -> 'name' = came.new -> 'name' OR layout.origin <> undodb._origin(rel)))
+        OR EXISTS (SELECT FROM (SELECT new_position, row_number() OVER (ORDER BY old_position) AS rank
+                                FROM pairs WHERE old IS NOT NULL AND new IS NOT NULL) kept WHERE new_position <> rank));
+END $$;
 
 -- Whether old text still means the same under these enum labels and composite attributes.
 CREATE OR REPLACE FUNCTION undodb._shapes_agree(old_shapes jsonb, new_shapes jsonb, by_number boolean) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT coalesce(bool_and(old_parts = ARRAY(SELECT p FROM unnest(new_parts) p WHERE NOT is_enum OR p = ANY (old_parts))), true)
-     AND coalesce(jsonb_array_length(old_shapes), 0) = coalesce(jsonb_array_length(new_shapes), 0)
-  FROM (SELECT o ? 'labels',
-               ARRAY(SELECT CASE WHEN by_number THEN p ELSE p -> 1 END
-                     FROM jsonb_array_elements(coalesce(o -> 'labels', o -> 'attributes')) p),
-               ARRAY(SELECT CASE WHEN by_number THEN p ELSE p -> 1 END
-                     FROM jsonb_array_elements(coalesce(n -> 'labels', n -> 'attributes')) p)
-        FROM ROWS FROM (jsonb_array_elements(old_shapes), jsonb_array_elements(new_shapes)) shapes (o, n)
-  ) compared (is_enum, old_parts, new_parts)
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(bool_and(old_parts = ARRAY(SELECT p FROM unnest(new_parts) p WHERE NOT is_enum OR p = ANY (old_parts))), true)
+       AND coalesce(jsonb_array_length(old_shapes), 0) = coalesce(jsonb_array_length(new_shapes), 0)
+    FROM (SELECT o ? 'labels',
+                 ARRAY(SELECT CASE WHEN by_number THEN p ELSE p -> 1 END
+                       FROM jsonb_array_elements(coalesce(o -> 'labels', o -> 'attributes')) p),
+                 ARRAY(SELECT CASE WHEN by_number THEN p ELSE p -> 1 END
+                       FROM jsonb_array_elements(coalesce(n -> 'labels', n -> 'attributes')) p)
+          FROM ROWS FROM (jsonb_array_elements(old_shapes), jsonb_array_elements(new_shapes)) shapes (o, n)
+    ) compared (is_enum, old_parts, new_parts));
+END $$;
 
 -- A change of type that does not reinterpret values. Whether each value survives is checked after the undo.
 CREATE OR REPLACE FUNCTION undodb._types_agree(old_base text, new_base text) RETURNS boolean
@@ -50,29 +57,35 @@ $$;
 
 -- Why images of this layout cannot be put back into the table, or NULL if they can.
 CREATE OR REPLACE FUNCTION undodb._why_unmappable(layout undodb.layouts, rel oid) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT CASE
-    WHEN rel IS NULL THEN 'has been dropped, or is no longer tracked'
-    WHEN NOT undodb._is_recorded(undodb._home(rel)) THEN 'is not being recorded; run undodb install'
-    WHEN undodb._columns_are_ambiguous(layout, rel) THEN 'has columns that cannot be matched with those that it had'
-    ELSE (SELECT format('has a column, %I, whose type has changed', new ->> 'name')
-          FROM undodb._column_pairs(layout, rel),
-               LATERAL (SELECT layout.origin = undodb._origin(rel) AND old -> 'type_oid' = new -> 'type_oid') t (same_type)
-          WHERE old IS NOT NULL AND new IS NOT NULL
-            AND NOT ((same_type OR undodb._types_agree(old ->> 'base', new ->> 'base'))
-                     AND undodb._shapes_agree(old -> 'shapes', new -> 'shapes', same_type))
-          LIMIT 1)
-  END
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT CASE
+      WHEN rel IS NULL THEN 'has been dropped, or is no longer tracked'
+      WHEN NOT undodb._is_recorded(undodb._home(rel)) THEN 'is not being recorded; run undodb install'
+      WHEN undodb._outsiders_partition(undodb._home(rel)) IS NOT NULL
+        THEN format('has a partition, %s, with another owner; give both the same one', undodb._outsiders_partition(undodb._home(rel))::regclass)
+      WHEN undodb._columns_are_ambiguous(layout, rel) THEN 'has columns that cannot be matched with those that it had'
+      ELSE (SELECT format('has a column, %I, whose type has changed', new ->> 'name')
+            FROM undodb._column_pairs(layout, rel),
+                 LATERAL (SELECT layout.origin = undodb._origin(rel) AND old -> 'type_oid' = new -> 'type_oid') t (same_type)
+            WHERE old IS NOT NULL AND new IS NOT NULL
+              AND NOT ((same_type OR undodb._types_agree(old ->> 'base', new ->> 'base'))
+                       AND undodb._shapes_agree(old -> 'shapes', new -> 'shapes', same_type))
+            LIMIT 1)
+    END);
+END $$;
 
 -- For each column of the table's home today, its position in the layout, or 0 if it is newer.
 CREATE OR REPLACE FUNCTION undodb._positions(layout undodb.layouts, rel oid) RETURNS int[]
-LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(
-    SELECT coalesce(p.old_position, 0)
-    FROM pg_attribute a LEFT JOIN undodb._column_pairs(layout, rel) p ON p.new ->> 'name' = a.attname::text
-    WHERE a.attrelid = (SELECT undodb._home(rel)) AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT ARRAY(
+      SELECT coalesce(p.old_position, 0)
+      FROM pg_attribute a LEFT JOIN undodb._column_pairs(layout, rel) p ON p.new ->> 'name' = a.attname::text
+      WHERE a.attrelid = (SELECT undodb._home(rel)) AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum));
+END $$;
 
 -- The layouts that have ever described this table's rows, those of its partitions included.
 CREATE OR REPLACE FUNCTION undodb._layouts_of(rel oid) RETURNS SETOF undodb.layouts

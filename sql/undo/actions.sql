@@ -1,35 +1,42 @@
 -- An undo as an action: which actions it takes, and how it marks them.
 
 CREATE OR REPLACE FUNCTION undodb._is_blank(action undodb.actions) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT NOT action.is_undo AND action.tier = 'reversible'
-     AND NOT EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_blank.action.id)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT NOT action.is_undo AND action.tier = 'reversible'
+       AND NOT EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_blank.action.id));
+END $$;
 
 -- The actions, and all that those among them that are undos have undone or redone.
 CREATE OR REPLACE FUNCTION undodb._with_reversed(handles text[]) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-  SELECT handles || ARRAY(SELECT action FROM undodb.reversals WHERE undo = ANY (handles))
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT handles || ARRAY(SELECT action FROM undodb.reversals WHERE undo = ANY (handles)));
+END $$;
 
 -- Whether an undo's effect has been taken back by other means: after undo, redo and a second undo of the
 -- action, undoing the redo must not apply the inverse again.
 CREATE OR REPLACE FUNCTION undodb._is_superseded(undo_handle text) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT EXISTS (SELECT FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
-                 WHERE r.undo = undo_handle AND NOT a.is_undo AND (a.undone_by IS NOT NULL) <> r.left_undone)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT EXISTS (SELECT FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
+                   WHERE r.undo = undo_handle AND NOT a.is_undo AND (a.undone_by IS NOT NULL) <> r.left_undone));
+END $$;
 
 -- The actions that are still in effect. An undo of another action in the set is left out: that one's own
 -- state already says whether it counts.
 CREATE OR REPLACE FUNCTION undodb._in_effect(handles text[]) RETURNS SETOF undodb.actions
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
   SELECT * FROM undodb.actions a
   WHERE a.handle = ANY (handles) AND a.undone_by IS NULL AND NOT undodb._is_blank(a)
     AND NOT (a.is_undo AND (undodb._is_superseded(a.handle) OR EXISTS (
       SELECT FROM undodb.reversals r WHERE r.undo = a.handle AND r.action = ANY (handles))))
-  ORDER BY a.id
-$$;
+  ORDER BY a.id;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._why_not_undoable(action undodb.actions, is_operator boolean, OUT code text, OUT reason text)
 LANGUAGE plpgsql AS $$
@@ -65,7 +72,8 @@ END $$;
 
 -- Undoing an undo puts what it had undone back in effect, and so on down.
 CREATE OR REPLACE FUNCTION undodb._mark_undone(handles text[], undo_handle text) RETURNS void
-LANGUAGE sql AS $$
+LANGUAGE plpgsql AS $$
+BEGIN
   WITH reversed AS (
     INSERT INTO undodb.reversals
     SELECT undo_handle, handle, true FROM unnest(handles) handle
@@ -77,12 +85,13 @@ LANGUAGE sql AS $$
   UPDATE undodb.actions a SET undone_by = CASE WHEN r.left_undone THEN undo_handle END, is_open = false
   FROM reversed r WHERE a.handle = r.action;
   UPDATE undodb.actions SET is_open = false WHERE handle = undo_handle;
-$$;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._row_count(action_ids bigint[]) RETURNS bigint
-LANGUAGE sql STABLE AS $$
-  SELECT coalesce(sum(rows), 0) FROM undodb.changes WHERE action = ANY (action_ids)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT coalesce(sum(rows), 0) FROM undodb.changes WHERE action = ANY (action_ids));
+END $$;
 
 -- Reverses the actions and records that it did. With nothing left to write, it leaves no trace.
 CREATE OR REPLACE FUNCTION undodb._apply_undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
@@ -109,9 +118,11 @@ EXCEPTION WHEN SQLSTATE 'UDX02' THEN
 END $$;
 
 -- "named" is the handle that the caller gave. Without one, what cannot be undone is listed and left out.
+-- No setting of the caller's may change how images are read, or have plans with values in them sent back.
 CREATE OR REPLACE FUNCTION undodb._undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
 LANGUAGE plpgsql SET jit = off SET work_mem = '8MB' SET hash_mem_multiplier = 2 SET array_nulls = on SET xmloption = content
-/* pinned settings */ AS $$
+SET enable_nestloop = on SET enable_hashjoin = on SET enable_indexscan = on SET standard_conforming_strings = on
+SET transform_null_equals = off SET client_min_messages = warning /* pinned settings */ AS $$
 DECLARE
   is_operator boolean := undodb._caller_is_operator();
   action undodb.actions;
@@ -123,6 +134,8 @@ DECLARE
 BEGIN
   IF on_conflict IS NULL OR on_conflict NOT IN ('fail', 'skip', 'merge') THEN
     PERFORM undodb._fail('22023', format('on_conflict is fail, skip or merge, not %L. There is no force.', on_conflict));
+  ELSIF current_setting('session_replication_role') = 'replica' THEN
+    PERFORM undodb._fail('UD005', 'No foreign key is checked while session_replication_role is replica. Reset it, then undo.');
   END IF;
   -- A second undo of the same action waits here, and then finds it undone.
   PERFORM FROM undodb.actions WHERE handle = ANY (ARRAY(SELECT unnest(undodb._with_reversed(handles)))) ORDER BY id FOR UPDATE;

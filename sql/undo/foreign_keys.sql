@@ -1,6 +1,16 @@
 -- Conflicts along foreign keys. Parent and child may have different owners, so each check has two steps:
 -- one owner's query gives keys as text, and the other owner's query looks for them.
 
+-- The foreign keys that point at the table or at one of its partitions.
+CREATE OR REPLACE FUNCTION undodb._references_to(home oid) RETURNS SETOF pg_constraint
+LANGUAGE plpgsql STABLE ROWS 3 AS $$
+BEGIN
+  RETURN QUERY
+  SELECT * FROM pg_constraint WHERE conparentid = 0 AND oid = ANY (ARRAY(
+    SELECT t.tgconstraint FROM undodb._with_partitions(home) part JOIN pg_trigger t ON t.tgrelid = part
+    WHERE (SELECT confrelid FROM pg_constraint WHERE oid = t.tgconstraint) = part));
+END $$;
+
 -- A foreign key's column pairs, with SQL that reads the pair's value from a key "probe" as either side's type.
 CREATE OR REPLACE FUNCTION undodb._key_pairs(f pg_constraint)
 RETURNS TABLE (parent_column text, child_column text, parent_probe text, child_probe text, matches text, equals text)
@@ -39,7 +49,11 @@ BEGIN
   PERFORM undodb._share_rows_with(searched_owner);
   PERFORM undodb._analyze_rows();
   RETURN true;
-EXCEPTION WHEN integrity_constraint_violation OR data_exception OR plpgsql_error THEN
+EXCEPTION WHEN OTHERS THEN
+  IF NOT undodb._is_rejection(SQLSTATE) THEN
+    RAISE;
+  END IF;
+  UPDATE pg_temp.undodb_targets SET has_unfinished_check = true;
   RETURN false;  -- the images no longer fit the table, as the write will find
 END $$;
 

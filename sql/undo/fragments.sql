@@ -29,15 +29,20 @@ $$;
 
 -- A column of a row. Operators on enums do not take a domain, so a domain is cast to its base.
 CREATE OR REPLACE FUNCTION undodb._column_sql(rel oid, alias text, column_name text) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT format('%s.%I', alias, attname) || CASE WHEN base = atttypid THEN '' ELSE '::' || format_type(base, -1) END
-  FROM pg_attribute, undodb._base_type(atttypid) base WHERE attrelid = rel AND attname = column_name
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT format('%s.%I', alias, attname) || CASE WHEN base = atttypid THEN '' ELSE '::' || format_type(base, -1) END
+    FROM pg_attribute, undodb._base_type(atttypid) base WHERE attrelid = rel AND attname = column_name);
+END $$;
 
 -- The columns or expressions of a unique or exclusion index, each with the operator under which two clash.
 CREATE OR REPLACE FUNCTION undodb._index_terms(index_id oid)
 RETURNS TABLE (n bigint, column_name text, expression text, operator text, collate_clause text)
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+  RETURN QUERY
   SELECT k.n, a.attname::text, pg_get_indexdef(index_id, k.n::int, false),
          undodb._operator_sql(coalesce(x.conexclop[k.n], (
            SELECT amopopr FROM pg_amop WHERE amopfamily = c.opcfamily AND amoplefttype = c.opcintype
@@ -48,30 +53,51 @@ LANGUAGE sql STABLE AS $$
   JOIN pg_opclass c ON c.oid = k.class_id
   LEFT JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = k.attnum
   LEFT JOIN pg_constraint x ON x.conrelid = i.indrelid AND x.conindid = index_id AND x.conexclop IS NOT NULL
-  WHERE i.indexrelid = index_id
-$$;
+  WHERE i.indexrelid = index_id;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._same_key_sql(home oid, index_id oid, one text, other text) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT string_agg(concat(undodb._column_sql(home, one, column_name), ' ', operator, ' ',
-                           undodb._column_sql(home, other, column_name), collate_clause), ' AND ' ORDER BY n)
-  FROM undodb._index_terms(index_id)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT string_agg(concat(undodb._column_sql(home, one, column_name), ' ', operator, ' ',
+                             undodb._column_sql(home, other, column_name), collate_clause), ' AND ' ORDER BY n)
+    FROM undodb._index_terms(index_id));
+END $$;
 
--- The keys whose values the staged images hold, and that compare by plain equality.
+-- The keys that compare by plain equality.
+CREATE OR REPLACE FUNCTION undodb._equality_keys(home oid)
+RETURNS TABLE (index_id oid, columns text[], identifies boolean, is_referenced boolean)
+LANGUAGE plpgsql STABLE ROWS 2 AS $$
+BEGIN
+  RETURN QUERY SELECT * FROM undodb._keys(home) k WHERE NOT (SELECT indisexclusion FROM pg_index WHERE indexrelid = k.index_id);
+END $$;
+
+-- Those of them whose values the staged images hold.
 CREATE OR REPLACE FUNCTION undodb._usable_keys(home oid) RETURNS TABLE (index_id oid, identifies boolean, is_referenced boolean)
-LANGUAGE sql STABLE AS $$
-  SELECT k.index_id, k.identifies, k.is_referenced FROM undodb._keys(home) k
-  WHERE NOT (SELECT indisexclusion FROM pg_index WHERE indexrelid = k.index_id) AND NOT EXISTS (
-    SELECT FROM pg_attribute WHERE attrelid = home AND attname = ANY (k.columns) AND attgenerated <> ''
-      AND undodb._blanks_generated(home))
-$$;
+LANGUAGE plpgsql STABLE ROWS 2 AS $$
+BEGIN
+  RETURN QUERY SELECT k.index_id, k.identifies, k.is_referenced FROM undodb._equality_keys(home) k
+  WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = home AND attname = ANY (k.columns) AND attgenerated <> ''
+                      AND undodb._blanks_generated(home));
+END $$;
+
+-- The lists that an INSERT and an UPDATE need to write the row "p.b".
+CREATE OR REPLACE FUNCTION undodb._written_columns(home oid, OUT names text, OUT sources text, OUT settings text)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  SELECT '(' || string_agg(quote_ident(attname), ', ' ORDER BY attnum) || ')',
+         string_agg(format('(p.b).%I', attname), ', ' ORDER BY attnum),
+         string_agg(format('%1$I = (p.b).%1$I', attname), ', ' ORDER BY attnum) FILTER (WHERE attidentity <> 'a')
+  INTO names, sources, settings FROM pg_attribute WHERE attrelid = home AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
+END $$;
 
 -- The index by which a row is found again, or NULL where only its whole image tells it.
 CREATE OR REPLACE FUNCTION undodb._identifying_key(home oid) RETURNS oid
-LANGUAGE sql STABLE AS $$
-  SELECT index_id FROM undodb._usable_keys(home) WHERE identifies LIMIT 1
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT index_id FROM undodb._usable_keys(home) WHERE identifies LIMIT 1);
+END $$;
 
 -- The id of each added row that is no longer there as it was, and the image that its key has now.
 CREATE OR REPLACE FUNCTION undodb._changed_since_sql(home oid) RETURNS text

@@ -11,20 +11,16 @@ BEGIN
   END IF;
 END $$;
 
--- Returns what it skipped. Raises UD001 if it may not skip.
-CREATE OR REPLACE FUNCTION undodb._reverse(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
+-- The way that works for any action. Returns what it skipped, and raises UD001 if it may not skip.
+CREATE OR REPLACE FUNCTION undodb._reverse_net_effect(ids bigint[], handles text[], undo_id bigint, on_conflict text)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
   maps jsonb;
-  resume text[];
   failure text;
   skipped jsonb;
 BEGIN
   PERFORM undodb._create_work_tables();
-  PERFORM undodb._progress('Locking tables');
-  PERFORM undodb._lock_targets(ids, lock_mode);
   PERFORM undodb._choose_targets(ids, on_conflict = 'merge');
-  resume := undodb._suspend_user_code();
   maps := undodb._maps(ARRAY(
     SELECT l.id FROM undodb.layouts l JOIN unnest(undodb._layouts_in(ids)) used ON used = l.id
     WHERE undodb._home(undodb._layout_table(l)) IN (SELECT relid FROM pg_temp.undodb_targets)));
@@ -40,9 +36,7 @@ BEGIN
                   THEN undodb._try_paired(undo_id) ELSE '' END;
   IF failure IS NOT NULL THEN
     PERFORM undodb._progress('Looking for conflicts');
-    IF undodb._find_conflicts(ids, maps, on_conflict = 'skip') AND on_conflict <> 'skip' THEN
-      PERFORM undodb._raise_conflicts(ids);
-    END IF;
+    PERFORM undodb._settle_conflicts(ids, maps, on_conflict = 'skip');
     IF failure = '' OR undodb._has_conflicts() THEN
       failure := undodb._try_paired(undo_id);
     END IF;
@@ -55,8 +49,39 @@ BEGIN
   END IF;
 
   skipped := undodb._conflict_list(ids);
-  PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
   DROP TABLE pg_temp.undodb_targets, pg_temp.undodb_rows, pg_temp.undodb_conflicts;
+  RETURN skipped;
+END $$;
+
+-- The tables through which the actions' rows are written back.
+CREATE OR REPLACE FUNCTION undodb._homes(ids bigint[]) RETURNS oid[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  layout_ids bigint[] := undodb._layouts_in(ids);
+BEGIN
+  RETURN array_remove(ARRAY(SELECT DISTINCT undodb._home(undodb._layout_table(l)) FROM undodb.layouts l
+                            WHERE l.id = ANY (layout_ids)), NULL);
+END $$;
+
+-- One attempt. Returns what it skipped.
+CREATE OR REPLACE FUNCTION undodb._reverse(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+  homes oid[] := undodb._homes(ids);
+  silenced oid[] := undodb._silenced_tables(homes);
+  resume text[];
+  skipped jsonb := '[]';
+BEGIN
+  PERFORM undodb._progress('Locking tables');
+  PERFORM undodb._lock_tables(silenced, lock_mode);
+  IF undodb._homes(ids) <> homes THEN  -- a migration held the lock
+    RAISE lock_not_available;
+  END IF;
+  resume := undodb._suspend_user_code(silenced);
+  IF on_conflict = 'merge' OR NOT undodb._replay(ids, handles, homes, undo_id) THEN
+    skipped := undodb._reverse_net_effect(ids, handles, undo_id, on_conflict);
+  END IF;
+  PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
   RETURN skipped;
 END $$;
 
@@ -94,13 +119,17 @@ END $$;
 
 -- Moves each sequence that a TRUNCATE restarted up to where it was. No rollback takes this back, so it is last.
 CREATE OR REPLACE FUNCTION undodb._advance_sequences(ids bigint[]) RETURNS void
-LANGUAGE sql AS $$
-  SELECT setval(s.sequence_id, least(greatest(wanted, q.seqmin), q.seqmax)::bigint, wanted NOT BETWEEN q.seqmin AND q.seqmax)
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM undodb.changes WHERE action = ANY (ids) AND detail IS NOT NULL) THEN
+    RETURN;
+  END IF;
+  PERFORM setval(s.sequence_id, least(greatest(wanted, q.seqmin), q.seqmax)::bigint, wanted NOT BETWEEN q.seqmin AND q.seqmax)
   FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout,
        undodb._layout_table(l) rel, undodb._column_pairs(l, rel) p,
        LATERAL (SELECT (c.detail -> 'sequences' -> (p.old ->> 'number'))::numeric) saved (wanted),
        undodb._owned_sequences(rel) s JOIN pg_sequence q ON q.seqrelid = s.sequence_id
   WHERE c.action = ANY (ids) AND c.detail ? 'sequences' AND s.column_number = (p.new -> 'number')::int
     AND CASE WHEN s.column_number = (p.new -> 'number')::int
-             THEN (wanted - undodb._sequence_position(s.sequence_id)) * q.seqincrement > 0 END
-$$;
+             THEN (wanted - undodb._sequence_position(s.sequence_id)) * q.seqincrement > 0 END;
+END $$;

@@ -9,7 +9,8 @@ BEGIN
     owner oid NOT NULL,
     blanks_generated boolean NOT NULL,  -- images are compared without their generated columns
     newer_columns int[] NOT NULL,       -- positions of columns that no image has
-    is_linked boolean NOT NULL DEFAULT false
+    is_linked boolean NOT NULL DEFAULT false,
+    has_unfinished_check boolean NOT NULL DEFAULT false
   );
   CREATE TEMPORARY TABLE undodb_rows (
     id bigint NOT NULL,
@@ -31,17 +32,25 @@ BEGIN
   );
 END $$;
 
+-- From the text of an array of one. A cast to text[] would split a box at its commas.
+CREATE OR REPLACE FUNCTION undodb._only_element(array_text text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN array_text LIKE '{"%' THEN (array_text::text[])[1] ELSE substr(array_text, 2, length(array_text) - 2) END
+$$;
+
 -- SQL for the value that a column takes in a row that is older than the column.
 CREATE OR REPLACE FUNCTION undodb._backfill_sql(home oid, col pg_attribute) RETURNS text
 LANGUAGE sql STABLE AS $$
   SELECT coalesce(
-    (SELECT format('%L::%s', (textin(array_out(a.attmissingval))::text[])[1], format_type(col.atttypid, col.atttypmod))
+    (SELECT format('%L::%s', undodb._only_element(textin(array_out(a.attmissingval))), format_type(col.atttypid, col.atttypmod))
      FROM undodb._with_partitions(home) part JOIN pg_attribute a ON a.attrelid = part
      WHERE a.attname = col.attname AND a.atthasmissing LIMIT 1),
     (SELECT format('(%s)::%s', pg_get_expr(adbin, adrelid), format_type(col.atttypid, col.atttypmod))
      FROM pg_attrdef WHERE adrelid = home AND adnum = col.attnum AND col.attgenerated = ''),
     (SELECT format('pg_catalog.nextval(%s::pg_catalog.oid)', sequence_id)
      FROM undodb._owned_sequences(home) WHERE column_number = col.attnum AND col.attidentity <> ''),
+    (SELECT format('(%s)::%s', pg_get_expr(typdefaultbin, 0), format_type(oid, NULL))
+     FROM pg_type WHERE oid = col.atttypid AND typdefaultbin IS NOT NULL AND col.attgenerated = ''),
     'NULL')
 $$;
 
@@ -88,10 +97,12 @@ END $$;
 
 -- The maps of those layouts that have one.
 CREATE OR REPLACE FUNCTION undodb._maps(layout_ids bigint[]) RETURNS jsonb
-LANGUAGE sql AS $$
-  SELECT coalesce(jsonb_agg(undodb._map(l, rel)), '[]') FROM undodb.layouts l, undodb._layout_table(l) rel
-  WHERE l.id = ANY (layout_ids) AND undodb._why_unmappable(l, rel) IS NULL
-$$;
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(undodb._map(l, rel)), '[]') FROM undodb.layouts l, undodb._layout_table(l) rel
+    WHERE l.id = ANY (layout_ids) AND undodb._why_unmappable(l, rel) IS NULL);
+END $$;
 
 -- Fills undodb_targets, and notes as conflicts the tables that have changed too much.
 CREATE OR REPLACE FUNCTION undodb._choose_targets(ids bigint[], merging boolean) RETURNS void

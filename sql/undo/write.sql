@@ -1,4 +1,4 @@
--- The inverse statements, and the check that they did exactly what was meant.
+-- The inverse statements for a staged net effect.
 
 -- Common table expressions that end in "<name>_pairs": each added row (image, a) beside the removed row (b)
 -- that it becomes. Rows pair by primary key, then by each key that a foreign key refers to.
@@ -56,13 +56,8 @@ DECLARE
     undodb._same_key_sql(home, key, 't', '(p.a)'), 't.tableoid = p.part AND t.ctid = p.place'), undodb._live_image_sql(home));
   ctes text[] := ARRAY[undodb._pairs_sql(home, name, pairing)];
   after_previous text := '';
-  columns record;
+  columns record := undodb._written_columns(home);
 BEGIN
-  SELECT '(' || string_agg(quote_ident(attname), ', ' ORDER BY attnum) || ')' AS names,
-         string_agg(format('(p.b).%I', attname), ', ' ORDER BY attnum) AS sources,
-         string_agg(format('%1$I = (p.b).%1$I', attname), ', ' ORDER BY attnum) FILTER (WHERE attidentity <> 'a') AS settings
-  INTO columns FROM pg_attribute WHERE attrelid = home AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
-
   IF has_added THEN
     IF key IS NULL THEN
       ctes := ctes || undodb._found_by_image_sql(home, name);
@@ -103,95 +98,30 @@ BEGIN
   END LOOP;
 END $$;
 
--- Raises unless the undo's own recorded effect cancels the staged rows. Sums of randomly seeded 64-bit hashes
--- compare the two multisets in one pass.
-CREATE OR REPLACE FUNCTION undodb._verify(undo_id bigint) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  seed bigint := ('x' || right(gen_random_uuid()::text, 12))::bit(48)::bigint;
-  layout_ids bigint[] := undodb._layouts_in(ARRAY[undo_id]);
-  maps jsonb := undodb._maps(layout_ids);
-  differing oid;
-BEGIN
-  IF jsonb_array_length(maps) < cardinality(layout_ids) OR (undodb._latest_action()).tier <> 'reversible' THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'restoring the rows could not be recorded';
-  END IF;
-  SELECT relid INTO differing
-  FROM (SELECT relid, side, image COLLATE "C" FROM undodb._images(ARRAY[undo_id], maps)
-        UNION ALL
-        SELECT relid, side, image FROM pg_temp.undodb_rows WHERE side <> 0) both_ways
-  GROUP BY relid HAVING sum(side * (hashtextextended(image, seed) >> 1)) <> 0;
-  IF FOUND THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the rows of %s would not come back exactly as they were', differing::regclass);
-  END IF;
-END $$;
-
--- Raises if a table outside the undo was written. A trigger that was marked to keep firing may write where
--- it likes, so with one present only the foreign keys' cascades are looked at.
-CREATE OR REPLACE FUNCTION undodb._verify_no_stray_writes(reading jsonb, cascades oid[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  parts oid[] := ARRAY(SELECT undodb._with_partitions(relid) FROM pg_temp.undodb_targets);
-  stray oid;
-BEGIN
-  IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (parts) AND tgenabled <> 'D' AND undodb._is_user_trigger(oid)) THEN
-    cascades := ARRAY(SELECT undodb._write_locked_tables());
-  END IF;
-  SELECT c.oid INTO stray FROM undodb._written_since(reading, cascades) w JOIN pg_class c ON c.oid = w.relid
-  WHERE c.relkind = 'r' AND c.relpersistence <> 't' AND undodb._is_user_schema((SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace))
-    AND c.oid <> ALL (parts) AND NOT undodb._is_recorded(c.oid);
-  IF FOUND THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('restoring the rows would change %s, which is not recorded', stray::regclass);
-  END IF;
-END $$;
-
--- The commands that drop the foreign keys into the targets, and those that bring them back as they were.
-CREATE OR REPLACE FUNCTION undodb._foreign_key_commands() RETURNS TABLE (child oid, drop_it text, add_it text)
-LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN QUERY
-  SELECT f.conrelid, format('ALTER TABLE %s DROP CONSTRAINT %I', f.conrelid::regclass, f.conname),
-         format('ALTER TABLE %1$s ADD CONSTRAINT %2$I %3$s; COMMENT ON CONSTRAINT %2$I ON %1$s IS %4$L',
-                f.conrelid::regclass, f.conname, pg_get_constraintdef(f.oid), obj_description(f.oid, 'pg_constraint'))
-  FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f
-  WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1) ORDER BY f.oid;
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb._write_without_foreign_keys() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  children oid[];
-  drops text[];
-  adds text[];
-BEGIN
-  SELECT array_agg(child), array_agg(drop_it), array_agg(add_it) INTO children, drops, adds FROM undodb._foreign_key_commands();
-  PERFORM undodb._own_ddl(command) FROM unnest(drops) command;
-  PERFORM undodb._write_inverse(false, true);
-  PERFORM undodb._as_owner(child, command, false) FROM unnest(children, adds) restored (child, command);
-  PERFORM undodb._check_constraints_at_once();
-END $$;
-
 -- Writes the inverse in one way. Returns NULL if that was exact; otherwise rolls it back and says why not.
 CREATE OR REPLACE FUNCTION undodb._try(undo_id bigint, way text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-  cascades oid[] := ARRAY(SELECT undodb._with_partitions(f.conrelid) FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f);
-  reading jsonb := undodb._read_counters(cascades || ARRAY(SELECT undodb._write_locked_tables()));
+  homes oid[] := ARRAY(SELECT relid FROM pg_temp.undodb_targets);
+  reading jsonb := undodb._counters_before(homes);
 BEGIN
   IF way = 'unpaired' THEN
     PERFORM undodb._write_without_foreign_keys();
+  ELSIF undodb._cascades_lend_rights(homes) THEN
+    RETURN 'a cascade would run the code of another owner';
   ELSE
     PERFORM undodb._write_inverse(true, way = 'parents first');
   END IF;
-  PERFORM undodb._verify(undo_id);
-  PERFORM undodb._verify_no_stray_writes(reading, cascades);
+  PERFORM undodb._verify_staged(undo_id);
+  PERFORM undodb._verify_no_stray_writes(homes, reading);
   RETURN NULL;
-EXCEPTION
-  WHEN integrity_constraint_violation OR SQLSTATE 'UDX01' OR insufficient_privilege THEN
-    RETURN SQLERRM;
-  -- These messages can quote values that the caller may not see.
-  WHEN data_exception OR plpgsql_error OR cardinality_violation OR triggered_data_change_violation THEN
-    RETURN format('the table no longer accepts the old values (SQLSTATE %s)', SQLSTATE);
+EXCEPTION WHEN OTHERS THEN
+  IF NOT undodb._is_rejection(SQLSTATE) THEN
+    RAISE;
+  END IF;
+  -- The other messages can quote values that the caller may not see.
+  RETURN CASE WHEN SQLSTATE LIKE '23%' OR SQLSTATE IN ('UDX01', '42501') THEN SQLERRM
+              ELSE format('the table no longer accepts the old values (SQLSTATE %s)', SQLSTATE) END;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._try_paired(undo_id bigint) RETURNS text
@@ -203,19 +133,4 @@ BEGIN
     failure := undodb._try(undo_id, 'children first');
   END IF;
   RETURN failure;
-END $$;
-
--- The last resort, for swapped and shifted keys: delete and insert, with the foreign keys out of the way.
--- Dropping one locks both its tables against readers, and adding it back scans them.
-CREATE OR REPLACE FUNCTION undodb._try_unpaired(ids bigint[], maps jsonb, undo_id bigint, skipping boolean) RETURNS text
-LANGUAGE plpgsql AS $$
-BEGIN
-  PERFORM undodb._lock_late(rel, 'ACCESS EXCLUSIVE')
-  FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f, unnest(ARRAY[t.relid, f.conrelid]) rel
-  WHERE undodb._can_act_as_owner(rel);
-  -- A key that is NOT VALID is not checked when it comes back, so the rows are, now that none can change.
-  IF FOUND AND undodb._find_conflicts(ids, maps, skipping) AND NOT skipping THEN
-    PERFORM undodb._raise_conflicts(ids);
-  END IF;
-  RETURN undodb._try(undo_id, 'unpaired');
 END $$;

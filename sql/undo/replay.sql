@@ -1,0 +1,123 @@
+-- The short way, for most actions: each recorded batch is written back as it stands, newest first, with no
+-- staging. It is held to the same check, and if it fails it leaves no trace and the net effect is undone instead.
+
+-- The layouts as maps, or NULL unless each is still exactly that of its home.
+CREATE OR REPLACE FUNCTION undodb._unchanged_maps(layout_ids bigint[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  layout undodb.layouts;
+  home oid;
+  maps jsonb := '[]';
+BEGIN
+  FOR layout IN SELECT * FROM undodb.layouts WHERE id = ANY (layout_ids) LOOP
+    home := undodb._home(layout.relid);
+    IF (undodb._layout_table(layout) = layout.relid AND layout.origin = undodb._origin(layout.relid)
+        AND layout.columns = undodb._columns(home) AND undodb._is_recorded(home)) IS NOT TRUE THEN
+      RETURN NULL;
+    END IF;
+    maps := maps || jsonb_build_object('layout', layout.id, 'relid', home::bigint);
+  END LOOP;
+  RETURN maps;
+END $$;
+
+-- No key can have passed between rows of a table that saw one kind of write, provided its updates left keys
+-- alone. That does not hold of an undo, which pairs rows by key. Many small batches are cheaper to stage.
+CREATE OR REPLACE FUNCTION undodb._suits_replay(ids bigint[], handles text[], maps jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN NOT EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo) AND (
+    SELECT max(kinds) = 1 AND sum(batches) <= 8 + sum(total) / 500
+    FROM (SELECT count(DISTINCT c.op), count(*), sum(c.rows)
+          FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+          WHERE c.action = ANY (ids) GROUP BY m.relid) per_table (kinds, batches, total));
+END $$;
+
+-- A condition that the rows "p.a" and "p.b" hold the very same values in every column that anything refers to.
+CREATE OR REPLACE FUNCTION undodb._keys_stay_sql(home oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT format('pg_catalog.record_image_eq(ROW(%s), ROW(%s))',
+                        string_agg(format('(p.a).%I', name), ', '), string_agg(format('(p.b).%I', name), ', '))
+          FROM undodb._references_to(home) f, unnest(undodb._column_names(f.confrelid, f.confkey)) name HAVING count(*) > 0);
+END $$;
+
+-- The inverse of one kind of write, given its images before as $1 and after as $2. It counts the rows that it
+-- wrote. NULL if the table has no key to find them by.
+CREATE OR REPLACE FUNCTION undodb._replay_sql(home oid, op text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  columns record := undodb._written_columns(home);
+  key oid;
+  pairs text := format('(SELECT w.image, %s AS a, %s AS b FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2))
+                         w (earlier, image) OFFSET 0) p', undodb._parse_sql(home, 'w.image'), undodb._parse_sql(home, 'w.earlier'));
+  is_unchanged text;
+  inverse text;
+BEGIN
+  IF op IN ('delete', 'truncate') THEN
+    inverse := format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM %s', undodb._table_name(home), columns.names,
+                      columns.sources, pairs);
+  ELSE
+    SELECT index_id INTO key FROM undodb._equality_keys(home) WHERE identifies LIMIT 1;
+    is_unchanged := undodb._same_key_sql(home, key, 't', '(p.a)') || format(' AND %s = p.image', undodb._image_sql(home, 't'));
+    inverse := CASE op
+      WHEN 'insert' THEN format('DELETE FROM %s t USING %s WHERE ', undodb._table_source(home), pairs) || is_unchanged
+      ELSE format('UPDATE %s t SET ', undodb._table_source(home)) || columns.settings || format(' FROM %s WHERE ', pairs)
+           || is_unchanged || coalesce(' AND ' || undodb._keys_stay_sql(home), '') END;
+  END IF;
+  RETURN 'WITH written AS (' || inverse || ' RETURNING 1) SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM written';
+END $$;
+
+-- Any join but a lookup by key would read the whole table again for each batch.
+CREATE OR REPLACE FUNCTION undodb._replay_batch(home oid, statement text, change undodb.changes) RETURNS boolean
+LANGUAGE plpgsql SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+BEGIN
+  RETURN change.rows = (SELECT id FROM undodb._as_owner(home, statement, true, NULL, change.before, change.after));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._replay_batches(ids bigint[], maps jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  batch record;
+  statements jsonb := '{}';
+BEGIN
+  FOR batch IN
+    SELECT c.action, c.id, c.op, m.relid AS home, m.relid::text AS name
+    FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+    WHERE c.action = ANY (ids) AND c.rows > 0 ORDER BY c.id DESC
+  LOOP
+    IF NOT statements ? batch.name THEN
+      statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.home, batch.op));
+    END IF;
+    IF statements ->> batch.name IS NULL OR NOT (
+         SELECT undodb._replay_batch(batch.home, statements ->> batch.name, c) FROM undodb.changes c
+         WHERE (c.action, c.id) = (batch.action, batch.id)) THEN
+      RAISE SQLSTATE 'UDX01';
+    END IF;
+  END LOOP;
+END $$;
+
+-- Returns whether the actions are now exactly undone.
+CREATE OR REPLACE FUNCTION undodb._replay(ids bigint[], handles text[], homes oid[], undo_id bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  layout_ids bigint[] := undodb._layouts_in(ids);
+  maps jsonb := undodb._unchanged_maps(layout_ids);
+  reading jsonb;
+BEGIN
+  IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(ids, handles, maps)
+      AND NOT undodb._cascades_lend_rights(homes)) IS NOT TRUE THEN
+    RETURN false;
+  END IF;
+  PERFORM undodb._progress('Restoring rows');
+  reading := undodb._counters_before(homes);
+  PERFORM undodb._replay_batches(ids, maps);
+  PERFORM undodb._verify_replay(ids, undo_id, maps || undodb._unchanged_maps(ARRAY(
+    SELECT unnest(undodb._layouts_in(ARRAY[undo_id])) EXCEPT SELECT unnest(layout_ids))));
+  PERFORM undodb._verify_no_stray_writes(homes, reading);
+  RETURN true;
+EXCEPTION WHEN OTHERS THEN
+  IF NOT undodb._is_rejection(SQLSTATE) THEN
+    RAISE;
+  END IF;
+  RETURN false;
+END $$;
