@@ -55,7 +55,8 @@ def report(error: BaseException) -> int:
     if isinstance(error, BrokenPipeError):
         # The interpreter flushes stdout again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    line = _PASSWORDS.sub(r"\1\2***", " ".join(message.split()))
+    # SQL pasted from a web page fails on a no-break space, which would look like any other.
+    line = _PASSWORDS.sub(r"\1\2***", " ".join(message.replace("\xa0", r"\xa0").split()))
     with suppress(OSError):
         say(("error: ", "bold red"), line, err=True)
     return status

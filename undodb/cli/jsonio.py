@@ -1,6 +1,7 @@
 """JSON that keeps every digit of a number, which a float would not."""
 
 import json
+import re
 import sys
 from datetime import datetime
 from decimal import Decimal
@@ -10,12 +11,32 @@ from pydantic import BaseModel
 
 from undodb.cli.terminal import Part, say
 
+_DEEPEST = 100
+_STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]')
 
-def loads(text: str | bytes) -> Any:
-    try:
-        return json.loads(text, parse_float=Decimal, parse_int=_integer)
-    except RecursionError:
-        return text if isinstance(text, str) else text.decode()
+
+def loads(data: str | bytes) -> Any:
+    text = data if isinstance(data, str) else data.decode()
+    return json.loads(_flattened(text), parse_float=Decimal, parse_int=_integer)
+
+
+def _flattened(text: str) -> str:
+    """Turn what nests very deep into a string. Postgres takes depths that overflow Python's stack."""
+    if text.count("[") + text.count("{") <= _DEEPEST:
+        return text
+    pieces, depth, start = [], 0, 0
+    for token in _STRINGS_AND_BRACKETS.finditer(text):
+        if token[0] in "[{":
+            depth += 1
+            if depth == _DEEPEST + 1:
+                pieces.append(text[start : token.start()])
+                start = token.start()
+        elif token[0] in "]}":
+            depth -= 1
+            if depth == _DEEPEST:
+                pieces.append(json.dumps(text[start : token.end()]))
+                start = token.end()
+    return "".join([*pieces, text[start:]])
 
 
 def _integer(digits: str) -> int | Decimal:

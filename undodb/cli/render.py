@@ -6,7 +6,7 @@ from typing import Any
 
 from undodb.cli import jsonio, times
 from undodb.cli.database import Row
-from undodb.cli.terminal import Part, aligned, quote, say, shortened, table, width
+from undodb.cli.terminal import Part, aligned, flow, quote, say, shortened, table, width
 from undodb.models import (
     Action,
     Preview,
@@ -37,12 +37,12 @@ def _value(value: object) -> str:
     return "NULL" if value is None else jsonio.dumps(value, only_ascii=False)
 
 
-def _pairs(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={shortened(_value(item), _LONGEST_VALUE)}" for name, item in values.items())
+def _pairs(values: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={shortened(_value(item), _LONGEST_VALUE)}" for name, item in values.items()]
 
 
 def located(table_name: str | None, key: Mapping[str, Any] | None) -> str:
-    return " ".join(filter(None, [table_name, _pairs(key or {})]))
+    return " ".join(filter(None, [table_name, *_pairs(key or {})]))
 
 
 def _where_they_differ(before: str, after: str) -> tuple[str, str]:
@@ -63,7 +63,7 @@ def diff(changes: Iterable[RowChange]) -> None:
             sign, style = ("+", "green") if change.before is None else ("-", "red")
             values = change.before or change.after or {}
             rest = {name: item for name, item in values.items() if name not in (change.key or {})}
-            say((f"  {sign} {place}", f"bold {style}"), (f"  {_pairs(rest)}".rstrip(), style))
+            flow((f"  {sign} {place} ", f"bold {style}"), _pairs(rest), style)
 
 
 def _changed_columns(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
@@ -97,17 +97,14 @@ def _effects(tables: Sequence[TableEffect]) -> None:
             ]
         )
     if rows:
-        table(["table", "rows", "share", ""], rows, right=[2], indent="  ")
+        has_shares = any(effect.share for effect in tables)
+        table(["table", "rows", "share" if has_shares else "", ""], rows, right=[2], indent="  ")
 
 
 def _consequences(preview: Preview) -> None:
     for reason in preview.reasons:
         say("  * ", reason)
     _effects(preview.tables)
-    if preview.sample:
-        if preview.rows and preview.rows > len(preview.sample):
-            say((f"  A sample, {len(preview.sample)} of {counted(preview.rows, 'row')}:", "dim"))
-        diff(preview.sample)
 
 
 def preview(found: Preview) -> None:
@@ -120,6 +117,9 @@ def preview(found: Preview) -> None:
     held: Part = (" A person must approve it." if found.needs_approval else "", "yellow")
     say((found.tier.capitalize(), _TIER_STYLES[found.tier]), f": {size}.", held)
     _consequences(found)
+    if found.rows and 0 < len(found.sample) < found.rows:
+        say((f"  A sample, {len(found.sample)} of {counted(found.rows, 'row')}:", "dim"))
+    diff(found.sample)
 
 
 def action(done: Action) -> None:

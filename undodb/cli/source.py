@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
+from undodb.classify.limits import MAX_BYTES
 from undodb.cli.failures import Failure, Status
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
@@ -53,8 +54,6 @@ def _read_file(path: Path) -> str:
 
 
 def _read(stream: BinaryIO, name: str) -> str:
-    from undodb.classify.limits import MAX_BYTES  # Its package loads the parsers.
-
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Failure(

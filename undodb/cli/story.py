@@ -37,7 +37,7 @@ _PERSON = "alice"
 class _Cast:
     """An agent on undodb's connection, and a person on a plain one."""
 
-    agent: "undodb.Connection[Any]"
+    agent: undodb.Connection[Any]
     person: database.Connection
 
     def agent_runs(self, statement: str, *, brief: bool = False) -> str:
@@ -127,7 +127,7 @@ def _approval(cast: _Cast) -> None:
     try:
         cast.agent_runs(statement)
     except ApprovalRequired as held:
-        say(("  ApprovalRequired", "bold yellow"), ". Nothing has run. undodb pending shows:")
+        say(("  ApprovalRequired", "bold yellow"), ". Nothing has changed. undodb pending shows:")
         render.request(held.request)
         cast.person_runs(f"SELECT undodb.deny('{held.request.id}', 'Keep them')")
     try:

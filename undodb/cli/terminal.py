@@ -20,6 +20,7 @@ Part = str | tuple[str, str]
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 _JOINERS = "\u200c\u200d"  # Persian, Indic scripts and emoji are spelled with these.
 _GUTTER = "  | "
+_INDENT = "     "
 _WIDEST_PADDING = 60
 
 
@@ -68,6 +69,20 @@ def quote(text: str, style: str = "") -> None:
         shown = visible(line.expandtabs(4))
         for piece in chop_cells(shown, columns - len(_GUTTER)) if columns and shown else [shown]:
             say((_GUTTER, "dim"), (piece, style))
+
+
+def flow(lead: Part, items: Sequence[str], style: str) -> None:
+    """Print items after a lead. On a terminal, those that do not fit go on below, indented."""
+    columns = width()
+    line, used = [lead], cell_len(_split(lead)[0])
+    for item in items:
+        size = 1 + cell_len(visible(item))
+        if columns and used + size > columns:
+            say(*line)
+            line, used = [_INDENT], len(_INDENT)
+        line.append((f" {item}", style))
+        used += size
+    say(*line)
 
 
 def aligned(rows: Sequence[Sequence[Part]], right: Sequence[int] = ()) -> Iterator[list[Part]]:

@@ -10,7 +10,7 @@ from undodb.cli.terminal import progress, say
 
 def demo(dsn: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
     """See the whole story on a throwaway Postgres. Touches no database of yours."""
-    # These need a POSIX system and load the SQL parsers; no other command should pay for that.
+    # These need a POSIX system, which no other command does.
     from undodb.admin.binaries import ServerError, ensure_binaries
     from undodb.admin.server import Server
     from undodb.cli.story import tell

@@ -1,7 +1,5 @@
 """exec and preview, which go through the wrapper as an agent does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -23,13 +21,19 @@ from undodb.cli.terminal import progress, say
 from undodb.errors import ApprovalRequired
 from undodb.models import Request
 
-Sql = Annotated[str | None, typer.Argument(metavar="[SQL]", help="The statements, or - for standard input.")]
+Sql = Annotated[str | None, typer.Argument(metavar="SQL", help="The statements, or - for standard input.")]
 File = Annotated[
     Path | None, typer.Option("--file", "-f", readable=False, help="Read the statements from a file.")
 ]
 Actor = Annotated[
     str | None, typer.Option(metavar="NAME", help="The name in the history. Default: the login role.")
 ]
+
+# Scripts written for psql fail with advice that suits a Python programmer, or with none.
+_FOR_PSQL = {
+    "use copy() instead": "COPY FROM STDIN and TO STDOUT do not work here. Use INSERT or SELECT, or psql.",
+    'at or near "\\"': "{}. Backslash commands are psql's own: remove them, or use psql.",
+}
 
 
 def exec_(
@@ -78,7 +82,13 @@ def _guarded(dsn: str | None, actor: str | None) -> Iterator[undodb.Connection[A
     except psycopg.OperationalError as error:
         raise unreachable(dsn, error) from None
     with closing(conn):
-        yield conn
+        try:
+            yield conn
+        except psycopg.Error as error:
+            for sign, advice in _FOR_PSQL.items():
+                if sign in str(error):
+                    raise Failure(advice.format(error)) from None
+            raise
 
 
 def _held(request: Request, as_json: bool) -> Failure:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from undodb.cli import render, times
-from undodb.cli.database import Row, connect, full_handle, rows, value
+from undodb.cli.database import Connection, Row, connect, full_handle, rows, value
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import KEY, Dsn, Json, Limit
@@ -13,12 +13,14 @@ from undodb.cli.render import counted
 from undodb.cli.terminal import progress, say, shortened
 from undodb.models import RowChange
 
-_FILTERS = {
-    "actor": "actor = %(actor)s",
-    "since": "created_at >= %(since)s",
-    "table": "handle IN (SELECT undodb._handles_touching(%(table)s::regclass))",
-}
-_VERSIONS = "undodb.row_versions(%(table)s::regclass, %(key)s::jsonb) WITH ORDINALITY"
+_FILTERS = {"actor": "actor = %(actor)s", "since": "created_at >= %(since)s"}
+_TOUCHES_TABLE = "handle IN (SELECT undodb._handles_touching(%(table)s::regclass))"
+_RECENT = ("10 seconds", "5 minutes", "1 hour", "1 day")
+_HISTORY = "SELECT * FROM undodb.history WHERE {} ORDER BY created_at DESC LIMIT %(limit)s"
+_VERSIONS = """
+    SELECT * FROM undodb.row_versions(%(table)s::regclass, %(key)s::jsonb) WITH ORDINALITY
+    WHERE {} ORDER BY ordinality DESC LIMIT %(limit)s
+"""
 _ACTIONS = "SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction) ORDER BY created_at"
 _LONGEST_INVERSE = 1000
 
@@ -39,33 +41,35 @@ def history(
         raise Failure("--key needs --table. Name the row's table.", Status.USAGE)
     start = None if since is None else times.parse(since, or_yesterday=True)
     with connect(dsn) as conn, progress("Reading the history"):
-        given = {
-            "actor": actor,
-            "since": None if start is None else times.resolve(conn, start),
-            "table": table,
-        }
-        filters = [_FILTERS[name] for name, wanted in given.items() if wanted is not None]
-        if key is None:
-            query = "SELECT * FROM undodb.history WHERE {} ORDER BY created_at DESC"
-        else:
-            query = f"SELECT * FROM {_VERSIONS} WHERE {{}} ORDER BY ordinality DESC"
-            filters.remove(_FILTERS["table"])
-        found = rows(
-            conn,
-            query.format(" AND ".join(filters) or "true") + " LIMIT %(limit)s",
-            {**given, "key": key, "limit": limit + 1 if limit else None},
-        )
+        filters = {"actor": actor, "since": None if start is None else times.resolve(conn, start)}
+        found = _newest(conn, filters, table, key, limit + 1 if limit else None)
     shown = found[: limit or None]
-    for entry in shown:
-        entry.pop("ordinality", None)
     if as_json:
         emit(shown)
     elif not shown:
-        say("No actions match." if filters or key else "No actions yet.")
+        say("No actions match." if actor or table or since else "No actions yet.")
     else:
         (render.history if key is None else _versions)(shown)
     if len(found) > len(shown):
         say((f"These are the newest {limit:,}. Raise --limit for more; 0 shows all.", "dim"), err=True)
+
+
+def _newest(
+    conn: Connection, filters: Row, table: str | None, key: str | None, limit: int | None
+) -> list[Row]:
+    params = {**filters, "table": table, "key": key, "limit": limit}
+    where = " AND ".join(_FILTERS[name] for name, wanted in filters.items() if wanted is not None) or "true"
+    if key is not None:
+        versions = rows(conn, _VERSIONS.format(where), params)
+        return [{name: item for name, item in row.items() if name != "ordinality"} for row in versions]
+    if table is not None:
+        return rows(conn, _HISTORY.format(f"{where} AND {_TOUCHES_TABLE}"), params)
+    # A security barrier hides the index from ORDER BY but not from a range, so try the recent past first.
+    for span in _RECENT if limit else ():
+        found = rows(conn, _HISTORY.format(f"{where} AND created_at >= now() - interval '{span}'"), params)
+        if len(found) == limit:
+            return found
+    return rows(conn, _HISTORY.format(where), params)
 
 
 def _versions(versions: list[Row]) -> None:

@@ -113,7 +113,7 @@ def _confirm(warning: str) -> None:
 def extension(
     directory: Annotated[
         Path | None,
-        typer.Argument(metavar="[DIRECTORY]", help="Default: extension, under pg_config --sharedir."),
+        typer.Argument(metavar="DIRECTORY", help="Default: extension, under pg_config --sharedir."),
     ] = None,
     dsn: Annotated[str | None, typer.Option(hidden=True)] = None,
     as_json: Json = False,

@@ -23,9 +23,9 @@ class Kind(StrEnum):
 
 
 def policy(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME")] = None,
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="[VALUE]", help="Such as 500, or 48 hours.")
+        list[str] | None, typer.Argument(metavar="VALUE", help="Such as 500, or 48 hours.")
     ] = None,
     dsn: Dsn = None,
     as_json: Json = False,

@@ -18,7 +18,7 @@ from undodb.models import OnConflict, UndoResult
 
 def undo(
     handle: Annotated[
-        str | None, typer.Argument(metavar="[HANDLE]", help="An action's or a transaction's, or its start.")
+        str | None, typer.Argument(metavar="HANDLE", help="An action's or a transaction's, or its start.")
     ] = None,
     actor: Annotated[
         str | None,
