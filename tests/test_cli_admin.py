@@ -46,7 +46,7 @@ def test_install_says_what_is_unprotected(empty_dsn):
 def test_the_printed_script_installs(server, empty_dsn):
     run(empty_dsn, SHOP)
     script = finish(spawn("install", "--print", "--exclude", "events", "--dsn", server.dsn("missing"))).text
-    psql = [server.binaries / "psql", empty_dsn, "-Xq1", "-vON_ERROR_STOP=1", "-f-"]
+    psql = [server.binaries / "psql", empty_dsn, "-Xq", "-vON_ERROR_STOP=1", "-f-"]
     subprocess.run(psql, input=script.encode(), capture_output=True, check=True)
     found = cli("status", "--json", "--dsn", empty_dsn).json
     assert [entry["table"] for entry in found["unprotected"]] == ["public.events"]

@@ -37,13 +37,13 @@ def install(
 ) -> None:
     """Install or upgrade undodb in a database. Safe to repeat."""
     if print_only:
-        script = f"-- Installs undodb {VERSION}. Run it in one transaction, as psql -1 does.\n\n"
+        script = f"-- Installs or upgrades undodb {VERSION}. One statement, safe to repeat.\n\n"
         script += install_script(schema or (), exclude or ())
         if as_json:
             emit({"sql": script})
         else:
             sys.stdout.flush()
-            sys.stdout.buffer.write(f"{script}\n".encode())
+            sys.stdout.buffer.write(script.encode())
         return
     with connect(dsn, installed=False) as conn:
         with progress("Installing"):
