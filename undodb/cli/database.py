@@ -45,16 +45,6 @@ def connect(dsn: str | None, *, installed: bool = True) -> Iterator[Connection]:
         yield conn
 
 
-@contextmanager
-def altering(dsn: str | None) -> Iterator[Connection]:
-    """One transaction that may lock tables. Writers queue behind its wait, so the wait is short."""
-    with connect(dsn) as conn, conn.transaction():
-        conn.execute(
-            "SELECT set_config('lock_timeout', '5s', true) WHERE current_setting('lock_timeout') = '0'"
-        )
-        yield conn
-
-
 def rows(conn: Connection, query: str, params: Sequence[object] | Row | None = None) -> list[Row]:
     return conn.cursor(row_factory=dict_row).execute(query, params).fetchall()
 

@@ -7,7 +7,7 @@ import psycopg
 import typer
 from psycopg import sql
 
-from undodb.cli.database import Connection, altering, connect, value
+from undodb.cli.database import Connection, connect, value
 from undodb.cli.dsn import url_for
 from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
@@ -30,7 +30,7 @@ def add_agent(
     as_json: Json = False,
 ) -> None:
     """Confine a role. One that does not exist is created, and its DSN printed."""
-    with altering(dsn) as conn:
+    with connect(dsn) as conn, conn.transaction():
         exists = value(conn, "SELECT EXISTS (SELECT FROM pg_roles WHERE rolname::text = %s)", [role])
         url = None if exists else url_for(conn.info, role, _create_role(conn, role))
         conn.execute("SELECT undodb.add_agent(%s, %s)", [role, grant])
@@ -107,5 +107,5 @@ def resume(actor: Actor, dsn: Dsn = None, as_json: Json = False) -> None:
 
 
 def _call(dsn: str | None, function: str, name: str) -> None:
-    with altering(dsn) as conn:
+    with connect(dsn) as conn:
         conn.execute(sql.SQL("SELECT {}(%s)").format(sql.Identifier("undodb", function)), [name])

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from psycopg import sql
 
-from undodb.cli.database import altering, connect, rows, value
+from undodb.cli.database import connect, rows, value
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
@@ -50,14 +50,14 @@ def policy(
 
 def track(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
     """Record the writes to these tables."""
-    with altering(dsn) as conn:
+    with connect(dsn) as conn:
         conn.execute("SELECT undodb.track(name::regclass) FROM unnest(%s::text[]) name", [tables])
     answer(as_json, {"tables": tables, "tracked": True}, f"Tracking {', '.join(tables)}.")
 
 
 def untrack(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
     """Stop recording the writes to these tables."""
-    with altering(dsn) as conn:
+    with connect(dsn) as conn:
         conn.execute("SELECT undodb.untrack(name::regclass) FROM unnest(%s::text[]) name", [tables])
     answer(
         as_json,
