@@ -44,7 +44,7 @@ def test_every_undo_and_redo_is_exact(world):
     state = switches(conn)
     for _ in range(ROUNDS):
         handle, before, after = changing_write(schema, conn, 8)
-        redo = undo_on(conn, handle)["handle"]
+        redo = undo_on(conn, handle, schema.random.choice(["fail", "skip", "merge"]))["handle"]
         assert bag(conn) == before
         if schema.random.random() < 0.5:
             undo_on(conn, redo)

@@ -191,7 +191,9 @@ def test_a_kept_trigger_that_alters_the_row_is_a_conflict(lab):
 
 @pytest.mark.parametrize("rule", ["CASCADE", "SET NULL"])
 def test_no_cascade_reaches_an_untracked_table(lab, rule):
-    dsn = lab.build(f"CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE c (id int REFERENCES t ON DELETE {rule})")
+    dsn = lab.build(
+        f"CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE c (id int REFERENCES t ON DELETE {rule})"
+    )
     handle = act(dsn, "INSERT INTO t VALUES (1)")
     run(dsn, "SELECT undodb.untrack('c'); INSERT INTO c VALUES (1)")
     with refused("UD001", "public.c refers"):

@@ -116,7 +116,9 @@ class Schema:
         choice, number = self.random.choice, self.random.randrange(KEYS)
         table = choice(self.tables)
         column, key = choice(["id", "u", "v", "v", *table.links]), choice(["id", "u"])
-        where = choice([f"id % {KEYS} = {number}", f"u = {number}", f"id % 2 = {number % 2}", f"u > {number}"])
+        where = choice(
+            [f"id % {KEYS} = {number}", f"u = {number}", f"id % 2 = {number % 2}", f"u > {number}"]
+        )
         update = f"UPDATE {table.name} SET"
         assignment = f"{update} {column} = {self._value(table, column)} WHERE {where}"
         common = [

@@ -119,7 +119,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION undodb._is_user_schema(schema_name name) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT schema_name NOT LIKE 'pg\_%' AND schema_name NOT IN ('information_schema', 'undodb')
+  SELECT NOT starts_with(schema_name, 'pg_') AND schema_name NOT IN ('information_schema', 'undodb')
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._is_allowed(allowed_kind text, allowed_name text) RETURNS boolean

@@ -1,9 +1,10 @@
 -- From the layout that a change was written under to the table as it is today.
 
 CREATE OR REPLACE FUNCTION undodb._layout_table(layout undodb.layouts) RETURNS oid
-LANGUAGE sql STABLE AS $$
-  SELECT undodb._find_table(layout.table_id, layout.relid)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT undodb._find_table(layout.table_id, layout.relid));
+END $$;
 
 -- Each old column beside today's, by position. Column numbers survive a rename; after a restore only names do.
 CREATE OR REPLACE FUNCTION undodb._column_pairs(layout undodb.layouts, rel oid)
@@ -65,6 +66,7 @@ BEGIN
       WHEN NOT undodb._is_recorded(undodb._home(rel)) THEN 'is not being recorded; run undodb install'
       WHEN undodb._outsiders_partition(undodb._home(rel)) IS NOT NULL
         THEN format('has a partition, %s, with another owner; give both the same one', undodb._outsiders_partition(undodb._home(rel))::regclass)
+      WHEN layout.origin = undodb._origin(rel) AND layout.columns = undodb._columns(rel) THEN NULL
       WHEN undodb._columns_are_ambiguous(layout, rel) THEN 'has columns that cannot be matched with those that it had'
       ELSE (SELECT format('has a column, %I, whose type has changed', new ->> 'name')
             FROM undodb._column_pairs(layout, rel),

@@ -8,6 +8,8 @@ CREATE OR REPLACE FUNCTION undodb._lock(rel oid, lock_mode text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   EXECUTE format('LOCK TABLE %s IN %s MODE', undodb._table_source(rel), lock_mode);
+EXCEPTION WHEN undefined_table OR invalid_schema_name OR syntax_error THEN
+  RAISE lock_not_available;  -- a migration has just taken the name away, and the next attempt will see where to
 END $$;
 
 -- For a lock that turns out to be needed half-way. If it is busy, the next attempt takes it at its start.

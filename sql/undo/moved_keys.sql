@@ -28,7 +28,7 @@ BEGIN
   WITH moved (key) AS MATERIALIZED (
     SELECT unnest(ARRAY[was, became])
     FROM (SELECT undodb._key_text(before, positions), undodb._key_text(after, positions)
-          FROM undodb._image_pairs(originals, maps) OFFSET 0) keys (was, became)
+          FROM (SELECT * FROM undodb._image_pairs(originals, maps) OFFSET 0) pairs OFFSET 0) keys (was, became)
     WHERE was IS DISTINCT FROM became)
   SELECT w.id FROM pg_temp.undodb_rows w
   WHERE EXISTS (SELECT FROM moved) AND w.relid = home AND w.side = 1 AND undodb._key_text(w.image, positions) IN (SELECT key FROM moved);
@@ -82,8 +82,8 @@ BEGIN
   FROM undodb._as_owner(child, undodb._children_sql(f)) hit JOIN pg_temp.undodb_rows w ON w.id = hit.id AND w.side = 1;
   PERFORM undodb._clear_older_children(ids, f, started);
 EXCEPTION WHEN insufficient_privilege THEN
-  PERFORM undodb._raise_failure(format('keys of %s would pass to other rows, and %s, which refers to them, cannot be read',
-                                       home::regclass, child::regclass));
+  PERFORM undodb._raise_failure(ARRAY[home], format('keys of %s would pass to other rows, and %s, which refers to them, cannot be read',
+                                                    home::regclass, child::regclass));
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._find_moved_keys(ids bigint[], handles text[]) RETURNS void

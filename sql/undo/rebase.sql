@@ -1,44 +1,60 @@
 -- Adjusts staged rows to what may stay as it is now: columns that are newer than the action and, when
 -- merging, columns that the action did not change.
 
--- Gives an added row and the removed row that it came from one unit: by following the recorded updates
--- backwards, and for what is left, by key.
-CREATE OR REPLACE FUNCTION undodb._link_versions(ids bigint[], maps jsonb, home oid) RETURNS void
-LANGUAGE plpgsql SET enable_nestloop = off AS $$
+-- Follows the recorded updates backwards from each added row. A recursive query holds what it has seen in
+-- memory, so it sees hashes, and only those of rows that were updated more than once.
+CREATE OR REPLACE FUNCTION undodb._link_by_updates(ids bigint[], maps jsonb, home oid) RETURNS void
+LANGUAGE plpgsql SET enable_nestloop = off SET hash_mem_multiplier = 1 SET work_mem = '4MB' AS $$
 DECLARE
-  key oid := undodb._identifying_key(home);
+  seed bigint := undodb._random_seed();
 BEGIN
-  UPDATE pg_temp.undodb_targets SET is_linked = true WHERE relid = home AND NOT is_linked;
-  IF NOT FOUND THEN
-    RETURN;
-  END IF;
-
-  WITH RECURSIVE steps AS MATERIALIZED (
-    SELECT DISTINCT before COLLATE "C", after COLLATE "C" FROM undodb._image_pairs(ids, maps) WHERE relid = home AND op = 'update'
+  WITH RECURSIVE staged AS MATERIALIZED (
+    SELECT id, side, hashtextextended(image, seed) AS version FROM pg_temp.undodb_rows WHERE relid = home AND side <> 0
+  ), steps AS MATERIALIZED (
+    SELECT DISTINCT hashtextextended(before COLLATE "C", seed) AS before, hashtextextended(after COLLATE "C", seed) AS after
+    FROM undodb._image_pairs(ids, maps) WHERE relid = home AND op = 'update'
+  ), last_steps (latest, earlier) AS (
+    SELECT after, before FROM steps WHERE EXISTS (SELECT FROM staged WHERE side = 1 AND version = after)
   ), descent (latest, earlier) AS (
-    SELECT image, image FROM pg_temp.undodb_rows WHERE relid = home AND side = 1
+    SELECT * FROM last_steps WHERE NOT EXISTS (SELECT FROM staged WHERE side = -1 AND version = earlier)
     UNION
     SELECT d.latest, s.before FROM descent d JOIN steps s ON s.after = d.earlier
   ), origins AS (
     SELECT id, latest, row_number() OVER (PARTITION BY latest) AS copy
-    FROM (SELECT w.id, min(d.latest) AS latest FROM pg_temp.undodb_rows w JOIN descent d ON d.earlier = w.image
-          WHERE w.relid = home AND w.side = -1 GROUP BY w.id) traced
+    FROM (SELECT w.id, min(d.latest) AS latest FROM staged w JOIN (TABLE last_steps UNION ALL TABLE descent) d ON d.earlier = w.version
+          WHERE w.side = -1 GROUP BY w.id) traced
   ), links AS (
     SELECT a.id AS unit, unnest(ARRAY[a.id, o.id]) AS id
-    FROM (SELECT id, image, row_number() OVER (PARTITION BY image) AS copy FROM pg_temp.undodb_rows WHERE relid = home AND side = 1) a
-    JOIN origins o ON o.latest = a.image AND o.copy = a.copy
+    FROM (SELECT id, version, row_number() OVER (PARTITION BY version) AS copy FROM staged WHERE side = 1) a
+    JOIN origins o ON o.latest = a.version AND o.copy = a.copy
   )
-  UPDATE pg_temp.undodb_rows w SET unit = links.unit FROM links WHERE w.id = links.id;
+  UPDATE pg_temp.undodb_rows w SET unit = links.unit FROM links WHERE w.id = links.id AND w.side <> 0;
+END $$;
 
-  IF key IS NOT NULL THEN
-    WITH links AS (
-      SELECT DISTINCT ON (same.id) same.id AS added, same.value::bigint AS removed
-      FROM undodb._as_owner(home, format('SELECT a.id, b.id::pg_catalog.text FROM %s a JOIN %s b ON %s',
-             undodb._staged_sql(home, 1), undodb._staged_sql(home, -1), undodb._same_key_sql(home, key, '(a.r)', '(b.r)'))) same
-      JOIN pg_temp.undodb_rows a ON a.id = same.id AND a.unit IS NULL
-      JOIN pg_temp.undodb_rows b ON b.id = same.value::bigint AND b.unit IS NULL
-    )
-    UPDATE pg_temp.undodb_rows w SET unit = added FROM links, unnest(ARRAY[added, removed]) member WHERE w.id = member;
+CREATE OR REPLACE FUNCTION undodb._link_by_key(home oid, key oid) RETURNS void
+LANGUAGE plpgsql STRICT SET enable_nestloop = off AS $$
+BEGIN
+  IF (SELECT count(DISTINCT side) FROM pg_temp.undodb_rows WHERE relid = home AND side <> 0 AND unit IS NULL) < 2 THEN
+    RETURN;
+  END IF;
+  WITH links AS (
+    SELECT DISTINCT ON (same.id) same.id AS added, same.value::bigint AS removed
+    FROM undodb._as_owner(home, format('SELECT a.id, b.id::pg_catalog.text FROM %s a JOIN %s b ON %s',
+           undodb._staged_sql(home, 1), undodb._staged_sql(home, -1), undodb._same_key_sql(home, key, '(a.r)', '(b.r)'))) same
+    JOIN pg_temp.undodb_rows a ON a.id = same.id AND a.unit IS NULL AND a.side = 1
+    JOIN pg_temp.undodb_rows b ON b.id = same.value::bigint AND b.unit IS NULL AND b.side = -1
+  )
+  UPDATE pg_temp.undodb_rows w SET unit = added FROM links, unnest(ARRAY[added, removed]) member WHERE w.id = member AND w.side <> 0;
+END $$;
+
+-- Gives an added row and the removed row that it came from one unit.
+CREATE OR REPLACE FUNCTION undodb._link_versions(ids bigint[], maps jsonb, home oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE pg_temp.undodb_targets SET is_linked = true WHERE relid = home AND NOT is_linked;
+  IF FOUND AND (SELECT count(DISTINCT side) FROM pg_temp.undodb_rows WHERE relid = home AND side <> 0) = 2 THEN
+    PERFORM undodb._link_by_updates(ids, maps, home);
+    PERFORM undodb._link_by_key(home, undodb._identifying_key(home));
   END IF;
 END $$;
 

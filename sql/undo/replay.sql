@@ -20,16 +20,26 @@ BEGIN
   RETURN maps;
 END $$;
 
--- No key can have passed between rows of a table that saw one kind of write, provided its updates left keys
--- alone. That does not hold of an undo, which pairs rows by key. Many small batches are cheaper to stage.
-CREATE OR REPLACE FUNCTION undodb._suits_replay(ids bigint[], handles text[], maps jsonb) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._replay_key(home oid) RETURNS oid
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN NOT EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo) AND (
-    SELECT max(kinds) = 1 AND sum(batches) <= 8 + sum(total) / 500
-    FROM (SELECT count(DISTINCT c.op), count(*), sum(c.rows)
+  RETURN (SELECT index_id FROM undodb._equality_keys(home) WHERE identifies LIMIT 1);
+END $$;
+
+-- No key that anything refers to may have passed between rows. None has in a table that saw one kind of write,
+-- provided its updates left those keys alone; but an undo pairs rows by key, and so hides a move.
+-- Many small batches are cheaper to stage.
+CREATE OR REPLACE FUNCTION undodb._suits_replay(ids bigint[], handles text[], maps jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  is_redo boolean := EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo);
+BEGIN
+  RETURN (
+    SELECT bool_and((kinds = 1 AND NOT is_redo) OR undodb._children(ARRAY[home]) = '{}')
+       AND bool_and(NOT needs_key OR undodb._replay_key(home) IS NOT NULL) AND sum(batches) <= 16 + sum(total) / 500
+    FROM (SELECT m.relid, count(DISTINCT c.op), bool_or(c.op IN ('insert', 'update')), count(*), sum(c.rows)
           FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
-          WHERE c.action = ANY (ids) GROUP BY m.relid) per_table (kinds, batches, total));
+          WHERE c.action = ANY (ids) GROUP BY m.relid) per_table (home, kinds, needs_key, batches, total));
 END $$;
 
 -- A condition that the rows "p.a" and "p.b" hold the very same values in every column that anything refers to.
@@ -42,12 +52,11 @@ BEGIN
 END $$;
 
 -- The inverse of one kind of write, given its images before as $1 and after as $2. It counts the rows that it
--- wrote. NULL if the table has no key to find them by.
+-- wrote. NULL for an update of a table with no column that can be set.
 CREATE OR REPLACE FUNCTION undodb._replay_sql(home oid, op text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   columns record := undodb._written_columns(home);
-  key oid;
   pairs text := format('(SELECT w.image, %s AS a, %s AS b FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2))
                          w (earlier, image) OFFSET 0) p', undodb._parse_sql(home, 'w.image'), undodb._parse_sql(home, 'w.earlier'));
   is_unchanged text;
@@ -57,8 +66,8 @@ BEGIN
     inverse := format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM %s', undodb._table_name(home), columns.names,
                       columns.sources, pairs);
   ELSE
-    SELECT index_id INTO key FROM undodb._equality_keys(home) WHERE identifies LIMIT 1;
-    is_unchanged := undodb._same_key_sql(home, key, 't', '(p.a)') || format(' AND %s = p.image', undodb._image_sql(home, 't'));
+    is_unchanged := undodb._same_key_sql(home, undodb._replay_key(home), 't', '(p.a)')
+                    || format(' AND %s = p.image', undodb._image_sql(home, 't'));
     inverse := CASE op
       WHEN 'insert' THEN format('DELETE FROM %s t USING %s WHERE ', undodb._table_source(home), pairs) || is_unchanged
       ELSE format('UPDATE %s t SET ', undodb._table_source(home)) || columns.settings || format(' FROM %s WHERE ', pairs)
@@ -69,7 +78,7 @@ END $$;
 
 -- Any join but a lookup by key would read the whole table again for each batch.
 CREATE OR REPLACE FUNCTION undodb._replay_batch(home oid, statement text, change undodb.changes) RETURNS boolean
-LANGUAGE plpgsql SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+LANGUAGE plpgsql STRICT SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 BEGIN
   RETURN change.rows = (SELECT id FROM undodb._as_owner(home, statement, true, NULL, change.before, change.after));
 END $$;
@@ -81,22 +90,21 @@ DECLARE
   statements jsonb := '{}';
 BEGIN
   FOR batch IN
-    SELECT c.action, c.id, c.op, m.relid AS home, m.relid::text AS name
+    SELECT c.action, c.id, c.op, m.relid AS home, m.relid || c.op AS name
     FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
     WHERE c.action = ANY (ids) AND c.rows > 0 ORDER BY c.id DESC
   LOOP
     IF NOT statements ? batch.name THEN
       statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.home, batch.op));
     END IF;
-    IF statements ->> batch.name IS NULL OR NOT (
-         SELECT undodb._replay_batch(batch.home, statements ->> batch.name, c) FROM undodb.changes c
-         WHERE (c.action, c.id) = (batch.action, batch.id)) THEN
+    IF (SELECT undodb._replay_batch(batch.home, statements ->> batch.name, c) FROM undodb.changes c
+        WHERE (c.action, c.id) = (batch.action, batch.id)) IS NOT TRUE THEN
       RAISE SQLSTATE 'UDX01';
     END IF;
   END LOOP;
 END $$;
 
--- Returns whether the actions are now exactly undone.
+-- Returns whether the actions are now exactly undone, or NULL if it did not try.
 CREATE OR REPLACE FUNCTION undodb._replay(ids bigint[], handles text[], homes oid[], undo_id bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -106,7 +114,7 @@ DECLARE
 BEGIN
   IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(ids, handles, maps)
       AND NOT undodb._cascades_lend_rights(homes)) IS NOT TRUE THEN
-    RETURN false;
+    RETURN NULL;
   END IF;
   PERFORM undodb._progress('Restoring rows');
   reading := undodb._counters_before(homes);

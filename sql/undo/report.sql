@@ -57,11 +57,16 @@ BEGIN
     CASE WHEN others > 0 THEN format(', and %s more', others) END), listed::text);
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._old_values_rejected(state text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('the table no longer accepts the old values (SQLSTATE %s)', state)
+$$;
+
 -- For an obstacle that cannot be laid at one row's door.
-CREATE OR REPLACE FUNCTION undodb._raise_failure(reason text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._raise_failure(homes oid[], reason text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  names text := (SELECT string_agg(undodb._table_name(relid), ', ' ORDER BY relid) FROM pg_temp.undodb_targets);
+  names text := (SELECT string_agg(undodb._table_name(relid), ', ' ORDER BY relid) FROM unnest(homes) relid);
 BEGIN
   PERFORM undodb._fail('UD001', format(
     'Conflict in %s: %s. Nothing was changed. Undo the later change first, or repair the rows by hand from undodb.diff(handle).',

@@ -12,8 +12,9 @@ BEGIN
 END $$;
 
 -- The way that works for any action. Returns what it skipped, and raises UD001 if it may not skip.
-CREATE OR REPLACE FUNCTION undodb._reverse_net_effect(ids bigint[], handles text[], undo_id bigint, on_conflict text)
-RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION undodb._reverse_net_effect(ids bigint[], handles text[], undo_id bigint, on_conflict text,
+                                                      expects_conflicts boolean) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
   maps jsonb;
   failure text;
@@ -32,7 +33,7 @@ BEGIN
 
   PERFORM undodb._progress('Restoring rows');
   -- With no counters, a cascade into an unrecorded table would go unseen, so the checks come first.
-  failure := CASE WHEN current_setting('track_counts')::boolean AND NOT undodb._has_conflicts()
+  failure := CASE WHEN current_setting('track_counts')::boolean AND NOT expects_conflicts AND NOT undodb._has_conflicts()
                   THEN undodb._try_paired(undo_id) ELSE '' END;
   IF failure IS NOT NULL THEN
     PERFORM undodb._progress('Looking for conflicts');
@@ -45,12 +46,18 @@ BEGIN
     failure := undodb._try_unpaired(ids, maps, undo_id, on_conflict = 'skip');
   END IF;
   IF failure IS NOT NULL THEN
-    PERFORM undodb._raise_failure(failure);
+    PERFORM undodb._raise_failure(undodb._homes(ids), failure);
   END IF;
 
   skipped := undodb._conflict_list(ids);
   DROP TABLE pg_temp.undodb_targets, pg_temp.undodb_rows, pg_temp.undodb_conflicts;
   RETURN skipped;
+EXCEPTION WHEN OTHERS THEN
+  IF NOT undodb._is_rejection(SQLSTATE) THEN
+    RAISE;
+  END IF;
+  -- Merely reading an image back runs the checks of its domains.
+  PERFORM undodb._raise_failure(undodb._homes(ids), undodb._old_values_rejected(SQLSTATE));
 END $$;
 
 -- The tables through which the actions' rows are written back.
@@ -70,6 +77,7 @@ DECLARE
   homes oid[] := undodb._homes(ids);
   silenced oid[] := undodb._silenced_tables(homes);
   resume text[];
+  replayed boolean;
   skipped jsonb := '[]';
 BEGIN
   PERFORM undodb._progress('Locking tables');
@@ -78,8 +86,9 @@ BEGIN
     RAISE lock_not_available;
   END IF;
   resume := undodb._suspend_user_code(silenced);
-  IF on_conflict = 'merge' OR NOT undodb._replay(ids, handles, homes, undo_id) THEN
-    skipped := undodb._reverse_net_effect(ids, handles, undo_id, on_conflict);
+  replayed := CASE WHEN on_conflict <> 'merge' THEN undodb._replay(ids, handles, homes, undo_id) END;
+  IF replayed IS NOT TRUE THEN
+    skipped := undodb._reverse_net_effect(ids, handles, undo_id, on_conflict, replayed IS FALSE);
   END IF;
   PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
   RETURN skipped;

@@ -1,10 +1,11 @@
 -- The checks that an undo did exactly what was meant. Each raises UDX01 if it did not.
 
--- Whether an error says that the table will not take a write: a constraint, a value that no longer reads
--- back, an object that a value names and that is gone, an exception in a user's function, or a failed check.
+-- Whether an error says that the table will not take a write. A user's function can raise any code, so this
+-- lists the others: trouble with the transaction or the server, undodb's refusals, and mistakes in SQL.
 CREATE OR REPLACE FUNCTION undodb._is_rejection(state text) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT left(state, 2) IN ('21', '22', '23', '27', 'P0') OR state IN ('UDX01', '42501', '42P01', '42704', '42883', '3F000')
+  SELECT left(state, 2) NOT IN ('08', '25', '40', '42', '53', '54', '55', '57', '58', 'XX', 'UD')
+      OR state IN ('UDX01', '42501', '42P01', '42704', '42883')  -- the last three: a value names an object that is gone
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._random_seed() RETURNS bigint

@@ -104,6 +104,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
   homes oid[] := ARRAY(SELECT relid FROM pg_temp.undodb_targets);
   reading jsonb := undodb._counters_before(homes);
+  context text;
 BEGIN
   IF way = 'unpaired' THEN
     PERFORM undodb._write_without_foreign_keys();
@@ -119,9 +120,11 @@ EXCEPTION WHEN OTHERS THEN
   IF NOT undodb._is_rejection(SQLSTATE) THEN
     RAISE;
   END IF;
-  -- The other messages can quote values that the caller may not see.
-  RETURN CASE WHEN SQLSTATE LIKE '23%' OR SQLSTATE IN ('UDX01', '42501') THEN SQLERRM
-              ELSE format('the table no longer accepts the old values (SQLSTATE %s)', SQLSTATE) END;
+  -- Any message but undodb's, or Postgres's own about a constraint or a right, can quote a value that the caller may not see.
+  GET STACKED DIAGNOSTICS context = PG_EXCEPTION_CONTEXT;
+  RETURN CASE WHEN SQLSTATE = 'UDX01' THEN SQLERRM
+              WHEN (SQLSTATE LIKE '23%' OR SQLSTATE = '42501') AND split_part(context, chr(10), 1) NOT LIKE '%RAISE%' THEN SQLERRM
+              ELSE undodb._old_values_rejected(SQLSTATE) END;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._try_paired(undo_id bigint) RETURNS text
