@@ -1,12 +1,14 @@
 -- The public views. Each caller sees their own rows, and an operator sees all.
 
+-- Newest first. The barrier hides the index from a caller's ORDER BY, but not the order that rows come in.
 CREATE OR REPLACE VIEW undodb.history WITH (security_barrier) AS
 SELECT a.handle, a.transaction, a.task, a.actor, a.db_user, a.tier, a.statement,
        (SELECT coalesce(sum(c.rows), 0) FROM undodb.changes c WHERE c.action = a.id) AS rows,
        a.created_at, a.undo_until, a.undoes, a.undone_by, a.approved_by, a.reasons
 FROM undodb.actions a
 WHERE ((SELECT undodb._caller_is_operator()) OR a.db_user = session_user::text COLLATE "default")
-  AND (a.is_undo OR a.tier <> 'reversible' OR EXISTS (SELECT FROM undodb.changes c WHERE c.action = a.id));
+  AND (a.is_undo OR a.tier <> 'reversible' OR EXISTS (SELECT FROM undodb.changes c WHERE c.action = a.id))
+ORDER BY a.created_at DESC;
 
 CREATE OR REPLACE VIEW undodb.requests WITH (security_barrier) AS
 SELECT r.id, undodb._request_status(r.status, r.expires_at) AS status, r.actor, r.db_user,

@@ -244,6 +244,14 @@ def test_the_printed_script_leaves_a_migrations_session_as_it_was(shop):
     assert status(shop)["tracked"][:2] == ['"Back Office".earlier', '"Back Office".later']
 
 
+def test_a_sessions_odd_settings_do_not_reach_the_install(shop, new_database):
+    settings = "standard_conforming_strings=off quote_all_identifiers=on array_nulls=off DateStyle=German"
+    with connect(shop, options=" ".join(f"-c {setting}" for setting in settings.split())) as conn:
+        install(conn, exclude=["logs"])
+    assert catalog(shop) == catalog(prepare(new_database(), SHOP, exclude=["logs"]))
+    assert_undoes(shop)
+
+
 def test_two_thousand_tables_fit_the_default_lock_table(empty_dsn):
     with connect(empty_dsn) as conn:
         conn.execute("""DO $$ BEGIN FOR n IN 1 .. 2000 LOOP

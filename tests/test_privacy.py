@@ -32,6 +32,10 @@ def shown(dsn, handle):
     return str(seen)
 
 
+def diffs(dsn, handles):
+    return str(rows(dsn, "SELECT undodb.diff(h) FROM unnest(%s::text[]) h", [handles]))
+
+
 def forget(dsn, table, **key):
     return value(dsn, "SELECT undodb.forget(%s, %s)", [table, json.dumps(key)])
 
@@ -125,9 +129,9 @@ def test_a_mask_holds_through_migrations(new_database, new_role, installer):
         table = value(dsn, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
         handles.append(act(dsn, f"UPDATE {table} SET id = id + 2"))
         run(dsn, f"ALTER TABLE {table} {migration}")
-        assert "hush" not in "".join(shown(dsn, handle) for handle in handles)
+        assert "hush" not in diffs(dsn, handles)
     run(dsn, "DROP TABLE folk")
-    assert "hush" not in "".join(shown(dsn, handle) for handle in handles)
+    assert "hush" not in diffs(dsn, handles)
 
 
 def test_a_mask_covers_a_partition_that_comes_and_goes(people):
@@ -169,6 +173,19 @@ def test_forget_reaches_children_and_earlier_tables_of_that_name(server, people)
     run(people, "SELECT undodb.untrack('people')")
     assert forget(people, "people", id=1) == 2
     assert "hush1" not in dump(server, people, "--schema=undodb")
+
+
+def test_forget_warns_of_history_that_is_older_than_the_key(people):
+    act(people, "UPDATE people SET name = 'Cy'")
+    warnings = []
+    with psycopg.connect(people) as conn:
+        conn.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        conn.execute("ALTER TABLE people ADD code int")
+        conn.execute(
+            """SELECT undodb.forget('people', '{"id": 1}'), undodb.forget('people', '{"code": 1}')"""
+        )
+    [warning] = warnings
+    assert "were not searched" in warning
 
 
 def test_forget_erases_the_text_of_requests(server, people):

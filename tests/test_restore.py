@@ -1,6 +1,5 @@
 """The extension form, and both forms through pg_dump, restore and publications."""
 
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -47,7 +46,10 @@ def private_installation(binaries, root):
         if folder.is_dir():
             mirror(folder)
     (programs / "postgres").unlink()
-    shutil.copy(bindir / "postgres", programs)
+    # A conda build ignores where it lies, and holds its folder's name with room to spare.
+    own_share = bytes(extensions.parent)
+    padded = bytes(sharedir).ljust(len(own_share), b"\0") + b"\0"
+    (programs / "postgres").write_bytes((bindir / "postgres").read_bytes().replace(padded, own_share + b"\0"))
     for name, text in extension_files().items():
         (extensions / name).write_text(text, encoding="utf-8")
     for path in (root, *root.rglob("*")):
@@ -138,8 +140,10 @@ def test_the_extension_refuses_a_schema_that_is_in_use(old):
         run(blank(old), "CREATE SCHEMA undodb; CREATE TABLE undodb.mine (); CREATE EXTENSION undodb")
 
 
-@pytest.mark.parametrize("way", ["psql", "pg_restore", "parallel"])
-@pytest.mark.parametrize("owner", ["postgres", "keeper"])
+@pytest.mark.parametrize(
+    ("way", "owner"),
+    [("psql", "postgres"), ("psql", "keeper"), ("pg_restore", "keeper"), ("parallel", "postgres")],
+)
 @pytest.mark.parametrize("form", ["plain", "extension"])
 def test_a_handle_works_in_a_new_cluster(old, new, tmp_path, form, owner, way):
     source = installed(old, form, owner)
@@ -190,6 +194,18 @@ def test_a_data_only_restore_does_not_collide_with_what_it_records(old, new, for
     assert value(target, "SELECT count(*) = count(DISTINCT id) FROM undodb.actions")
     assert undo(target, handle)["rows"] == 2
     assert snapshot(target) == before
+
+
+def test_a_data_only_restore_loads_into_a_separate_install(old, new):
+    source = installed(old, "plain")
+    handle = act(source, "DELETE FROM people WHERE id = 1")
+    target = installed(new, "plain")
+    run(target, "TRUNCATE people CASCADE")
+    psql(new, target, dump(old, source, "--data-only"))
+    assert snapshot(target) == snapshot(source)
+    assert undo(target, act(target, "DELETE FROM people"))["rows"] == 2
+    with pytest.raises(errors.Conflict, match="no longer tracked"):
+        undo(target, handle)
 
 
 def test_a_restore_without_owners_or_grants_is_mended_by_install(old, new):

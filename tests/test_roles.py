@@ -65,6 +65,14 @@ def test_an_agent_role_writes_and_undoes_its_own_work(shop, agent, agent_role):
     assert snapshot(shop) == before
 
 
+def test_an_agent_role_needs_nothing_from_public(shop, new_role):
+    role, database = new_role(), value(shop, "SELECT current_database()")
+    run(shop, f"REVOKE ALL ON DATABASE {database} FROM PUBLIC; REVOKE ALL ON SCHEMA public FROM PUBLIC")
+    run(shop, "SELECT undodb.add_agent(%s)", [role])
+    agent = as_role(shop, role)
+    assert undo(agent, act(agent, f"{THREE}; DELETE FROM products WHERE id = 1"))["status"] == "undone"
+
+
 def test_an_agent_role_cannot_pass_max_rows(shop, agent):
     before = snapshot(shop)
     between = [
@@ -205,6 +213,8 @@ def test_status_warns_when_an_agent_role_comes_loose(shop, agent_role):
     assert "INSERT on public.ledger" in warnings(shop)
     run(shop, "SELECT undodb.allow('table', 'ledger')")
     assert warnings(shop) == ""
+    run(shop, "SELECT undodb.disallow('table', 'ledger')")
+    assert outcome(as_role(shop, agent_role), "INSERT INTO ledger VALUES ('x')") == "42501"
     run(shop, "GRANT CREATE ON SCHEMA public TO PUBLIC")
     assert "REVOKE CREATE ON SCHEMA public" in warnings(shop)
     run(shop, f"DROP OWNED BY {agent_role}; DROP ROLE {agent_role}")

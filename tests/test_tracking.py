@@ -150,6 +150,22 @@ def test_another_roles_new_table_is_tracked(shop, new_role):
     assert_undoes(shop, "INSERT INTO theirs.t VALUES (1)")
 
 
+def test_an_undo_runs_a_tables_functions_on_its_owners_path_whoever_tracked_it(owned_shop, new_role):
+    role = new_role()
+    run(
+        owned_shop,
+        f"""CREATE SCHEMA lib; CREATE FUNCTION lib.helper() RETURNS boolean RETURN true;
+            CREATE SCHEMA decoy; CREATE FUNCTION decoy.helper() RETURNS boolean RETURN false;
+            ALTER ROLE CURRENT_USER SET search_path = public, lib;
+            CREATE FUNCTION checked() RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN helper(); END';
+            CREATE TABLE t (id int CHECK (checked())); SELECT undodb.add_operator('{role}')""",
+    )
+    with connect(as_role(owned_shop, role), options="-c search_path=decoy") as conn:
+        conn.execute("SELECT undodb.track('public.t')")
+    run(owned_shop, "INSERT INTO t VALUES (1)")
+    assert_undoes(owned_shop, "DELETE FROM t")
+
+
 def test_a_tree_with_a_foreign_partition_still_records_its_local_rows(shop):
     run(shop, f"{FOREIGN} CREATE FOREIGN TABLE far_events PARTITION OF events DEFAULT SERVER far")
     assert unprotected(shop) == {"public.far_events": "it is a foreign table"}
@@ -180,6 +196,11 @@ def test_status_gives_each_reason_and_install_repairs_what_it_can(new_database, 
     assert reasons == {}
     assert "Event triggers" in value(dsn, "SELECT undodb.status()")["warnings"][0]
     assert "public.products" not in unprotected(prepare(dsn, ""))
+
+
+def test_status_lists_a_tree_with_two_owners(shop, new_role):
+    run(shop, f"ALTER TABLE events_1 OWNER TO {new_role()}")
+    assert "public.events_1 has another owner" in unprotected(shop)["public.events"]
 
 
 def test_an_exempt_role_is_not_recorded_but_still_conflicts(shop, new_role):

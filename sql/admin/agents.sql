@@ -109,6 +109,9 @@ BEGIN
   FOR command IN
     WITH granted AS (
       SELECT oid, relnamespace FROM undodb._user_tables() WHERE undodb._is_recorded(oid) AND undodb._can_act_as_owner(oid))
+    SELECT format('GRANT CONNECT ON DATABASE %I TO %I', current_database(), role_name)
+    WHERE NOT has_database_privilege(role_name, current_database(), 'CONNECT')
+    UNION
     SELECT format('GRANT USAGE ON SCHEMA %s TO %I', relnamespace::regnamespace, role_name) FROM granted
     WHERE NOT has_schema_privilege(role_name, relnamespace, 'USAGE')
     UNION

@@ -15,7 +15,7 @@ LANGUAGE sql STABLE SET quote_all_identifiers = off AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._set_allowance(allowed_kind text, given text, path name[], wanted boolean) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
 DECLARE
   parts text[] := parse_ident(given, false);
   last_part text := parts[cardinality(parts)];
@@ -42,6 +42,7 @@ BEGIN
                                          CASE allowed_kind WHEN 'trigger' THEN 'schema.table.trigger' ELSE 'schema.name' END));
   END IF;
   INSERT INTO undodb.allowances SELECT allowed_kind, qualified WHERE wanted ON CONFLICT DO NOTHING;
+  PERFORM undodb._close_doors(name) FROM undodb.roles WHERE kind = 'agent' AND allowed_kind = 'table' AND NOT wanted;
   PERFORM undodb._forget_planned_layouts();
   RETURN qualified;
 END $$;

@@ -27,6 +27,15 @@ BEGIN
     SELECT column_name FROM undodb.masks WHERE table_id = own_id);
 END $$;
 
+-- As schema.table.column.
+CREATE OR REPLACE FUNCTION undodb._masked_columns() RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  WITH masked AS MATERIALIZED (
+    SELECT oid, undodb._masked_names(oid) AS names FROM undodb._user_tables()
+    WHERE CASE WHEN NOT relispartition THEN undodb._table_id(oid) IN (SELECT table_id FROM undodb.masks) END)
+  SELECT format('%s.%I', undodb._table_name(oid), attname) FROM masked JOIN pg_attribute ON attrelid = oid AND attname::text = ANY (names)
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._store_masks(rel oid, id uuid, names text[]) RETURNS void
 LANGUAGE sql AS $$
   INSERT INTO undodb.masks (table_id, column_name, column_number, origin)

@@ -100,8 +100,9 @@ BEGIN
   END IF;
 END $$;
 
+-- A plan made while pg_trigger is still small would scan it for every table, hence enable_seqscan.
 CREATE OR REPLACE FUNCTION undodb._set_up(schemas text[], excluded text[], path name[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off /* pinned settings */ AS $$
 DECLARE
   given text;
   qualified text;

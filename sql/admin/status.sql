@@ -4,7 +4,8 @@ CREATE OR REPLACE FUNCTION undodb._why_unprotected(rel oid) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN CASE
-    WHEN undodb._is_recorded(rel) THEN undodb._why_untrackable(rel)
+    WHEN undodb._is_recorded(rel) THEN coalesce(undodb._why_untrackable(rel), 'its partition ' || undodb._outsiders_partition(rel)::regclass
+      || ' has another owner, so no undo may write to it; give the whole tree one owner')
     WHEN undodb._table_id(rel) IS NULL THEN coalesce(
       undodb._why_untrackable(rel), undodb._why_unwanted(rel), 'it is not tracked yet; run undodb install')
     WHEN undodb._recording_mode(rel) IS NULL THEN 'its triggers have been switched off or dropped; run undodb install'
@@ -50,14 +51,11 @@ LANGUAGE sql STABLE AS $$
     'exempt', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'exempt' ORDER BY 1),
     'paused', ARRAY(SELECT actor FROM undodb.pauses ORDER BY 1),
     'allowed', ARRAY(SELECT to_jsonb(a) FROM undodb.allowances a ORDER BY kind, name),
-    'masked', ARRAY(SELECT format('%s.%I', undodb._table_name(t.oid), attname) FROM undodb._user_tables() t
-                    JOIN pg_attribute ON attrelid = t.oid
-                    WHERE NOT t.relispartition AND undodb._table_id(t.oid) IN (SELECT table_id FROM undodb.masks)
-                      AND attname::text = ANY (undodb._masked_names(t.oid)) ORDER BY 1))
+    'masked', ARRAY(SELECT undodb._masked_columns() ORDER BY 1))
 $$;
 
 CREATE OR REPLACE FUNCTION undodb.status() RETURNS jsonb
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
   WITH tables AS MATERIALIZED (SELECT undodb._table_name(oid) AS "table", undodb._why_unprotected(oid) AS reason FROM undodb._user_tables())
   SELECT jsonb_build_object(
     'version', undodb._version(), 'format', undodb._format_version(), 'installer', pg_get_userbyid(undodb._installer()),

@@ -7,9 +7,10 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._installer() RETURNS oid
-LANGUAGE sql STABLE AS $$
-  SELECT relowner FROM pg_class WHERE oid = 'undodb.actions'::regclass
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT relowner FROM pg_catalog.pg_class WHERE oid = 'undodb.actions'::pg_catalog.regclass);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._has_kind(role_name text, role_kind text) RETURNS boolean
 LANGUAGE sql STABLE AS $$

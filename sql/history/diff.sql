@@ -28,9 +28,10 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._layouts_in(action_ids bigint[]) RETURNS bigint[]
-LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(SELECT DISTINCT layout FROM undodb.changes WHERE action = ANY (action_ids))
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(SELECT DISTINCT layout FROM undodb.changes WHERE action = ANY (action_ids));
+END $$;
 
 -- One page of changed rows. Changes outside the page are skipped by their counts, unread.
 CREATE OR REPLACE FUNCTION undodb._changed_rows(action_ids bigint[], max_rows bigint, skip_rows bigint, newest_first boolean)

@@ -132,6 +132,15 @@ BEGIN
   INTO erased, other_keys;
 END $$;
 
+-- How many actions hold images of the table in which the key's columns cannot be found.
+CREATE OR REPLACE FUNCTION undodb._unsearchable(rel oid, printed_key jsonb) RETURNS bigint
+LANGUAGE sql STABLE AS $$
+  SELECT count(DISTINCT action) FROM undodb.changes WHERE rows > 0 AND layout = ANY (ARRAY(
+    SELECT l.id FROM undodb._layouts_holding(rel) l
+    WHERE NOT ARRAY(SELECT jsonb_object_keys(printed_key)) <@ ARRAY(
+      SELECT c ->> 'name' FROM jsonb_array_elements(undodb._display(l) -> 'columns') c)))
+$$;
+
 -- Erases a row from all that undodb stores. The actions that touched it can no longer be undone.
 CREATE OR REPLACE FUNCTION undodb.forget(tbl regclass, row_key jsonb) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
@@ -140,6 +149,7 @@ DECLARE
   done int := 0;
   step record;
   total bigint := 0;
+  missed bigint;
 BEGIN
   PERFORM undodb._require_operator('erase history');
   -- One at a time, since erasing moves the images that another has just located. No writer needs this lock.
@@ -151,6 +161,11 @@ BEGIN
     total := total + step.erased;
     keys := keys || ARRAY(SELECT k FROM unnest(step.other_keys) k WHERE k <> ALL (keys));
   END LOOP;
+  missed := undodb._unsearchable(tbl, keys[1]);
+  IF missed > 0 THEN
+    RAISE WARNING '% actions on % date from before it had these columns, and were not searched. Forget the row by a column that it had then.',
+      missed, tbl;
+  END IF;
   -- A request may hold the row's values in any form, so every request about the table loses its text.
   UPDATE undodb.approvals SET call = NULL, digest = NULL, preview = preview || '{"sample": []}', reason = NULL,
                               expires_at = least(expires_at, clock_timestamp())

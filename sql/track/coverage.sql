@@ -172,7 +172,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.track(tbl regclass) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off /* pinned settings */ AS $$
 DECLARE
   obstacle text := undodb._why_untrackable(tbl);
 BEGIN

@@ -23,18 +23,33 @@ LANGUAGE sql STABLE AS $$
   SELECT undodb._trigger_id(undodb._trigger_arguments(rel))
 $$;
 
--- The path under which the table's own functions run during an undo: the one stored with its triggers, or
--- for a table that has none yet, the session's default with the table's schema added.
+-- The path that a session of the table's owner would start with. The present session's counts only if it
+-- could act as that owner anyway, since a client chooses its own when it connects.
+CREATE OR REPLACE FUNCTION undodb._owners_path(rel oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT concat_ws(', ', 'pg_catalog',
+      (SELECT nullif(substr(entry, length('search_path=') + 1), '') FROM pg_db_role_setting, unnest(setconfig) entry
+       WHERE setrole IN (relowner, 0) AND setdatabase IN ((SELECT oid FROM pg_database WHERE datname = current_database()), 0)
+         AND starts_with(entry, 'search_path=')
+       ORDER BY setrole DESC, setdatabase DESC LIMIT 1),
+      CASE WHEN pg_has_role(session_user, relowner, 'MEMBER')
+           THEN (SELECT nullif(reset_val, '') FROM pg_settings WHERE name = 'search_path') ELSE '"$user"' END,
+      relnamespace::regnamespace, 'public', 'pg_temp')
+    FROM pg_class WHERE oid = rel);
+END $$;
+
+-- The path under which the table's own functions run during an undo: the one stored with its triggers, if it has any.
 CREATE OR REPLACE FUNCTION undodb._search_path(rel oid) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   arguments bytea := undodb._trigger_arguments(rel);
 BEGIN
-  IF arguments IS NOT NULL THEN
-    RETURN convert_from(substr(arguments, 38, length(arguments) - 38), getdatabaseencoding());
+  IF arguments IS NULL THEN
+    RETURN undodb._owners_path(rel);
   END IF;
-  RETURN concat_ws(', ', 'pg_catalog', (SELECT nullif(reset_val, '') FROM pg_settings WHERE name = 'search_path'),
-                   (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = rel), 'public', 'pg_temp');
+  RETURN convert_from(substr(arguments, 38, length(arguments) - 38), getdatabaseencoding());
 END $$;
 
 -- 'statement' or 'row' if a full set of triggers is there and firing, else NULL.
@@ -133,8 +148,12 @@ END $$;
 
 -- The table through which a partition's rows are undone: the highest one that records them.
 CREATE OR REPLACE FUNCTION undodb._home(rel oid) RETURNS oid
-LANGUAGE sql STABLE AS $$
-  SELECT a.relid FROM undodb._with_ancestors(rel) a JOIN pg_class c ON c.oid = a.relid
-  WHERE a.distance = 0 OR (c.relkind = 'p' AND undodb._table_id(a.relid) IS NOT NULL)
-  ORDER BY a.distance DESC LIMIT 1
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = rel) THEN
+    RETURN (SELECT oid FROM pg_class WHERE oid = rel);
+  END IF;
+  RETURN (SELECT a.relid FROM undodb._with_ancestors(rel) a JOIN pg_class c ON c.oid = a.relid
+          WHERE a.distance = 0 OR (c.relkind = 'p' AND undodb._table_id(a.relid) IS NOT NULL)
+          ORDER BY a.distance DESC LIMIT 1);
+END $$;
