@@ -1,5 +1,6 @@
 """Every case in cases/statements.toml, and the SQL that real tools send."""
 
+import contextlib
 import json
 import tomllib
 from pathlib import Path
@@ -59,3 +60,18 @@ def test_holds_and_refusals_change_nothing(conn, dsn, kind, error):
         conn.commit()
         assert state(dsn) == before, statement
     assert value(dsn, "SELECT count(*) FROM undodb.requests") == (len(CASES["hold"]) if kind == "hold" else 0)
+
+
+def test_no_read_or_control_that_tools_send_is_held(installed):
+    """The tools' own tables are missing here, so the server may object; the guard may not."""
+    dsn = installed("")
+    sent = {each["sql"] for each in json.loads((FOLDER / "tool_statements.json").read_text(encoding="utf-8"))}
+    harmless = sorted(statement for statement in sent if undodb.classify(statement).tier == "safe")
+    assert len(harmless) > 40
+    with undodb.connect(dsn, cursor_factory=psycopg.RawCursor) as conn:
+        for statement in harmless:
+            with contextlib.suppress(
+                psycopg.ProgrammingError, psycopg.OperationalError, psycopg.InternalError
+            ):
+                assert conn.execute(statement).action is None, statement
+            conn.rollback()

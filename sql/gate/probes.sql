@@ -4,6 +4,14 @@
 --   all      also at the catalog and at undodb's own tables, for code that builds its SQL as it runs
 --   catalog  the same, with a digest of the catalog that tells lasting objects from temporary ones
 
+-- Under one snapshot the wrapper may have read an old catalog, so its word that all is known is not taken.
+CREATE OR REPLACE FUNCTION undodb._probe(options jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN options ? 'is_undo' THEN NULL
+              WHEN undodb._keeps_one_snapshot() AND coalesce(options ->> 'probe', 'named') = 'named' THEN 'locks'
+              ELSE options ->> 'probe' END
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._catalog_digest() RETURNS text
 LANGUAGE sql AS $$
   WITH schemas AS (SELECT oid, xmin FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp_)'),
@@ -73,7 +81,7 @@ DECLARE
 BEGIN
   IF NOT moved <@ digested THEN
     RETURN true;
-  ELSIF moved = '{}' AND current_setting('track_counts')::boolean THEN
+  ELSIF moved = '{}' THEN
     RETURN false;
   ELSIF reading ->> 'digest' IS NULL THEN
     RAISE SQLSTATE 'UDX04' USING MESSAGE = 'The statement wrote to the catalog, so undodb judges it again more closely.';
@@ -108,7 +116,9 @@ BEGIN
   INTO reasons, unrecorded, is_counted FROM undodb._unrecorded_writes(reading, probe, named);
   IF probe IN ('all', 'catalog') THEN
     PERFORM undodb._require_history_intact(reading);
-    IF undodb._changed_the_catalog(reading) THEN
+    IF NOT current_setting('track_counts')::boolean THEN
+      reasons := reasons || 'it runs code that builds its SQL, and with track_counts off its effects cannot be seen'::text;
+    ELSIF undodb._changed_the_catalog(reading) THEN
       reasons := reasons || 'the code that it runs changes the schema, or something else that is not recorded'::text;
     END IF;
   END IF;

@@ -45,22 +45,18 @@ BEGIN
     SET CONSTRAINTS undodb.must_be_judged DEFERRED;
     INSERT INTO undodb.unjudged VALUES (action.handle);
   END IF;
-  IF options IS NULL THEN
-    RETURN;
-  END IF;
-
   IF options ? 'approval' THEN
     PERFORM undodb._use_approval(options ->> 'approval', options -> 'call');
     -- The reasons are the ones that the person saw, whatever the client says.
-    PERFORM undodb._mark_irreversible(reason)
-    FROM undodb.approvals r, jsonb_array_elements_text(r.call -> 'escapes') reason WHERE r.id = options ->> 'approval';
+    PERFORM undodb._mark_irreversible(e.reason)
+    FROM undodb.approvals r, jsonb_array_elements_text(r.call -> 'escapes') e (reason) WHERE r.id = options ->> 'approval';
   END IF;
   IF options ? 'is_dry_run' AND current_setting('lock_timeout') = '0' THEN
     setting := set_config('lock_timeout', greatest(ceil(extract(epoch FROM least(undodb._policy('lock_wait')::interval, '1 day')) * 1000), 1)::text, true);
     setting := set_config('undodb.limits_waits', 'on', true);
   END IF;
-  IF options ? 'probe' THEN
-    setting := set_config('undodb.reading', undodb._take_reading(options ->> 'probe', (options ->> 'named')::oid[])::text, true);
+  IF undodb._probe(options) IS NOT NULL THEN
+    setting := set_config('undodb.reading', undodb._take_reading(undodb._probe(options), (options ->> 'named')::oid[])::text, true);
   END IF;
 END $$;
 
@@ -90,11 +86,11 @@ DECLARE
   reasons jsonb;
   is_irreversible boolean;
 BEGIN
-  IF options ? 'probe' THEN
+  IF action.id IS NOT NULL AND undodb._probe(options) IS NOT NULL THEN
     IF left(reading, 1) IS DISTINCT FROM '{' THEN
       PERFORM undodb._fail('UD005', 'The call cleared undodb''s settings. Send RESET ALL as a call of its own.');
     END IF;
-    unseen := undodb._unseen(reading::jsonb, options ->> 'probe', (options ->> 'named')::oid[]);
+    unseen := undodb._unseen(reading::jsonb, undodb._probe(options), (options ->> 'named')::oid[]);
     action.effects := coalesce(action.effects, '{}') || coalesce(unseen -> 'unrecorded', '{}');
   END IF;
   reasons := coalesce(to_jsonb(action.reasons), '[]') || coalesce(unseen -> 'reasons', '[]');
@@ -123,7 +119,7 @@ CREATE OR REPLACE FUNCTION undodb._preview_write(options jsonb, in_full boolean)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
 DECLARE
   action undodb.actions := CASE WHEN options ? 'is_undo' THEN undodb._latest_action() ELSE undodb._provisional_action() END;
-  verdict jsonb := undodb._verdict(action, CASE WHEN action.id IS NOT NULL THEN options END);
+  verdict jsonb := undodb._verdict(action, options);
 BEGIN
   IF in_full OR (verdict -> 'is_held')::boolean THEN
     RETURN undodb._for_a_person(action, verdict);

@@ -1,6 +1,7 @@
 """Asking a person. These flows run outside the caller's transaction."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from undodb.errors import ApprovalRequired, Denied, Error, Expired, Refused, UnknownHandle
@@ -48,10 +49,8 @@ def request(
 def take_answer(conn: AnyConnection, request_id: str, answer: object) -> Flow[Request]:
     """Record what `on_approval` returned: True approves, False denies, and anything else decides nothing."""
     if isinstance(answer, bool) and (yield wire.ask(conn, _STATUS, request_id)) == RequestStatus.PENDING:
-        try:
+        with suppress(Refused):  # only an operator's answer counts
             yield wire.ask(conn, _APPROVE if answer else _DENY, request_id)
-        except Refused:  # only an operator's answer counts
-            pass
     return (yield from fetch(conn, request_id))
 
 
@@ -88,7 +87,7 @@ def why_not_approved(request: Request) -> Error:
         case RequestStatus.DENIED:
             why = f": {request.reason}" if request.reason else ""
             denied = Denied(
-                f"{request.decided_by} denied this call{why}. Do not send it again; find another way, or ask them."
+                f"{request.decided_by} denied this call{why}. Do not send it again; ask them what to do."
             )
             denied.request, denied.reason = request, request.reason
             return denied

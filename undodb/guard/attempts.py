@@ -87,7 +87,7 @@ def discard(conn: AnyConnection, scope: Scope) -> PQGen[None]:
 
 
 def recover(conn: AnyConnection, scope: Scope, error: BaseException) -> PQGen[None]:
-    """After undodb's own errors the caller's transaction goes on. Any other aborts it, as it does in psycopg."""
+    """After undodb's own errors the caller's transaction goes on. Any other aborts it, as in psycopg."""
     is_aborted = conn.pgconn.transaction_status == pq.TransactionStatus.INERROR
     if scope is TRANSACTION or isinstance(error, Error) or not is_aborted:
         yield from discard(conn, scope)
@@ -140,7 +140,7 @@ class Write:
 
     def closing(self) -> list[Command]:
         finish = [wire.own(self.conn, _FINISH_WRITE, self._options or None), self.scope.keeping]
-        # What a deferred trigger writes at the commit belongs to the action, so it is fired in time to be judged.
+        # What a deferred trigger writes belongs to the action, so it is fired in time to be judged.
         return [_FIRE_TRIGGERS, *finish] if self._may_defer and self.scope is TRANSACTION else finish
 
     def send(self, commands: Sequence[Command]) -> PQGen[list[PGresult]]:

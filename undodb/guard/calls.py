@@ -56,8 +56,8 @@ def _shape(script: Script) -> Shape:
     if judged:
         if any(judged[0] < n < judged[-1] for n in controls):
             raise Refused(
-                "One call is one action, so BEGIN, COMMIT, ROLLBACK and savepoints may stand only at its start "
-                "and end. Send the statements between them as separate calls."
+                "One call is one action, so BEGIN, COMMIT, ROLLBACK and savepoints may stand only at its "
+                "start and end. Send the statements between them as separate calls."
             )
         start = judged[0] if controls and controls[0] < judged[0] else 0
         end = next((n for n in controls if n > judged[-1]), end)

@@ -1,5 +1,7 @@
 """psycopg's connections with the guard in them. They add only I/O: they carry out the steps of its flows."""
 
+# ruff: noqa: ASYNC109  # The timeout argument is psycopg's.
+
 import asyncio
 import inspect
 import time
@@ -35,7 +37,7 @@ class _Guarded(BaseConnection[Row]):
     """What the sync and the async connection share."""
 
     _guard: Guard
-    _cursor_bases: tuple[type[Any], type[Any]]
+    _cursor_bases: tuple[Any, Any]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("cursor_factory", "server_cursor_factory"):
@@ -140,7 +142,7 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
     def execute(
         self, query: Query, params: Params | None = None, *, prepare: bool | None = None, binary: bool = False
     ) -> Cursor[Row]:
-        return cast(Cursor[Row], self.cursor(binary=binary).execute(query, params, prepare=prepare))  # type: ignore[arg-type]
+        return cast(Cursor[Row], self.cursor(binary=binary)).execute(query, params, prepare=prepare)
 
     def preview(self, query: Query, params: Params | None = None) -> Preview:
         """What the call would do. Changes nothing."""
@@ -163,7 +165,7 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
     @overload
     def wait(self, gen: PQGen[T], /, timeout: float | None = None, *, interval: float = ...) -> T: ...
     def wait(self, awaited: Any, /, timeout: float | None = None, **kwargs: Any) -> Any:
-        """Wait until a request is answered or expires, or for `timeout` seconds, and return it as it then stands."""
+        """Return a request once it is answered or has expired, or as it stands after `timeout` seconds."""
         if (flow := self._flow_for(awaited, timeout)) is None:
             return super().wait(awaited, timeout=timeout, **kwargs)
         return self._drive(flow) if isinstance(awaited, Generator) else self._run(flow)
@@ -228,9 +230,8 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
     async def execute(
         self, query: Query, params: Params | None = None, *, prepare: bool | None = None, binary: bool = False
     ) -> AsyncCursor[Row]:
-        return cast(
-            AsyncCursor[Row], await self.cursor(binary=binary).execute(query, params, prepare=prepare)
-        )  # type: ignore[arg-type]
+        cursor = cast(AsyncCursor[Row], self.cursor(binary=binary))
+        return await cursor.execute(query, params, prepare=prepare)
 
     async def preview(self, query: Query, params: Params | None = None) -> Preview:
         return await self._run(self._preview(self.cursor(), query, params))
@@ -249,7 +250,7 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
     async def wait(self, request_id: str | UUID | Request, /, timeout: float | None = None) -> Request: ...
     @overload
     async def wait(self, gen: PQGen[T], /, timeout: float | None = None, *, interval: float = ...) -> T: ...
-    async def wait(self, awaited: Any, /, timeout: float | None = None, **kwargs: Any) -> Any:  # noqa: ASYNC109
+    async def wait(self, awaited: Any, /, timeout: float | None = None, **kwargs: Any) -> Any:
         if (flow := self._flow_for(awaited, timeout)) is None:
             return await super().wait(awaited, timeout=timeout, **kwargs)
         return await (self._drive(flow) if isinstance(awaited, Generator) else self._run(flow))

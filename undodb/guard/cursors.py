@@ -9,9 +9,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 import psycopg
-from psycopg import adapt, pq
+from psycopg import adapt, generators, pq
 from psycopg._cursor_base import BaseCursor
 from psycopg.abc import Params, PQGen, Query
+from psycopg.pq.abc import PGresult
 from psycopg.rows import Row
 
 from undodb.errors import Refused
@@ -98,6 +99,14 @@ class _Guarded(BaseCursor[Any, Row]):
         """Reached only from psycopg's own stream, COPY and DECLARE, once the guard has let them through."""
         _reset(self, query)
         yield from psycopg.BaseConnection._start_query(self._conn)
+
+    def _stream_fetchone_gen(self, first: bool) -> PQGen[PGresult | None]:
+        result = yield from super()._stream_fetchone_gen(first)
+        if result is None and self._pgconn.transaction_status != pq.TransactionStatus.ACTIVE:
+            # libpq stays in single-row mode until its next query outside a pipeline.
+            self._pgconn.send_query(b"")
+            yield from generators.execute(self._pgconn)
+        return result
 
     def _many(self, query: Query, params_seq: Iterable[Params], returning: bool) -> Flow[None]:
         _reset(self, query)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import psycopg
@@ -20,7 +21,6 @@ from undodb.models import Action, Preview, Request, RequestStatus, Tier
 T = TypeVar("T")
 
 _USABLE_APPROVAL = b"SELECT pg_catalog.to_jsonb(undodb._usable_approval($1, $2))"
-_KEEPS_ONE_SNAPSHOT = (psycopg.IsolationLevel.REPEATABLE_READ, psycopg.IsolationLevel.SERIALIZABLE)
 
 
 class Done(NamedTuple):
@@ -172,7 +172,7 @@ class Guard:
                 preview = verdicts.preview(shape, plan, held.verdict)
             except Spent:
                 if demanded:
-                    used = yield Aside(lambda side: approvals.fetch(side, demanded))
+                    used = yield Aside(partial(approvals.fetch, request_id=demanded))
                     raise approvals.why_not_approved(used) from None
                 if preview is None:
                     continue
@@ -204,7 +204,7 @@ class Guard:
         identity = _identity(conn, call, plan)
         if _runs_alone(call, plan) and not attempts.is_idle(conn):
             raise psycopg.errors.ActiveSqlTransaction(
-                "This call cannot run inside a transaction block. Its approval is unused: send it with autocommit on."
+                "This call cannot run in a transaction. Its approval is unused: send it with autocommit on."
             )
         # A rollback would give the approval back, but not what such a call has done.
         if (plan.reach.escapes or _runs_alone(call, plan)) and not (
@@ -218,13 +218,6 @@ class Guard:
     ) -> Flow[Done]:
         if approval is None and plan.is_read and (outcome := (yield attempts.read(conn, call, plan))):
             return Done(outcome.results)
-        if (
-            plan.probe is None
-            and not plan.reach.undoes
-            and not attempts.is_idle(conn)
-            and conn.isolation_level in _KEEPS_ONE_SNAPSHOT
-        ):
-            plan = replace(plan, probe="locks")  # the catalog that the plan rests on may be out of date
         write = Write(conn, call, plan, self.actor, approval)
         outcome, sample = None, []
         if approval and _runs_alone(call, plan):

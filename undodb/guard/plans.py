@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def is_read(self) -> bool:
-        """Whether to try it as a read. Read-only mode rejects row locks, so only a plain read may take them."""
+        """Whether to try it as a read. Row locks rule out read-only mode, which only a plain read can spare."""
         return self.is_plain_read if self.reach.locks else not self.is_write
 
     def with_digest(self) -> Self:
@@ -165,7 +165,7 @@ def _is_keyed(statement: Statement, relation: dict[str, Any]) -> bool:
 
 
 def _cannot_be_tried(statement: Statement, relation: dict[str, Any]) -> bool:
-    """An insert that would be held anyway, and whose trial would use up a sequence's values or a COPY's data."""
+    """An insert that would be held anyway, and whose trial would use up a sequence or a COPY's data."""
     is_held = relation.get("is_unrecorded") and not relation["is_allowed"] and statement.kind is Kind.WRITE
     return bool(
         is_held

@@ -64,7 +64,7 @@ def ask(conn: AnyConnection, query: bytes, *values: object) -> PQGen[Any]:
 def exchange(
     conn: AnyConnection, commands: Sequence[Command], *, prepare: bool = True
 ) -> PQGen[list[PGresult]]:
-    """Return one result for each command, or raise the first error. The server skips all that follows an error."""
+    """Return one result for each command, or raise the first error. The server skips what follows it."""
     pgconn = conn.pgconn
     if conn._pipeline is None:
         pgconn.enter_pipeline_mode()
@@ -135,12 +135,18 @@ def _receive(
             raise psycopg.OperationalError("the connection is lost")
         if name is not _UNCACHED:
             conn._prepared.validate(key, state, name, fetched)
-        results.append(parsed[0] if parsed and parsed[0].status == _FAILED else fetched[-1])
+        results.append(parsed[0] if parsed and parsed[0].status == _FAILED else _only(fetched))
     # An implicit transaction commits at the sync, and may fail there.
     while (last := (yield from generators.fetch_many(pgconn))) and last[0].status == _FAILED:
         results.append(last[0])
     if not last:
         raise psycopg.OperationalError("the connection is lost")
+
+
+def _only(results: list[PGresult]) -> PGresult:
+    if len(results) > 1 and results[-1].status != _FAILED:
+        raise psycopg.InternalError("got several results for one statement")
+    return results[-1]
 
 
 def _abandon(conn: AnyConnection) -> None:
