@@ -1,7 +1,7 @@
 -- Locks tables before their triggers change, without harm to the application.
 --
 -- It waits long only while it holds nothing. Once it holds a table it gives up quickly, lets go of all, and
--- starts again with the busy one, so no application transaction becomes the victim of a deadlock with it.
+-- starts again with the busy one, long before Postgres would pick a victim for a deadlock.
 CREATE OR REPLACE FUNCTION undodb._lock_for_triggers(tables oid[], mode text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
