@@ -1,17 +1,12 @@
 -- The stored format. These tables are private: the views and functions in sql/ are the API.
 -- Every table has a key, or a FOR ALL TABLES publication would block its updates. None has a foreign key,
 -- which would cost every write a lookup and a lock.
-
--- Each install starts far beyond the ids of every earlier one, because a data-only restore fires the
--- recorder and then loads the old history beside what that wrote.
-DO $$
-BEGIN
-  EXECUTE format('CREATE SEQUENCE undodb.ids START %s', (extract(epoch FROM clock_timestamp()) * 1e9)::bigint);
-END $$;
+-- No id comes from a sequence, because nextval in a trigger would change what the application's lastval() returns.
+CREATE SEQUENCE undodb.ids;
 
 -- Handles are stored as the text that people pass, so that a lookup or a prefix search can use the index.
 CREATE TABLE undodb.actions (
-  id bigint NOT NULL DEFAULT nextval('undodb.ids'),
+  id bigint NOT NULL DEFAULT uuid_hash_extended(gen_random_uuid(), 0),  -- see _action_id; order by created_at
   created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
   undo_until timestamptz,
   xid xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- means something only while the transaction runs
@@ -44,7 +39,7 @@ CREATE INDEX actions_created_at ON undodb.actions (created_at);
 -- Row images, in a record's text form. For an update, before[i] became after[i].
 CREATE TABLE undodb.changes (
   action bigint NOT NULL,
-  id bigint NOT NULL DEFAULT nextval('undodb.ids'),
+  id bigint NOT NULL,  -- in order of time, across all actions
   layout bigint NOT NULL,
   rows int NOT NULL,
   op text NOT NULL,
@@ -53,6 +48,13 @@ CREATE TABLE undodb.changes (
   detail jsonb,  -- for a truncate, the positions of the table's sequences
   PRIMARY KEY (action, id)
 );
+
+-- Nanoseconds. The count of this backend's inserts breaks ties on a clock that is coarse or was set back.
+ALTER TABLE undodb.changes ALTER id SET DEFAULT
+  (date_part('epoch', clock_timestamp()) * 1e9)::bigint + pg_stat_get_xact_tuples_inserted('undodb.changes'::regclass) % 1000;
+
+-- ANALYZE would copy row values into pg_statistic, where forget cannot reach them.
+ALTER TABLE undodb.changes ALTER before SET STATISTICS 0, ALTER after SET STATISTICS 0;
 
 DO $$
 BEGIN
@@ -64,7 +66,7 @@ END $$;
 -- The shape that a table had when images were written. Two rows may say the same: a unique index here
 -- would make one writer wait for another.
 CREATE TABLE undodb.layouts (
-  id bigint PRIMARY KEY DEFAULT nextval('undodb.ids'),
+  id bigint PRIMARY KEY,
   signature text COLLATE "C" NOT NULL,
   table_id uuid NOT NULL,  -- also the first argument of the table's triggers
   table_name text NOT NULL,
@@ -74,6 +76,9 @@ CREATE TABLE undodb.layouts (
   key_columns text[] NOT NULL
 );
 CREATE INDEX layouts_signature ON undodb.layouts (signature);
+ALTER TABLE undodb.layouts ALTER id SET DEFAULT
+  (date_part('epoch', clock_timestamp()) * 1e9)::bigint
+  + (pg_backend_pid() + pg_stat_get_xact_tuples_inserted('undodb.layouts'::regclass)) % 1000;
 
 -- The state in which an undo left each action below it: the ones that it undid, the ones that those had
 -- undone, and so on.
@@ -145,6 +150,7 @@ CREATE TABLE undodb.approvals (
   used_by text COLLATE "C"
 );
 CREATE INDEX approvals_digest ON undodb.approvals (digest);
+ALTER TABLE undodb.approvals ALTER call SET STATISTICS 0, ALTER preview SET STATISTICS 0, ALTER reason SET STATISTICS 0;
 
 -- An agent role's provisional actions. A row here keeps its transaction from committing.
 CREATE TABLE undodb.unjudged (

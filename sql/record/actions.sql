@@ -6,7 +6,19 @@
 
 CREATE OR REPLACE FUNCTION undodb._action_address() RETURNS tid
 LANGUAGE sql STABLE AS $$
+  SELECT substring(current_setting('undodb.action', true) COLLATE "C" FROM '^[(][0-9]{1,9},[0-9]{1,4}[)]$')::tid
+$$;
+
+-- Faster, for a caller that catches the error from a setting that is no address.
+CREATE OR REPLACE FUNCTION undodb._unchecked_address() RETURNS tid
+LANGUAGE sql STABLE AS $$
   SELECT nullif(current_setting('undodb.action', true), '')::tid
+$$;
+
+-- A restored action can have this transaction's xid, but not its time as well.
+CREATE OR REPLACE FUNCTION undodb._takes_writes(action undodb.actions) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT action.is_open AND action.xid = pg_current_xact_id() AND action.created_at >= now()
 $$;
 
 -- Derived and not drawn, so that a transaction whose settings were cleared still finds its actions.
@@ -17,19 +29,31 @@ LANGUAGE sql STABLE AS $$
     1, 16), 6, 72), 71, 1), 70, 0), 'hex')::uuid::text
 $$;
 
+-- No xid recurs for years, in which time the seconds above it have moved on. The database's own offset keeps
+-- new ids apart from restored ones.
+CREATE OR REPLACE FUNCTION undodb._action_id(step int) RETURNS bigint
+LANGUAGE sql STABLE AS $$
+  SELECT ((date_part('epoch', now())::bigint + (step - 1700000000)) << 32) + txid_current() + hashtext(undodb._database_identity())
+$$;
+
 -- Keeps the longest start that is plain enough to take the literals out of with certainty, and drops the rest.
 CREATE OR REPLACE FUNCTION undodb._without_literals(statement text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-  whole text COLLATE "C" := left(statement, 1000);
+  whole text COLLATE "C";
   plain text COLLATE "C";
 BEGIN
+  -- A statement with parameters seldom has a string, a comment or a number, and one search tells.
+  IF octet_length(statement) <= 1000 AND statement COLLATE "C" !~ $re$'|--|/\*|\$\D|(?:^|[^\w$])\d$re$ THEN
+    RETURN statement;
+  END IF;
+  whole := left(statement, 1000);
   IF ascii(whole) < 65 THEN  -- does not start with a letter
     whole := regexp_replace(whole, $re$^(?:\s|--[^\n\r]*[\n\r]|/\*(?:[^*/]|/+[^*/])*\*/)+$re$, '');
   END IF;
   plain := substring(whole FROM $re$^(?:[^'"$/-]|'[^'\\]*'|"[^"']*"|\$\d|/[^*'"$/-]|-[^'"$/-])*$re$);
-  RETURN regexp_replace(plain, $re$(?:'[^']*')+|\m\d[\w.]*$re$, '?', 'g')
-         || CASE WHEN octet_length(plain) < octet_length(whole) OR length(whole) = 1000 THEN ' ...' ELSE '' END;
+  RETURN regexp_replace(plain, $re$(?:'[^']*')+|\m\d(?<!\$\d)[\w.]*$re$, '?', 'g')
+         || CASE WHEN octet_length(plain) < octet_length(whole) OR length(left(statement, 1001)) > 1000 THEN ' ...' ELSE '' END;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._point_at(address tid) RETURNS text
@@ -48,7 +72,7 @@ BEGIN
     RETURN NULL;
   END IF;
   SELECT * INTO action FROM undodb.actions a
-  WHERE a.ctid = undodb._action_address() AND a.is_open AND a.xid = pg_current_xact_id() AND a.created_at >= now();
+  WHERE a.ctid = undodb._action_address() AND undodb._takes_writes(a);
   IF NOT FOUND THEN
     SELECT a.ctid INTO address FROM undodb.actions a
     WHERE a.transaction = undodb._transaction_handle() ORDER BY a.step DESC LIMIT 1;
@@ -65,8 +89,8 @@ DECLARE
   pointer text;
   paused boolean;
 BEGIN
-  INSERT INTO undodb.actions AS a (transaction, step, actor, db_user, statement, undo_until, is_guarded, is_confined, is_watched)
-  SELECT undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
+  INSERT INTO undodb.actions AS a (id, transaction, step, actor, db_user, statement, undo_until, is_guarded, is_confined, is_watched)
+  SELECT undodb._action_id(1), undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
          CASE WHEN NOT confined THEN statement_text END,
          clock_timestamp() + coalesce((SELECT value FROM undodb.settings WHERE name = 'undo_window'),
                                       undodb._policy_default('undo_window'))::interval,
@@ -80,6 +104,13 @@ BEGIN
   END IF;
   RETURN pointer IS NOT NULL;
 END $$;
+
+-- The same for a write that nothing announced. Returns the action's address, or NULL if there is one already.
+CREATE OR REPLACE FUNCTION undodb._start_plain_action() RETURNS tid
+LANGUAGE sql AS $$
+  SELECT CASE WHEN undodb._start_first_action(NULL, undodb._without_literals(coalesce(current_query(), '')), false)
+              THEN undodb._unchecked_address() END
+$$;
 
 -- Starts an action, and closes the one before it. A NULL statement is filled in by the first write.
 CREATE OR REPLACE FUNCTION undodb._start_action(actor_name text, statement_text text, guarded boolean) RETURNS void
@@ -102,9 +133,9 @@ BEGIN
   actor_name := coalesce(actor_name, previous.actor);
   PERFORM undodb._require_unpaused(actor_name);
   UPDATE undodb.actions SET is_open = false WHERE ctid = undodb._action_address() AND is_open;
-  INSERT INTO undodb.actions AS a (transaction, step, actor, db_user, statement, undo_until, task, overwritten,
+  INSERT INTO undodb.actions AS a (id, transaction, step, actor, db_user, statement, undo_until, task, overwritten,
                                    is_guarded, is_confined, is_watched)
-  VALUES (previous.transaction, previous.step + 1, actor_name, session_user,
+  VALUES (undodb._action_id(previous.step + 1), previous.transaction, previous.step + 1, actor_name, session_user,
           CASE WHEN NOT previous.is_confined THEN statement_text END,
           clock_timestamp() + undodb._policy('undo_window')::interval, previous.task, previous.overwritten,
           guarded OR previous.is_guarded, previous.is_confined, true)

@@ -33,9 +33,11 @@ CREATE OR REPLACE FUNCTION undodb._unrecorded_cascades(rel oid) RETURNS SETOF oi
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN QUERY
-  SELECT DISTINCT t.tgconstrrelid FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
-  WHERE t.tgrelid = rel AND p.proname ~ '^RI_FKey_(cascade|setnull|setdefault)_'
-    AND NOT undodb._is_recorded(t.tgconstrrelid) AND NOT undodb._is_allowed_table(t.tgconstrrelid);
+  SELECT child FROM (
+    SELECT DISTINCT t.tgconstrrelid FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
+    WHERE t.tgrelid = rel AND p.proname ~ '^RI_FKey_(cascade|setnull|setdefault)_'
+    OFFSET 0) children (child)  -- keeps the planner from asking the slow questions about every trigger
+  WHERE NOT undodb._is_recorded(child) AND NOT undodb._is_allowed_table(child);
 END $$;
 
 -- The layout for a write that no plan could vouch for, once the write's blind spots have been marked.

@@ -77,12 +77,18 @@ LANGUAGE sql STABLE AS $$
          undodb._origin(rel), undodb._columns(rel), undodb._key_columns(rel)
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._stored_layout(wanted text) RETURNS bigint
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+  RETURN (SELECT id FROM undodb.layouts WHERE signature = wanted LIMIT 1);
+END $$;
+
 -- The id of the table's present layout, which is stored now if it is new.
 CREATE OR REPLACE FUNCTION undodb._layout(rel oid, table_id uuid) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
   present text := undodb._signature(rel, table_id);
-  layout bigint := (SELECT l.id FROM undodb.layouts l WHERE l.signature = present LIMIT 1);
+  layout bigint := undodb._stored_layout(present);
 BEGIN
   IF layout IS NULL THEN
     INSERT INTO undodb.layouts (signature, table_id, table_name, relid, origin, columns, key_columns)
@@ -92,7 +98,8 @@ BEGIN
   RETURN layout;
 END $$;
 
--- What a plan may keep about a table: {layout, mutable types, their shapes}. NULL if each write must ask anew.
+-- What a plan may keep about a table: {layout, mutable types, their shapes, output settings, signature}. NULL
+-- if each write must ask anew.
 CREATE OR REPLACE FUNCTION undodb._lasting_layout(row_type oid) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -105,8 +112,8 @@ BEGIN
     RETURN NULL;
   END IF;
   -- A layout that this transaction stored could still be rolled back, and the plan would outlive it.
-  RETURN (SELECT ARRAY[id::text, mutable::text, undodb._type_shapes(mutable)::text]
-          FROM undodb.layouts WHERE signature = present AND age(xmin) > 0 LIMIT 1);
+  RETURN ARRAY[(SELECT id::text FROM undodb.layouts WHERE signature = present AND age(xmin) > 0 LIMIT 1), mutable::text,
+               undodb._type_shapes(mutable)::text, undodb._output_settings(undodb._column_types(rel))::text, present];
 END $$;
 
 -- Declared immutable so that the planner calls it once and keeps the answer. That is sound because the
@@ -121,7 +128,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._if_current(planned text[]) RETURNS bigint
 LANGUAGE sql STABLE AS $$
   SELECT CASE WHEN planned[2] IS NULL OR undodb._type_shapes(planned[2]::oid[]) = planned[3]::jsonb
-              THEN planned[1]::bigint END
+              THEN coalesce(planned[1]::bigint, undodb._stored_layout(planned[5])) END
 $$;
 
 -- Makes every session plan the recorder again, after a change that Postgres does not tie to those plans.

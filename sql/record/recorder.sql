@@ -7,23 +7,26 @@
 CREATE OR REPLACE FUNCTION undodb._max_image_bytes() RETURNS int
 LANGUAGE sql IMMUTABLE AS $$ SELECT 256 * 1024 * 1024 $$;
 
--- Stores a batch of images under the open action. This is the whole cost of a one-row write.
+-- _tally as a condition, so that the query which finds a watched action can also count the write.
+CREATE OR REPLACE FUNCTION undodb._tallied(rel oid, operation text, row_count int) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._tally(rel, lower(operation COLLATE "C") COLLATE "default", row_count);
+  RETURN true;
+END $$;
+
+-- Stores a batch of images under the open action.
 CREATE OR REPLACE FUNCTION undodb._store(rel oid, layout_id bigint, operation text, old_images text[], new_images text[],
                                          extra jsonb DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
   row_count int := greatest(cardinality(old_images), cardinality(new_images));
+  address tid := coalesce(undodb._action_address(), undodb._start_plain_action());
   action undodb.actions;
-  is_first boolean;
 BEGIN
-  IF undodb._action_address() IS NULL THEN
-    is_first := undodb._start_first_action(NULL, coalesce(undodb._without_literals(current_query()), ''), false);
-  END IF;
   INSERT INTO undodb.changes (action, layout, op, rows, before, after, detail)
-  SELECT a.id, layout_id, operation, row_count, old_images, new_images, extra
-  FROM undodb.actions a
-  WHERE a.ctid = undodb._action_address() AND a.is_open AND a.xid = pg_current_xact_id() AND a.created_at >= now()
-    AND NOT a.is_watched;
+  SELECT a.id, layout_id, operation, row_count, old_images, new_images, extra FROM undodb.actions a
+  WHERE a.ctid = address AND CASE WHEN undodb._takes_writes(a) THEN NOT a.is_watched OR undodb._tallied(rel, operation, row_count) END;
   IF NOT FOUND THEN
     action := undodb._open_action();
     INSERT INTO undodb.changes (action, layout, op, rows, before, after, detail)
@@ -46,7 +49,7 @@ END $$;
 -- and each long one gets a change of its own.
 CREATE OR REPLACE FUNCTION undodb._store_all(rel oid, layout_id bigint, operation text, old_source refcursor,
                                              new_source refcursor) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql /* pinned settings */ AS $$
 DECLARE
   fetched bigint;
   all_stored boolean;
@@ -71,58 +74,64 @@ BEGIN
   END LOOP;
 END $$;
 
+-- A one-row write runs two queries and three conditions. Postgres prepares each of them again in every
+-- transaction, at a cost that grows with its text, so measure before adding to them.
 CREATE OR REPLACE FUNCTION undodb._record() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
   layout bigint;
+  address tid;
   old_images text[];
   new_images text[];
   old_source refcursor;
   new_source refcursor;
-  is_done boolean;
 BEGIN
-  -- Two rows are read to learn whether there is just one. NEW serves only to tell the planner the table.
+  -- NEW serves only to tell the planner the table.
   BEGIN
     IF TG_OP = 'UPDATE' THEN
-      SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
-             ARRAY(SELECT textin(record_out(o.*)) FROM old_rows o LIMIT 2),
-             ARRAY(SELECT textin(record_out(n.*)) FROM new_rows n LIMIT 2)
-      INTO layout, old_images, new_images;
+      SELECT undodb._if_current(planned), undodb._unchecked_address(), undodb._one_image(o.*, planned[4]),
+             (SELECT undodb._one_image(n.*, planned[4]) FROM new_rows n)
+      INTO STRICT layout, address, old_images, new_images
+      FROM old_rows o, undodb._planned_layout(CASE WHEN false THEN NEW END) planned;
     ELSIF TG_OP = 'INSERT' THEN
-      SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
-             ARRAY(SELECT textin(record_out(n.*)) FROM new_rows n LIMIT 2)
-      INTO layout, new_images;
+      SELECT undodb._if_current(planned), undodb._unchecked_address(), undodb._one_image(n.*, planned[4])
+      INTO STRICT layout, address, new_images
+      FROM new_rows n, undodb._planned_layout(CASE WHEN false THEN NEW END) planned;
     ELSE
-      SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
-             ARRAY(SELECT textin(record_out(o.*)) FROM old_rows o LIMIT 2)
-      INTO layout, old_images;
+      SELECT undodb._if_current(planned), undodb._unchecked_address(), undodb._one_image(o.*, planned[4])
+      INTO STRICT layout, address, old_images
+      FROM old_rows o, undodb._planned_layout(CASE WHEN false THEN NEW END) planned;
     END IF;
-  EXCEPTION WHEN program_limit_exceeded OR internal_error THEN
-    NULL;  -- a huge row: the batches below deal with it
+  EXCEPTION
+    WHEN no_data_found THEN
+      RETURN NULL;
+    -- Several rows, a long row or a spoiled setting. The batches below deal with each.
+    WHEN too_many_rows OR cardinality_violation OR data_exception OR program_limit_exceeded OR internal_error THEN
+      NULL;
   END;
 
-  IF layout IS NULL OR coalesce(old_images, new_images) = '{}' THEN
-    IF coalesce(old_images, new_images) = '{}' THEN
+  IF layout IS NOT NULL THEN
+    IF address IS NULL THEN
+      address := undodb._start_plain_action();
+    END IF;
+    INSERT INTO undodb.changes (action, layout, op, rows, before, after)
+    SELECT a.id, layout, lower(TG_OP COLLATE "C"), 1, old_images, new_images FROM undodb.actions a
+    WHERE a.ctid = address AND CASE WHEN undodb._takes_writes(a) THEN NOT a.is_watched OR undodb._tallied(TG_RELID, TG_OP, 1) END;
+    IF FOUND THEN
       RETURN NULL;
     END IF;
-    layout := undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, lower(TG_OP), true);
   END IF;
 
-  IF cardinality(coalesce(old_images, new_images)) = 1
-     AND greatest(octet_length(old_images[1]), octet_length(new_images[1])) <= undodb._max_image_bytes() THEN
-    is_done := undodb._store(TG_RELID, layout, lower(TG_OP COLLATE "C"), old_images, new_images);
-    RETURN NULL;
-  END IF;
-
+  layout := coalesce(undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
+                     undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, lower(TG_OP COLLATE "C"), true));
   IF TG_OP <> 'INSERT' THEN
     OPEN old_source NO SCROLL FOR SELECT textin(record_out(o.*)) FROM old_rows o;
   END IF;
   IF TG_OP <> 'DELETE' THEN
     OPEN new_source NO SCROLL FOR SELECT textin(record_out(n.*)) FROM new_rows n;
   END IF;
-  PERFORM undodb._store_all(TG_RELID, layout, lower(TG_OP), old_source, new_source);
+  PERFORM undodb._store_all(TG_RELID, layout, lower(TG_OP COLLATE "C"), old_source, new_source);
   IF old_source IS NOT NULL THEN
     CLOSE old_source;
   END IF;
