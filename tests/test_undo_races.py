@@ -191,6 +191,30 @@ def test_it_gives_way_even_when_its_transaction_holds_earlier_locks(race):
     assert rows(race.dsn, "SELECT n FROM t UNION SELECT n FROM bag") == [(7,)]
 
 
+@pytest.fixture
+def eager_autovacuum(server):
+    with connect(server.dsn()) as conn:
+        conn.execute("ALTER SYSTEM SET autovacuum_naptime = 1")
+        conn.execute("SELECT pg_reload_conf()")
+        yield
+        conn.execute("ALTER SYSTEM RESET autovacuum_naptime")
+        conn.execute("SELECT pg_reload_conf()")
+
+
+@pytest.mark.usefixtures("eager_autovacuum")
+def test_a_long_autovacuum_gives_way_to_the_undo(lab):
+    dsn = lab.build(f"""
+        CREATE TABLE t (id int PRIMARY KEY, n int, filler char(500) DEFAULT '')
+        WITH (fillfactor = 10, autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
+        INSERT INTO t SELECT generate_series(1, 3000); {TRIGGER.format("t")}""")
+    handle = act(dsn, "UPDATE t SET n = 1 WHERE id = 1")
+    with connect(dsn) as conn:
+        held = "SELECT FROM pg_locks WHERE relation = 't'::regclass AND mode = 'ShareUpdateExclusiveLock'"
+        while conn.execute(held).fetchone() is None:
+            conn.execute("SELECT pg_sleep(0.05)")
+        assert undo_on(conn, handle)["status"] == "undone"
+
+
 @pytest.mark.parametrize("with_trigger", [False, True], ids=["row locks", "table locks"])
 def test_nothing_is_lost_under_stress(lab, with_trigger):
     """Writers add distinct amounts to accounts, in key order, so no two of them can deadlock each other.

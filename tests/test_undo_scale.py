@@ -16,7 +16,8 @@ LONG_HISTORY = """
     WITH made AS (
       INSERT INTO undodb.actions (transaction, step, is_watched, is_confined, actor, db_user)
       SELECT gen_random_uuid(), 1, false, false, 'app', 'app' FROM generate_series(1, 10000) RETURNING id)
-    INSERT INTO undodb.changes (action, layout, rows, op, after) SELECT id, 0, 1, 'insert', '{"(1,1)"}' FROM made;
+    INSERT INTO undodb.changes (action, layout, rows, op, after)
+    SELECT id, 0, 1, 'insert', '{"(1,1)"}' FROM made;
     ANALYZE undodb.actions, undodb.changes
 """
 
@@ -37,11 +38,21 @@ def test_a_small_undo_scans_neither_its_table_nor_the_history(lab, on_conflict):
     assert rows_scanned(dsn, handle, on_conflict, tables) < 200
 
 
+@pytest.mark.parametrize("action", ["UPDATE t SET n = 1", "DELETE FROM t", "INSERT INTO t VALUES (0)"])
+def test_a_plain_undo_stages_nothing(lab, action):
+    handle = act(lab.build(TABLES), action)
+    with connect(lab.dsn) as conn:
+        undo_on(conn, handle)
+        assert conn.execute("SELECT pg_my_temp_schema()").fetchone() == (0,)
+
+
 def test_a_large_undo_reads_each_row_once(lab):
     dsn = lab.build(TABLES)
     before = snapshot(dsn)
     handle = act(dsn, "UPDATE t SET n = 1")
-    assert rows_scanned(dsn, handle, "fail", ["t", "t_pkey"]) <= 2 * ROWS  # the index still has the old versions
+    assert (
+        rows_scanned(dsn, handle, "fail", ["t", "t_pkey"]) <= 2 * ROWS
+    )  # the index still has the old versions
     assert snapshot(dsn) == before
 
 

@@ -91,8 +91,10 @@ END $$;
 
 -- The layouts that have ever described this table's rows, those of its partitions included.
 CREATE OR REPLACE FUNCTION undodb._layouts_of(rel oid) RETURNS SETOF undodb.layouts
-LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.layouts
-  WHERE table_id = ANY (ARRAY(SELECT coalesce(undodb._table_id(part), undodb._exclusion(part))
-                              FROM undodb._with_partitions(undodb._home(rel)) part))
-$$;
+LANGUAGE plpgsql STABLE ROWS 3 AS $$
+DECLARE
+  table_ids uuid[] := ARRAY(SELECT coalesce(undodb._table_id(part), undodb._exclusion(part))
+                            FROM undodb._with_partitions(undodb._home(rel)) part);
+BEGIN
+  RETURN QUERY SELECT * FROM undodb.layouts WHERE table_id = ANY (table_ids);
+END $$;

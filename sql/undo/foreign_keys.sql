@@ -1,13 +1,23 @@
 -- Conflicts along foreign keys. Parent and child may have different owners, so each check has two steps:
 -- one owner's query gives keys as text, and the other owner's query looks for them.
 
--- The foreign keys that point at the table or at one of its partitions.
+-- The constraint as it was declared, given one of the copies that Postgres makes for partitions.
+CREATE OR REPLACE FUNCTION undodb._declared_constraint(constraint_id oid) RETURNS oid
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT CASE WHEN conparentid = 0 THEN oid ELSE undodb._declared_constraint(conparentid) END
+          FROM pg_constraint WHERE oid = constraint_id);
+END $$;
+
+-- The foreign keys that point at the table or at one of its partitions. On Postgres 14 only the partitions
+-- have their triggers.
 CREATE OR REPLACE FUNCTION undodb._references_to(home oid) RETURNS SETOF pg_constraint
 LANGUAGE plpgsql STABLE ROWS 3 AS $$
 BEGIN
   RETURN QUERY
-  SELECT * FROM pg_constraint WHERE conparentid = 0 AND oid = ANY (ARRAY(
-    SELECT t.tgconstraint FROM undodb._with_partitions(home) part JOIN pg_trigger t ON t.tgrelid = part
+  SELECT * FROM pg_constraint WHERE oid = ANY (ARRAY(
+    SELECT undodb._declared_constraint(t.tgconstraint)
+    FROM undodb._with_partitions(home) part JOIN pg_trigger t ON t.tgrelid = part AND t.tgconstraint <> 0
     WHERE (SELECT confrelid FROM pg_constraint WHERE oid = t.tgconstraint) = part));
 END $$;
 

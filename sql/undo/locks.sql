@@ -21,6 +21,11 @@ EXCEPTION WHEN lock_not_available THEN
   RAISE lock_not_available USING HINT = lock_mode;
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._deadlock_timeout_ms() RETURNS int
+LANGUAGE sql STABLE AS $$
+  SELECT (extract(epoch FROM current_setting('deadlock_timeout')::interval) * 1000)::int
+$$;
+
 -- Puts the attempt off if a waiting session will look for a deadlock within this time, or is doing so now.
 CREATE OR REPLACE FUNCTION undodb._avoid_deadlock_checks(within interval) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -34,29 +39,55 @@ BEGIN
   END IF;
 END $$;
 
--- With a lock mode given, the tables that refer to these are locked too.
+-- Autovacuum yields only to a session that has waited out deadlock_timeout. This lock is the one that it holds
+-- itself, so the wait holds up no reader or writer.
+CREATE OR REPLACE FUNCTION undodb._displace_autovacuum(tables oid[]) RETURNS void
+LANGUAGE plpgsql STRICT SET lock_timeout = 0 AS $$
+DECLARE
+  rel oid;
+BEGIN
+  FOR rel IN
+    SELECT relation FROM pg_locks l
+    WHERE mode = 'ShareUpdateExclusiveLock' AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND relation IN (SELECT undodb._with_partitions(home) FROM unnest(tables) home)
+  LOOP
+    PERFORM pg_stat_clear_snapshot();
+    CONTINUE WHEN NOT EXISTS (SELECT FROM pg_locks l JOIN pg_stat_activity a USING (pid) WHERE l.relation = rel AND a.usesysid IS NULL);
+    PERFORM set_config('lock_timeout', (2 * undodb._deadlock_timeout_ms())::text, true);
+    PERFORM undodb._lock(rel, 'SHARE UPDATE EXCLUSIVE');
+  END LOOP;
+END $$;
+
+-- The strongest mode that each table needs. With a least mode given, the tables that refer to these need it too.
+CREATE OR REPLACE FUNCTION undodb._needed_locks(tables oid[], at_least text, OUT rels oid[], OUT lock_modes text[])
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  modes constant text[] := '{ROW EXCLUSIVE,SHARE ROW EXCLUSIVE,EXCLUSIVE,ACCESS EXCLUSIVE}';
+BEGIN
+  SELECT coalesce(array_agg(rel ORDER BY rel), '{}'), array_agg(mode ORDER BY rel) INTO rels, lock_modes
+  FROM (SELECT rel, modes[max(array_position(modes, mode))] AS mode
+        FROM unnest(tables) home, LATERAL (
+          SELECT home, coalesce(at_least, modes[1])
+          UNION ALL
+          SELECT home, lock_mode FROM undodb._user_code(home)
+          UNION ALL
+          SELECT conrelid, at_least FROM undodb._references_to(home) WHERE at_least IS NOT NULL AND undodb._can_act_as_owner(conrelid)
+        ) needs (rel, mode) GROUP BY rel) strongest;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._lock_tables(tables oid[], at_least text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  modes constant text[] := '{ROW EXCLUSIVE,SHARE ROW EXCLUSIVE,EXCLUSIVE,ACCESS EXCLUSIVE}';
-  budget_ms numeric := extract(epoch FROM current_setting('deadlock_timeout')::interval) * 1000 / 4;
-  wanted record;
+  needed record := undodb._needed_locks(tables, at_least);
+  budget_ms int := undodb._deadlock_timeout_ms() / 4;
 BEGIN
+  PERFORM undodb._displace_autovacuum(array_agg(rel)) FROM unnest(needed.rels, needed.lock_modes) locks (rel, mode)
+  WHERE mode <> 'ROW EXCLUSIVE';
   PERFORM undodb._avoid_deadlock_checks(budget_ms * interval '1.2 ms');
-  FOR wanted IN
-    SELECT rel, modes[max(array_position(modes, mode))] AS mode, count(*) OVER () AS total
-    FROM unnest(tables) home, LATERAL (
-      SELECT home, coalesce(at_least, modes[1])
-      UNION ALL
-      SELECT home, lock_mode FROM undodb._user_code(home)
-      UNION ALL
-      SELECT conrelid, at_least FROM undodb._references_to(home) WHERE at_least IS NOT NULL AND undodb._can_act_as_owner(conrelid)
-    ) needs (rel, mode)
-    GROUP BY rel ORDER BY rel
-  LOOP
-    PERFORM set_config('lock_timeout', greatest(floor(budget_ms / wanted.total), 1)::text, true);
-    PERFORM undodb._lock(wanted.rel, wanted.mode);
+  FOR n IN 1 .. cardinality(needed.rels) LOOP
+    PERFORM set_config('lock_timeout', greatest(budget_ms / cardinality(needed.rels), 1)::text, true);
+    PERFORM undodb._lock(needed.rels[n], needed.lock_modes[n]);
   END LOOP;
   -- Behind table locks no writer can hold a row, and what is left are brief waits such as for a file to grow.
-  PERFORM set_config('lock_timeout', CASE WHEN at_least IS NULL THEN 1 ELSE greatest(floor(budget_ms / 10), 1) END::text, true);
+  PERFORM set_config('lock_timeout', CASE WHEN at_least IS NULL THEN 1 ELSE greatest(budget_ms / 10, 1) END::text, true);
 END $$;

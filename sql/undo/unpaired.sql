@@ -16,7 +16,8 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._why_undroppable(f pg_constraint) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
-  IF EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = f.oid AND tgenabled <> 'O') THEN
+  IF EXISTS (SELECT FROM unnest(ARRAY[f.conrelid, f.confrelid]) rel, undodb._with_partitions(rel) part
+             JOIN pg_trigger ON tgrelid = part AND tgenabled <> 'O' WHERE undodb._declared_constraint(tgconstraint) = f.oid) THEN
     RETURN 'its triggers have been switched';
   ELSIF NOT f.convalidated AND undodb._keeps_one_snapshot() THEN
     RETURN 'it is NOT VALID, so its rows can be checked only at READ COMMITTED';

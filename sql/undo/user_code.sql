@@ -95,7 +95,7 @@ DECLARE
 BEGIN
   FOR c IN
     SELECT * FROM pg_constraint WHERE contype <> 't' AND oid = ANY (ARRAY(
-      SELECT t.tgconstraint FROM unnest(tables) rel, undodb._with_partitions(rel) part
+      SELECT undodb._declared_constraint(t.tgconstraint) FROM unnest(tables) rel, undodb._with_partitions(rel) part
       JOIN pg_trigger t ON t.tgrelid = part AND t.tgdeferrable))
   LOOP
     name := format('%s.%I', c.connamespace::regnamespace, c.conname);
