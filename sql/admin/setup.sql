@@ -88,18 +88,6 @@ BEGIN
   INSERT INTO undodb.scopes (schema_name) SELECT NULL WHERE NOT EXISTS (SELECT FROM undodb.scopes);
 END $$;
 
--- A dump of the schema alone starts the sequence again at its START, and a data-only restore then fires the
--- recorder before it loads the old history. So START is kept far beyond every id in use.
-CREATE OR REPLACE FUNCTION undodb._keep_ids_apart() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  highest bigint := greatest((SELECT last_value FROM undodb.ids), (SELECT max(id) FROM undodb.layouts));
-BEGIN
-  IF highest >= (SELECT seqstart FROM pg_sequence WHERE seqrelid = 'undodb.ids'::regclass) THEN
-    EXECUTE format('ALTER SEQUENCE undodb.ids START %s', highest + 1e15::bigint);
-  END IF;
-END $$;
-
 -- A plan made while pg_trigger is still small would scan it for every table, hence enable_seqscan.
 CREATE OR REPLACE FUNCTION undodb._set_up(schemas text[], excluded text[], path name[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off /* pinned settings */ AS $$
@@ -116,7 +104,6 @@ BEGIN
     PERFORM undodb.untrack(qualified::regclass);
   END LOOP;
   PERFORM undodb._cover_all();
-  PERFORM undodb._keep_ids_apart();
   PERFORM undodb._forget_planned_layouts();
   PERFORM undodb._create_bare_undo();
   IF undodb._why_no_bare_undo() IS NOT NULL THEN

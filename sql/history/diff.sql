@@ -9,7 +9,7 @@ DECLARE
 BEGIN
   RETURN QUERY SELECT * FROM undodb.actions a
   WHERE (a.handle = cleaned OR a.transaction = cleaned) AND (is_operator OR a.db_user = session_user::text COLLATE "default")
-  ORDER BY a.id;
+  ORDER BY a.created_at, a.id;
   IF NOT FOUND THEN
     PERFORM undodb._fail_unknown(wanted);
   END IF;
