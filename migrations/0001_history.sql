@@ -2,7 +2,6 @@
 -- Every table has a key, or a FOR ALL TABLES publication would block its updates. None has a foreign key,
 -- which would cost every write a lookup and a lock.
 -- No id comes from a sequence, because nextval in a trigger would change what the application's lastval() returns.
-CREATE SEQUENCE undodb.ids;
 
 -- Handles are stored as the text that people pass, so that a lookup or a prefix search can use the index.
 CREATE TABLE undodb.actions (
