@@ -35,7 +35,7 @@ BEGIN
   RETURN QUERY
   SELECT child FROM (
     SELECT DISTINCT t.tgconstrrelid FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
-    WHERE t.tgrelid = rel AND p.proname ~ '^RI_FKey_(cascade|setnull|setdefault)_'
+    WHERE t.tgrelid = ANY (ARRAY(SELECT undodb._with_partitions(rel))) AND p.proname ~ '^RI_FKey_(cascade|setnull|setdefault)_'
     OFFSET 0) children (child)  -- keeps the planner from asking the slow questions about every trigger
   WHERE NOT undodb._is_recorded(child) AND NOT undodb._is_allowed_table(child);
 END $$;

@@ -36,13 +36,43 @@ BEGIN
   RETURN true;
 END $$;
 
--- The next images from a cursor. An empty string stands for a row too large to have an image.
+CREATE OR REPLACE FUNCTION undodb._close(source refcursor) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+  CLOSE source;
+END $$;
+
+-- The next images from a cursor. An empty string stands for a row too large for it, and ends them.
 CREATE OR REPLACE FUNCTION undodb._next_images(source refcursor) RETURNS SETOF text
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
   RETURN QUERY EXECUTE format('FETCH 2000 FROM %I', source);
-EXCEPTION WHEN program_limit_exceeded OR internal_error THEN
+EXCEPTION WHEN string_data_right_truncation OR program_limit_exceeded OR internal_error THEN
   RETURN NEXT '';
+END $$;
+
+-- Stores what two cursors of short images give, 2,000 to a change, and closes them. If it meets a longer row, it
+-- returns how many rows it has stored; otherwise NULL.
+CREATE OR REPLACE FUNCTION undodb._store_short(rel oid, layout_id bigint, operation text, old_source refcursor,
+                                               new_source refcursor) RETURNS bigint
+LANGUAGE plpgsql /* pinned settings */ AS $$
+DECLARE
+  stored bigint := 0;
+  fetched int;
+BEGIN
+  LOOP
+    SELECT CASE WHEN old_images[cardinality(old_images)] = '' OR new_images[cardinality(new_images)] = '' THEN NULL
+                WHEN coalesce(old_images, new_images) IS NULL THEN 0
+                WHEN undodb._store(rel, layout_id, operation, old_images, new_images)
+                  THEN cardinality(coalesce(old_images, new_images)) END
+    INTO fetched
+    FROM (SELECT nullif(ARRAY(SELECT undodb._next_images(old_source)), '{}'),
+                 nullif(ARRAY(SELECT undodb._next_images(new_source)), '{}') OFFSET 0) batch (old_images, new_images);
+    EXIT WHEN fetched IS DISTINCT FROM 2000;
+    stored := stored + fetched;
+  END LOOP;
+  PERFORM undodb._close(old_source), undodb._close(new_source);
+  RETURN CASE WHEN fetched IS NULL THEN stored END;
 END $$;
 
 -- Stores all that two cursors give, side by side, in bounded memory: short images go 2,000 to a change,
@@ -86,6 +116,7 @@ DECLARE
   new_images text[];
   old_source refcursor;
   new_source refcursor;
+  stored bigint;
 BEGIN
   -- NEW serves only to tell the planner the table.
   BEGIN
@@ -123,21 +154,39 @@ BEGIN
     END IF;
   END IF;
 
-  layout := coalesce(undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)),
-                     undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, lower(TG_OP COLLATE "C"), true));
+  -- Only a plan that reads a transition table may keep a layout.
+  IF TG_OP = 'DELETE' THEN
+    layout := (SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)) FROM old_rows LIMIT 1);
+  ELSE
+    layout := (SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)) FROM new_rows LIMIT 1);
+  END IF;
+  IF layout IS NULL THEN
+    layout := undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, lower(TG_OP COLLATE "C"), true);
+  END IF;
+  IF coalesce(old_images, new_images) IS NOT NULL THEN
+    PERFORM undodb._store(TG_RELID, layout, lower(TG_OP COLLATE "C"), old_images, new_images);
+    RETURN NULL;
+  END IF;
+
   IF TG_OP <> 'INSERT' THEN
-    OPEN old_source NO SCROLL FOR SELECT textin(record_out(o.*)) FROM old_rows o;
+    OPEN old_source NO SCROLL FOR SELECT undodb._short_image(o.*, 2000) FROM old_rows o;
   END IF;
   IF TG_OP <> 'DELETE' THEN
-    OPEN new_source NO SCROLL FOR SELECT textin(record_out(n.*)) FROM new_rows n;
+    OPEN new_source NO SCROLL FOR SELECT undodb._short_image(n.*, 2000) FROM new_rows n;
+  END IF;
+  stored := undodb._store_short(TG_RELID, layout, lower(TG_OP COLLATE "C"), old_source, new_source);
+  IF stored IS NULL THEN
+    RETURN NULL;
+  END IF;
+
+  IF TG_OP <> 'INSERT' THEN
+    OPEN old_source NO SCROLL FOR SELECT textin(record_out(o.*)) FROM old_rows o OFFSET stored;
+  END IF;
+  IF TG_OP <> 'DELETE' THEN
+    OPEN new_source NO SCROLL FOR SELECT textin(record_out(n.*)) FROM new_rows n OFFSET stored;
   END IF;
   PERFORM undodb._store_all(TG_RELID, layout, lower(TG_OP COLLATE "C"), old_source, new_source);
-  IF old_source IS NOT NULL THEN
-    CLOSE old_source;
-  END IF;
-  IF new_source IS NOT NULL THEN
-    CLOSE new_source;
-  END IF;
+  PERFORM undodb._close(old_source), undodb._close(new_source);
   RETURN NULL;
 END $$;
 

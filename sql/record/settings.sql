@@ -6,18 +6,22 @@
 CREATE OR REPLACE FUNCTION undodb._output_settings(type_ids oid[]) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (
-    SELECT CASE WHEN bool_or(t.typtype = 'c' OR t.typoutput::oid >= 16384) THEN NULL
-                ELSE coalesce(array_agg(DISTINCT s.name) FILTER (WHERE s.name IS NOT NULL), '{}') END
-    FROM pg_type t LEFT JOIN (VALUES
+  IF EXISTS (SELECT FROM pg_type WHERE oid = ANY (type_ids) AND (typtype <> 'b' OR typelem <> 0 OR oid >= 16384)) THEN
+    type_ids := ARRAY(SELECT undodb._nested_types(type_ids));
+    IF EXISTS (SELECT FROM pg_type WHERE oid = ANY (type_ids)
+               AND (typtype = 'c' OR (typtype = 'b' AND oid >= 16384 AND typoutput <> 'array_out'::regproc))) THEN
+      RETURN NULL;
+    END IF;
+  END IF;
+  RETURN ARRAY(
+    SELECT name FROM (VALUES
       ('DateStyle', '{date,timestamp,timestamptz}'::regtype[]),
       ('TimeZone', '{timestamptz}'),
       ('IntervalStyle', '{interval}'),
       ('extra_float_digits', '{float4,float8,point,line,lseg,box,path,polygon,circle}'),
       ('bytea_output', '{bytea}'),
       ('lc_monetary', '{money}')
-    ) s (name, types) ON t.typoutput IN (SELECT typoutput FROM pg_type WHERE oid = ANY (s.types::oid[]))
-    WHERE t.oid = ANY (ARRAY(SELECT undodb._nested_types(type_ids))));
+    ) settings (name, types) WHERE types::oid[] && type_ids);
 END $$;
 
 -- Whether the session prints as the pinned settings do. Given a constant, the planner keeps only the checks named.
@@ -32,10 +36,10 @@ LANGUAGE sql STABLE AS $$
      AND settings IS NOT NULL
 $$;
 
--- Raises string_data_right_truncation past a million characters, a check that varcharin makes for free.
-CREATE OR REPLACE FUNCTION undodb._short_image(whole anyelement) RETURNS text
+-- Raises string_data_right_truncation if the image is longer, a check that varcharin makes for free.
+CREATE OR REPLACE FUNCTION undodb._short_image(whole anyelement, max_length int DEFAULT 1000000) RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT varcharin(record_out(whole), 0, 1000000)::text
+  SELECT varcharin(record_out(whole), 0, max_length + 4)::text
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._pinned_short_image(whole record) RETURNS text
