@@ -1,0 +1,1 @@
+"""Measures undodb beside an untracked database and two peers. Run `./dev bench --help`."""

@@ -1,0 +1,58 @@
+"""One UPDATE of 100,000 rows: its time, its undo and its history."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.lab import Connection, Lab, ask, milliseconds
+from benchmarks.recorders import PEERS, TABLE_LOG, UNDODB, UNTRACKED, databases, stored_bytes
+from benchmarks.report import Figure, Row
+
+UNDO = "undo"
+
+
+def update(conn: Connection, rows: int) -> float:
+    """Update this many accounts, and return the milliseconds that it took."""
+    conn.execute("VACUUM ANALYZE pgbench_accounts")
+    return milliseconds(conn, "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s", rows)
+
+
+def undo_latest(conn: Connection, rows: int) -> float:
+    """Undo the only update that is in effect, and return the milliseconds that it took."""
+    handle = ask(conn, "SELECT handle FROM undodb.history ORDER BY created_at DESC LIMIT 1")
+    conn.execute("VACUUM pgbench_accounts")
+    elapsed = milliseconds(conn, "SELECT undodb.undo(%s::text)", handle)
+    if left := ask(conn, "SELECT count(*) FROM pgbench_accounts WHERE abalance <> 0"):
+        raise AssertionError(f"The undo left {left} of {rows} rows changed.")
+    return elapsed
+
+
+def _update_and_undo(conn: Connection, rows: int) -> float:
+    update(conn, rows)
+    return undo_latest(conn, rows)
+
+
+def _history_megabytes(conn: Connection, rows: int) -> Figure:
+    before = stored_bytes(conn)
+    update(conn, rows)
+    return Figure([(stored_bytes(conn) - before) / 1e6], "MB")
+
+
+def run(lab: Lab) -> Iterator[Row]:
+    rows = lab.size(100_000)
+    conns = {name: lab.connect(dsn) for name, dsn in databases(lab, 1, UNTRACKED, UNDODB, *PEERS).items()}
+    sizes = {name: _history_megabytes(conn, rows) for name, conn in conns.items()}
+    undoer = lab.connect(databases(lab, 1, UNDODB)[UNDODB])
+    _update_and_undo(undoer, rows)  # Like the others, it has made its plans before the first round.
+    variants = {name: partial(update, conn, rows) for name, conn in conns.items()}
+    times = lab.interleave({**variants, UNDO: partial(_update_and_undo, undoer, rows)}, 7, "ms")
+
+    title = f"UPDATE of {rows:,} rows"
+    yield Row(f"{title}: untracked", times[UNTRACKED])
+    for name in (UNDODB, *PEERS):
+        cost = times[name] / times[UNTRACKED] if name in times else None
+        yield Row(f"{title}: {name} / untracked", cost, at_most=1.7 if name == UNDODB else None)
+    yield Row(f"{title}: its undo / the untracked UPDATE", times[UNDO] / times[UNTRACKED], at_most=7)
+    for name in (UNDODB, *PEERS):
+        yield Row(f"{title}: history on disk, {name}", sizes.get(name))
+    share = sizes[UNDODB] / sizes[TABLE_LOG] if TABLE_LOG in sizes else None
+    yield Row(f"{title}: history on disk, undodb / table_log", share, at_most=0.2)
