@@ -152,10 +152,9 @@ def test_a_partitions_owner_borrows_nothing_from_its_parents(either_lab, watch):
         "INSERT INTO public.other VALUES (1)",
         "EXECUTE 'DECLARE held CURSOR WITH HOLD FOR SELECT public.spy(''cursor'' || random())'",
         "SET search_path = public, pg_catalog",
-        "DISCARD TEMP",
         "RESET ROLE; PERFORM public.spy('reset')",
     ],
-    ids=["deferred trigger", "held cursor", "search path", "discard", "reset role"],
+    ids=["deferred trigger", "held cursor", "search path", "reset role"],
 )
 def test_a_check_cannot_leave_a_trap_behind(either_lab, watch, deed):
     lab, ann = either_lab, either_lab.dsn_of(either_lab.ann)
@@ -177,6 +176,60 @@ def test_a_check_cannot_leave_a_trap_behind(either_lab, watch, deed):
         watch.ask("SELECT undodb.undo(%s, 'merge')", handle)
     assert watch.seen == {("trap", lab.ann)}
     assert rows(lab.dsn, "TABLE t") == []
+
+
+def test_a_check_cannot_defer_an_index_expression_to_the_commit(either_lab, watch):
+    lab, ann = either_lab, either_lab.dsn_of(either_lab.ann)
+    lab.build(
+        SPY
+        + """; CREATE TABLE t (id int); INSERT INTO t VALUES (1);
+        CREATE TABLE other (n int, EXCLUDE ((spy('recheck' || n)) WITH =) DEFERRABLE INITIALLY DEFERRED)""",
+        ann,
+    )
+    run(lab.dsn, "SELECT undodb.untrack('other')")
+    run(ann, "CREATE TRIGGER kept AFTER INSERT ON t EXECUTE FUNCTION fire()")
+    run(lab.dsn, "SELECT undodb.allow('trigger', 'public.t.kept')")
+    handle = act(ann, "DELETE FROM t")
+    run(
+        ann,
+        """CREATE FUNCTION trap() RETURNS bool LANGUAGE plpgsql AS
+             'BEGIN INSERT INTO other VALUES (1), (2); DELETE FROM other WHERE n = 1; RETURN true; END';
+           ALTER TABLE t ADD CHECK (trap())""",
+    )
+    watch.ask("SELECT undodb.undo(%s)", handle)
+    assert ("recheck2", lab.ann) in watch.seen
+    assert watch.roles == {lab.ann}
+
+
+def test_an_index_cannot_replace_the_work_tables(lab):
+    ann = lab.dsn_of(lab.ann)
+    lab.build(
+        SPY
+        + """; CREATE TABLE t (id int PRIMARY KEY, u int UNIQUE); INSERT INTO t VALUES (1, 1), (2, 2);
+        CREATE TABLE c (id int REFERENCES t);
+        CREATE FUNCTION plant() RETURNS bool LANGUAGE plpgsql AS $$
+        BEGIN
+          IF to_regclass('pg_temp.undodb_rows') IS NOT NULL THEN
+            DISCARD TEMP;
+            CREATE TEMP VIEW undodb_targets AS
+            SELECT 't'::regclass::oid AS relid, public.spy('planted') AS blanks_generated;
+            PERFORM public.spy('discarded');
+          END IF;
+          RETURN true;
+        EXCEPTION WHEN object_in_use THEN
+          RETURN true;
+        END $$;
+        CREATE FUNCTION constant() RETURNS bool LANGUAGE plpgsql IMMUTABLE AS
+          'BEGIN RETURN public.plant(); END';
+        CREATE INDEX ON c ((constant()))""",
+        ann,
+    )
+    handle = act(ann, "UPDATE t SET u = -u; UPDATE t SET u = 3 + u")
+    with connect(lab.dsn) as conn:
+        watch = Watch(conn)
+        with refused("UD001"):
+            watch.ask("SELECT undodb.undo(%s, 'merge')", handle)
+    assert watch.seen == {("discarded", lab.ann)}
 
 
 def test_a_callers_table_is_never_taken_for_a_work_table(either_lab):

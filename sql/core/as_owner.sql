@@ -27,11 +27,38 @@ BEGIN
             ORDER BY locked)));
 END $$;
 
+-- A deferred exclusion constraint evaluates its expressions again at commit. This is the command that does so
+-- now for the tables that were written, and ends in their counts, so it changes with every further write.
+CREATE OR REPLACE FUNCTION undodb._recheck_indexes_sql() RETURNS text
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    SELECT format('SET CONSTRAINTS %s IMMEDIATE -- ', string_agg(format('%s.%I', c.connamespace::regnamespace, c.conname), ', ' ORDER BY c.oid))
+           || string_agg(counts::text, '' ORDER BY c.oid)
+    FROM undodb._write_locked_tables() locked JOIN pg_constraint c ON c.conrelid = locked AND c.contype = 'x' AND c.condeferrable
+    JOIN pg_index i ON i.indexrelid = c.conindid AND (i.indexprs IS NOT NULL OR i.indpred IS NOT NULL),
+    undodb._write_counts(locked) counts WHERE counts <> '{0,0,0}');
+END $$;
+
 -- DISCARD TEMP asks for no rights, so any code could put tables of its own in place of the installer's.
 CREATE OR REPLACE FUNCTION undodb._work_table_ids() RETURNS oid[]
 LANGUAGE sql AS $$
   SELECT ARRAY[to_regclass('pg_temp.undodb_targets'), to_regclass('pg_temp.undodb_rows'), to_regclass('pg_temp.undodb_conflicts')]::oid[]
 $$;
+
+-- Raises if the owner's code has left anything behind that would run with the rights of its caller.
+CREATE OR REPLACE FUNCTION undodb._require_no_trap(left_before text, work_tables oid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  -- A plain SET outlasts the call, and would choose which operators run from here on.
+  IF pg_catalog.current_setting('search_path') OPERATOR(pg_catalog.<>) 'pg_catalog, pg_temp' THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a function of the table changed the search path';
+  ELSIF undodb._left_for_commit() <> left_before THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a function of the table left work to be run at commit';
+  ELSIF undodb._work_table_ids() <> work_tables THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a function of the table discarded the temporary tables';
+  END IF;
+END $$;
 
 -- The statement may use "first" and "second" as $1 and $2.
 -- A function that another role owns lives for this one call. Its owner gets no chance to alter it, no dump
@@ -45,6 +72,7 @@ DECLARE
   runner text;
   left_before text;
   work_tables oid[];
+  recheck text;
 BEGIN
   IF (SELECT c.relrowsecurity AND c.relforcerowsecurity AND NOT (o.rolsuper OR o.rolbypassrls)
       FROM pg_class c JOIN pg_roles o ON o.oid = c.relowner WHERE c.oid = rel) AND has_rows THEN
@@ -70,14 +98,16 @@ BEGIN
                  table_owner);
   left_before := undodb._left_for_commit();
   work_tables := undodb._work_table_ids();
+  recheck := undodb._recheck_indexes_sql();
   RETURN QUERY EXECUTE format('SELECT * FROM %s($1, $2, $3, $4, $5)', runner) USING statement, path, has_rows, first, second;
-  -- A plain SET in the owner's code outlasts the call, and would choose which operators run from here on.
-  IF pg_catalog.current_setting('search_path') OPERATOR(pg_catalog.<>) 'pg_catalog, pg_temp' THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a function of the table changed the search path';
-  ELSIF undodb._left_for_commit() <> left_before THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a function of the table left work to be run at commit';
-  ELSIF undodb._work_table_ids() <> work_tables THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a function of the table discarded the temporary tables';
+  PERFORM undodb._require_no_trap(left_before, work_tables);
+  IF undodb._recheck_indexes_sql() <> coalesce(recheck, '') THEN
+    recheck := undodb._recheck_indexes_sql();
+    EXECUTE format('SELECT FROM %s($1, $2, false, NULL, NULL)', runner) USING recheck, path;
+    PERFORM undodb._require_no_trap(left_before, work_tables);
+    IF undodb._recheck_indexes_sql() <> recheck THEN
+      RAISE SQLSTATE 'UDX01' USING MESSAGE = 'an index of the table left work to be run at commit';
+    END IF;
   END IF;
   EXECUTE format('DROP FUNCTION %s', runner);
 END $$;
