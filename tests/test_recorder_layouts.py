@@ -10,6 +10,7 @@ SETUP = """
     CREATE TYPE pair AS (a int);
     CREATE TABLE t (id int PRIMARY KEY, v text, spare int);
     CREATE TABLE typed (id int PRIMARY KEY, moods mood[], p pair);
+    CREATE TABLE felt AS SELECT generate_series(1, 2) AS id, 'ok'::mood AS m;
     INSERT INTO t VALUES (1, 'a'), (2, 'b');
     INSERT INTO typed VALUES (1, '{sad}', ROW(1)), (2, NULL, NULL);
 """
@@ -20,6 +21,8 @@ CHANGES = [
     ("t", "ALTER TABLE t RENAME v TO renamed", "renamed"),
     ("t", "ALTER TABLE t ALTER spare TYPE bigint", "bigint"),
     ("t", "ALTER TABLE t DROP added, ADD again int", "again"),
+    ("felt", "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'", "fine"),
+    ("felt", "ALTER TYPE mood ADD VALUE 'cross'", "cross"),
     ("typed", "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'", "blue"),
     ("typed", "ALTER TYPE mood ADD VALUE 'glad'", "glad"),
     ("typed", "ALTER TYPE pair ADD ATTRIBUTE extra int", "extra"),

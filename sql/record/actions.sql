@@ -86,23 +86,25 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._start_first_action(actor_name text, statement_text text, guarded boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
+  confined boolean;
+  has_pauses boolean;
+  undo_window text;
   pointer text;
-  paused boolean;
 BEGIN
-  INSERT INTO undodb.actions AS a (id, transaction, step, actor, db_user, statement, undo_until, is_guarded, is_confined, is_watched)
-  SELECT undodb._action_id(1), undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
-         CASE WHEN NOT confined THEN statement_text END,
-         clock_timestamp() + coalesce((SELECT value FROM undodb.settings WHERE name = 'undo_window'),
-                                      undodb._policy_default('undo_window'))::interval,
-         guarded, confined, confined OR guarded OR statement_text IS NULL
-  FROM (SELECT EXISTS (SELECT FROM undodb.roles WHERE name = session_user::text COLLATE "default" AND kind = 'agent')
-        OFFSET 0) caller (confined)
-  ON CONFLICT (transaction, step) DO NOTHING
-  RETURNING undodb._point_at(a.ctid), EXISTS (SELECT FROM undodb.pauses) INTO pointer, paused;
-  IF paused THEN
+  SELECT EXISTS (SELECT FROM undodb.roles WHERE name = session_user::text COLLATE "default" AND kind = 'agent'),
+         EXISTS (SELECT FROM undodb.pauses), (SELECT value FROM undodb.settings WHERE name = 'undo_window')
+  INTO confined, has_pauses, undo_window;
+  IF has_pauses THEN
     PERFORM undodb._require_unpaused(actor_name);
   END IF;
-  RETURN pointer IS NOT NULL;
+  INSERT INTO undodb.actions AS a (id, transaction, step, actor, db_user, statement, undo_until, is_guarded, is_confined, is_watched)
+  VALUES (undodb._action_id(1), undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
+          CASE WHEN NOT confined THEN statement_text END,
+          clock_timestamp() + coalesce(undo_window, undodb._policy_default('undo_window'))::interval,
+          guarded, confined, confined OR guarded OR statement_text IS NULL)
+  ON CONFLICT (transaction, step) DO NOTHING
+  RETURNING undodb._point_at(a.ctid) INTO pointer;
+  RETURN FOUND;
 END $$;
 
 -- The same for a write that nothing announced. Returns the action's address, or NULL if there is one already.

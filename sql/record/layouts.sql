@@ -47,7 +47,8 @@ BEGIN
       ELSE jsonb_build_object('attributes', ARRAY(
         SELECT jsonb_build_array(a.attnum, a.attname || ' ' || format_type(a.atttypid, a.atttypmod)) FROM pg_attribute a
         WHERE a.attrelid = t.typrelid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum)) END ORDER BY wanted.n)
-    FROM unnest(type_ids) WITH ORDINALITY wanted (type_id, n) JOIN pg_type t ON t.oid = wanted.type_id);
+    FROM unnest(type_ids) WITH ORDINALITY wanted (type_id, n) JOIN pg_type t ON t.oid = wanted.type_id
+    WHERE t.oid = ANY (type_ids));  -- or the join reads all of pg_type
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._columns(rel oid) RETURNS jsonb
@@ -98,22 +99,42 @@ BEGIN
   RETURN layout;
 END $$;
 
--- What a plan may keep about a table: {layout, mutable types, their shapes, output settings, signature}. NULL
+-- Text that changes when one of the enums gains a label or has one renamed.
+CREATE OR REPLACE FUNCTION undodb._enum_stamp(type_ids oid[]) RETURNS text
+LANGUAGE plpgsql STABLE STRICT AS $$
+DECLARE
+  stamp text;
+BEGIN
+  SELECT array_agg(oid::text || ' ' || enumlabel ORDER BY oid) INTO stamp FROM pg_enum WHERE enumtypid = ANY (type_ids);
+  RETURN coalesce(stamp, '');
+END $$;
+
+-- The same for any mutable types. Where the output settings are known, they are all enums.
+CREATE OR REPLACE FUNCTION undodb._type_stamp(type_ids oid[], settings text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN settings IS NULL THEN undodb._type_shapes(type_ids)::text ELSE undodb._enum_stamp(type_ids) END
+$$;
+
+-- What a plan may keep about a table: {layout, mutable types, their stamp, output settings, signature}. NULL
 -- if each write must ask anew.
 CREATE OR REPLACE FUNCTION undodb._lasting_layout(row_type oid) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
   rel oid := (SELECT typrelid FROM pg_type WHERE oid = row_type);
+  types oid[] := undodb._column_types(rel);
+  mutable oid[] := undodb._mutable_types(types);
+  settings text := undodb._output_settings(types);
+  -- Read before the signature, so that a type which changes in between fails the comparison.
+  stamp text := undodb._type_stamp(mutable, settings);
   present text := undodb._signature(rel, undodb._table_id(rel));
-  mutable oid[] := undodb._mutable_types(undodb._column_types(rel));
 BEGIN
   IF undodb._catalog_may_be_stale(rel) OR undodb._has_heirs(rel)
      OR EXISTS (SELECT FROM undodb._unrecorded_cascades(rel)) THEN
     RETURN NULL;
   END IF;
   -- A layout that this transaction stored could still be rolled back, and the plan would outlive it.
-  RETURN ARRAY[(SELECT id::text FROM undodb.layouts WHERE signature = present AND age(xmin) > 0 LIMIT 1), mutable::text,
-               undodb._type_shapes(mutable)::text, undodb._output_settings(undodb._column_types(rel))::text, present];
+  RETURN ARRAY[(SELECT id::text FROM undodb.layouts WHERE signature = present AND age(xmin) > 0 LIMIT 1),
+               mutable::text, stamp, settings, present];
 END $$;
 
 -- Declared immutable so that the planner calls it once and keeps the answer. That is sound because the
@@ -127,7 +148,7 @@ END $$;
 -- No plan is dropped when an enum or a composite changes, so those are compared on each write.
 CREATE OR REPLACE FUNCTION undodb._if_current(planned text[]) RETURNS bigint
 LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN planned[2] IS NULL OR undodb._type_shapes(planned[2]::oid[]) = planned[3]::jsonb
+  SELECT CASE WHEN planned[2] IS NULL OR undodb._type_stamp(planned[2]::oid[], planned[4]) = planned[3]
               THEN coalesce(planned[1]::bigint, undodb._stored_layout(planned[5])) END
 $$;
 
