@@ -76,6 +76,14 @@ def test_a_redo_does_not_repoint_a_later_child(dsn):
         undo(dsn, back)
 
 
+def test_a_later_child_is_not_repointed_once_its_history_is_erased(dsn):
+    handle = act(dsn, "DELETE FROM line; UPDATE item SET id = id - 1")
+    run(dsn, "INSERT INTO line VALUES (7, 2)")
+    run(dsn, """SELECT undodb.forget('line', '{"id": 7}')""")
+    with refused("UD001", "pass to another row"):
+        undo(dsn, handle)
+
+
 def test_an_action_with_no_net_effect(dsn):
     handle = act(dsn, "INSERT INTO item VALUES (4); DELETE FROM item WHERE id = 4")
     run(dsn, "INSERT INTO item VALUES (4)")

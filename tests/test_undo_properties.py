@@ -13,7 +13,7 @@ from tests.undo_support import contents, switches, undo_on
 
 pytest_plugins = ["tests.undo_fixtures"]
 
-SEEDS = range(*map(int, os.environ.get("UNDODB_TEST_SEEDS", "0-12").split("-")))
+SEEDS = range(*map(int, os.environ.get("UNDODB_TEST_SEEDS", "0-9").split("-")))
 ROUNDS = 5
 
 

@@ -33,7 +33,8 @@ CREATE OR REPLACE FUNCTION undodb._recheck_indexes_sql() RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (
-    SELECT format('SET CONSTRAINTS %s IMMEDIATE -- ', string_agg(format('%s.%I', c.connamespace::regnamespace, c.conname), ', ' ORDER BY c.oid))
+    SELECT format('SET CONSTRAINTS %s IMMEDIATE -- ',
+                  string_agg(format('%s.%I', c.connamespace::regnamespace, c.conname), ', ' ORDER BY c.oid))
            || string_agg(counts::text, '' ORDER BY c.oid)
     FROM undodb._write_locked_tables() locked JOIN pg_constraint c ON c.conrelid = locked AND c.contype = 'x' AND c.condeferrable
     JOIN pg_index i ON i.indexrelid = c.conindid AND (i.indexprs IS NOT NULL OR i.indpred IS NOT NULL),
@@ -43,7 +44,8 @@ END $$;
 -- DISCARD TEMP asks for no rights, so any code could put tables of its own in place of the installer's.
 CREATE OR REPLACE FUNCTION undodb._work_table_ids() RETURNS oid[]
 LANGUAGE sql AS $$
-  SELECT ARRAY[to_regclass('pg_temp.undodb_targets'), to_regclass('pg_temp.undodb_rows'), to_regclass('pg_temp.undodb_conflicts')]::oid[]
+  SELECT ARRAY[to_regclass('pg_temp.undodb_targets'), to_regclass('pg_temp.undodb_rows'),
+               to_regclass('pg_temp.undodb_conflicts')]::oid[]
 $$;
 
 -- Raises if the owner's code has left anything behind that would run with the rights of its caller.

@@ -65,7 +65,8 @@ BEGIN
       WHEN rel IS NULL THEN 'has been dropped, or is no longer tracked'
       WHEN NOT undodb._is_recorded(undodb._home(rel)) THEN 'is not being recorded; run undodb install'
       WHEN undodb._outsiders_partition(undodb._home(rel)) IS NOT NULL
-        THEN format('has a partition, %s, with another owner; give both the same one', undodb._outsiders_partition(undodb._home(rel))::regclass)
+        THEN format('has a partition, %s, with another owner; give both the same one',
+                    undodb._outsiders_partition(undodb._home(rel))::regclass)
       WHEN layout.origin = undodb._origin(rel) AND layout.columns = undodb._columns(rel) THEN NULL
       WHEN undodb._columns_are_ambiguous(layout, rel) THEN 'has columns that cannot be matched with those that it had'
       ELSE (SELECT format('has a column, %I, whose type has changed', new ->> 'name')

@@ -35,7 +35,7 @@ BEGIN
   WHERE a.handle = ANY (handles) AND a.undone_by IS NULL AND NOT undodb._is_blank(a)
     AND NOT (a.is_undo AND (undodb._is_superseded(a.handle) OR EXISTS (
       SELECT FROM undodb.reversals r WHERE r.undo = a.handle AND r.action = ANY (handles))))
-  ORDER BY a.id;
+  ORDER BY a.created_at, a.id;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._why_not_undoable(action undodb.actions, is_operator boolean, OUT code text, OUT reason text)

@@ -57,7 +57,7 @@ CREATE OR REPLACE FUNCTION undodb._settle_conflicts(ids bigint[], maps jsonb, sk
 LANGUAGE plpgsql AS $$
 BEGIN
   UPDATE pg_temp.undodb_targets SET has_unfinished_check = false;
-  PERFORM undodb._note_conflicts(relid, undodb._changed_since_sql(relid), 'the row was changed later',
+  PERFORM undodb._note_conflicts(relid, undodb._changed_since_sql(relid, skipping), 'the row was changed later',
     CASE WHEN undodb._identifying_key(relid) IS NULL THEN 'the row was changed or deleted later' ELSE 'the row was deleted later' END)
   FROM pg_temp.undodb_targets;
   PERFORM undodb._set_aside(ids, maps);

@@ -105,7 +105,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
   parent oid := undodb._home(f.confrelid);
 BEGIN
-  IF undodb._stage_probes(f.conrelid, undodb._staged_keys_sql(f.conrelid, -1, undodb._column_names(f.conrelid, f.conkey), 'true'), parent) THEN
+  IF undodb._stage_probes(f.conrelid, undodb._staged_keys_sql(f.conrelid, -1, undodb._column_names(f.conrelid, f.conkey), 'true'),
+                          parent) THEN
     PERFORM undodb._note_conflicts(parent, format(
       'SELECT probe.id, NULL::pg_catalog.text FROM pg_temp.undodb_rows probe WHERE probe.side = 0
        EXCEPT SELECT probe.id, NULL FROM pg_temp.undodb_rows probe JOIN %s b ON %s WHERE probe.side = 0

@@ -100,15 +100,16 @@ BEGIN
 END $$;
 
 -- The id of each added row that is no longer there as it was, and the image that its key has now.
-CREATE OR REPLACE FUNCTION undodb._changed_since_sql(home oid) RETURNS text
+-- An undo that goes on to write by the answer locks the rows, so that it stays true.
+CREATE OR REPLACE FUNCTION undodb._changed_since_sql(home oid, locking boolean) RETURNS text
 LANGUAGE sql STABLE AS $$
   SELECT format(
     'SELECT a.id, a.present FROM (
        SELECT s.id, s.image, pg_catalog.row_number() OVER (PARTITION BY s.image) AS copy, %s FROM %s s %s) a
      WHERE a.present IS DISTINCT FROM a.image OR a.copy > a.copies',
     CASE WHEN key IS NULL THEN 'live.image AS present, live.copies' ELSE format(
-      '(SELECT %s FROM %s t WHERE %s LIMIT 1) AS present, 1 AS copies', image, source,
-      undodb._same_key_sql(home, key, 't', '(s.r)')) END,
+      '(SELECT %s FROM %s t WHERE %s LIMIT 1 %s) AS present, 1 AS copies', image, source,
+      undodb._same_key_sql(home, key, 't', '(s.r)'), CASE WHEN locking THEN 'FOR NO KEY UPDATE' END) END,
     undodb._staged_sql(home, 1),
     CASE WHEN key IS NULL THEN format(
       'LEFT JOIN (SELECT %1$s AS image, pg_catalog.count(*) AS copies FROM %2$s t

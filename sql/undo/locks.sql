@@ -48,7 +48,8 @@ DECLARE
 BEGIN
   FOR rel IN
     SELECT relation FROM pg_locks l
-    WHERE mode = 'ShareUpdateExclusiveLock' AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    WHERE mode = 'ShareUpdateExclusiveLock' AND granted
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND relation IN (SELECT undodb._with_partitions(home) FROM unnest(tables) home)
   LOOP
     PERFORM pg_stat_clear_snapshot();

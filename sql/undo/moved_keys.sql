@@ -31,7 +31,8 @@ BEGIN
           FROM (SELECT * FROM undodb._image_pairs(originals, maps) OFFSET 0) pairs OFFSET 0) keys (was, became)
     WHERE was IS DISTINCT FROM became)
   SELECT w.id FROM pg_temp.undodb_rows w
-  WHERE EXISTS (SELECT FROM moved) AND w.relid = home AND w.side = 1 AND undodb._key_text(w.image, positions) IN (SELECT key FROM moved);
+  WHERE EXISTS (SELECT FROM moved) AND w.relid = home AND w.side = 1
+    AND undodb._key_text(w.image, positions) IN (SELECT key FROM moved);
 END $$;
 
 -- Of the children that were noted since a moment, clears those that the history shows to be older than the
@@ -52,7 +53,8 @@ BEGIN
   SELECT array_agg(DISTINCT action), array_agg(DISTINCT layout) INTO later, layout_ids FROM undodb.changes
   WHERE layout = ANY (layout_ids) AND action <> ALL (ids) AND id > (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
   maps := undodb._maps(layout_ids);
-  IF jsonb_array_length(maps) < cardinality(layout_ids) THEN
+  IF jsonb_array_length(maps) < cardinality(layout_ids)
+     OR EXISTS (SELECT FROM undodb.actions WHERE id = ANY (later) AND (is_erased OR tier = 'irreversible')) THEN
     RETURN;
   END IF;
   DELETE FROM pg_temp.undodb_conflicts c WHERE found_at >= noted_since AND NOT EXISTS (
@@ -82,8 +84,8 @@ BEGIN
   FROM undodb._as_owner(child, undodb._children_sql(f)) hit JOIN pg_temp.undodb_rows w ON w.id = hit.id AND w.side = 1;
   PERFORM undodb._clear_older_children(ids, f, started);
 EXCEPTION WHEN insufficient_privilege THEN
-  PERFORM undodb._raise_failure(ARRAY[home], format('keys of %s would pass to other rows, and %s, which refers to them, cannot be read',
-                                                    home::regclass, child::regclass));
+  PERFORM undodb._raise_failure(ARRAY[home], format(
+    'keys of %s would pass to other rows, and %s, which refers to them, cannot be read', home::regclass, child::regclass));
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._find_moved_keys(ids bigint[], handles text[]) RETURNS void

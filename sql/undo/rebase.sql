@@ -84,8 +84,9 @@ DECLARE
                            FROM generate_series(1, jsonb_array_length(undodb._columns(home))) n);
 BEGIN
   UPDATE pg_temp.undodb_rows w SET image = undodb._rearrange(w.image, positions, undodb._fields(filled.value))
-  FROM undodb._as_owner(home, format('SELECT w.id, %s FROM pg_temp.undodb_rows w WHERE w.relid = %L AND w.side = -1 AND w.unit IS NULL',
-                                     undodb._backfill_image_sql(home, newer_columns), home)) filled
+  FROM undodb._as_owner(home, format(
+    'SELECT w.id, %s FROM pg_temp.undodb_rows w WHERE w.relid = %L AND w.side = -1 AND w.unit IS NULL',
+    undodb._backfill_image_sql(home, newer_columns), home)) filled
   WHERE w.id = filled.id;
 END $$;
 
@@ -99,7 +100,7 @@ BEGIN
     WITH rebased AS MATERIALIZED (
       SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present,
              undodb._rebased(b.image, a.image, changed.value, target.newer_columns, merging) AS restored
-      FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid)) changed
+      FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid, true)) changed
       JOIN pg_temp.undodb_rows a ON a.id = changed.id
       JOIN pg_temp.undodb_rows b ON b.unit = a.unit AND b.side = -1
     )

@@ -1,7 +1,8 @@
 -- The undo of rows, from top to bottom.
 --
--- It writes first and explains afterwards. Each write is a compare-and-set, and what the recorder then saw
--- must be the exact negation of the action. Only if it is not does the undo look for the conflicts.
+-- A plain action is replayed backwards; any other is reduced to its net effect first.
+-- Either way the undo writes first and explains afterwards. Each write is a compare-and-set, and what the
+-- recorder then saw must be the exact negation of the action. Only if it is not does it look for conflicts.
 
 CREATE OR REPLACE FUNCTION undodb._progress(message text) RETURNS void
 LANGUAGE plpgsql AS $$

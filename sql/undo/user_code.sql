@@ -6,7 +6,8 @@ LANGUAGE plpgsql STABLE ROWS 3 AS $$
 #variable_conflict use_column
 BEGIN
   RETURN QUERY
-  SELECT part, format('ALTER TABLE ONLY %s %s', part::regclass, off), format('ALTER TABLE ONLY %s %s', part::regclass, back_on), lock_mode
+  SELECT part, format('ALTER TABLE ONLY %s %s', part::regclass, off),
+         format('ALTER TABLE ONLY %s %s', part::regclass, back_on), lock_mode
   FROM undodb._with_partitions(home) part, LATERAL (
     SELECT format('DISABLE %s %I', kind, name),
            format('ENABLE %s %s %I', CASE state WHEN 'A' THEN 'ALWAYS' WHEN 'R' THEN 'REPLICA' END, kind, name), lock_mode
