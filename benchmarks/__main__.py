@@ -29,7 +29,9 @@ def main() -> None:
         lab = Lab(server, quick=arguments.quick)
         for name in arguments.names or NAMES:
             print(f"Measuring {name}.", file=sys.stderr)
-            rows.extend(importlib.import_module(f"benchmarks.{name}").run(lab))
+            for row in importlib.import_module(f"benchmarks.{name}").run(lab):
+                print(f"  {row.measure}: {row.figure or 'not measured'}", file=sys.stderr)
+                rows.append(row)
             lab.clear()
         print(lab.describe(), table(rows, verdicts=not lab.quick), *lab.notes, sep="\n\n")
 

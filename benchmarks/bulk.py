@@ -44,13 +44,18 @@ def run(lab: Lab) -> Iterator[Row]:
     undoer = lab.connect(databases(lab, 1, UNDODB)[UNDODB])
     _update_and_undo(undoer, rows)  # Like the others, it has made its plans before the first round.
     variants = {name: partial(update, conn, rows) for name, conn in conns.items()}
-    times = lab.interleave({**variants, UNDO: partial(_update_and_undo, undoer, rows)}, 7, "ms")
+    ours = {name: variants[name] for name in (UNTRACKED, UNDODB)}
+    times = lab.interleave({**ours, UNDO: partial(_update_and_undo, undoer, rows)}, 7, "ms")
+    # The peers take ten times as long, so they get rounds of their own, and fewer.
+    theirs = lab.interleave({name: variants[name] for name in conns if name != UNDODB}, 2, "ms")
 
     title = f"UPDATE of {rows:,} rows"
     yield Row(f"{title}: untracked", times[UNTRACKED])
-    for name in (UNDODB, *PEERS):
-        cost = times[name] / times[UNTRACKED] if name in times else None
-        yield Row(f"{title}: {name} / untracked", cost, at_most=1.7 if name == UNDODB else None)
+    yield Row(f"{title}: undodb / untracked", times[UNDODB] / times[UNTRACKED], at_most=1.7)
+    for peer in PEERS:
+        yield Row(
+            f"{title}: {peer} / untracked", theirs[peer] / theirs[UNTRACKED] if peer in theirs else None
+        )
     yield Row(f"{title}: its undo / the untracked UPDATE", times[UNDO] / times[UNTRACKED], at_most=7)
     for name in (UNDODB, *PEERS):
         yield Row(f"{title}: history on disk, {name}", sizes.get(name))

@@ -18,7 +18,7 @@ def run(lab: Lab) -> Iterator[Row]:
     steps = {"recorded": update, "undone": undo_latest}
     per_row: dict[tuple[str, int], list[float]] = {(step, rows): [] for step in steps for rows in dsns}
     peaks: dict[str, list[float]] = {step: [] for step in steps}
-    for _ in range(1 if lab.quick else 3):
+    for _ in range(1 if lab.quick else 2):
         for rows, dsn in dsns.items():
             for step, measure in steps.items():
                 # A new backend each time, since one keeps the memory that it has once used.

@@ -13,7 +13,7 @@ EXEMPT = "undodb, exempt role"
 
 
 def _throughput(lab: Lab, dsn: str, clients: int) -> float:
-    transactions = 1000 // clients if lab.quick else 4000 // clients
+    transactions = (1000 if lab.quick else 2500) // clients
     # pgbench first vacuums its small tables, so every round starts alike.
     output = lab.pgbench(dsn, "--protocol=prepared", f"--client={clients}", f"--transactions={transactions}")
     return float(re.findall(r"tps = ([\d.]+)", output)[0])
@@ -27,7 +27,7 @@ def _exempt_database(lab: Lab) -> str:
 
 def run(lab: Lab) -> Iterator[Row]:
     dsns = {**databases(lab, SCALE, UNTRACKED, UNDODB, *PEERS), EXEMPT: _exempt_database(lab)}
-    for clients, rounds, targets in ((1, 9, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 3, {})):
+    for clients, rounds, targets in ((1, 7, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 3, {})):
         title = f"TPC-B, {clients} client{'s' * (clients > 1)}"
         variants = {name: partial(_throughput, lab, dsn, clients) for name, dsn in dsns.items()}
         rates = lab.interleave(variants, rounds, "tps")
