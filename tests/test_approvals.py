@@ -242,7 +242,7 @@ def test_an_agent_role_works_through_the_wrapper(agent, dsn, confined_dsn):
     ] == [
         "DELETE FROM t WHERE id = ?",
         "SELECT undo(?)",
-        "UPDATE t SET n = n + $?",
+        "UPDATE t SET n = n + $1",
     ]
 
 
@@ -251,7 +251,7 @@ def test_an_agent_role_gains_nothing_by_calling_the_gate_itself(agent, dsn, conf
     request_id = approve(dsn, held(agent(confined_dsn).execute, statement))
     call = value(confined_dsn, "SELECT undodb._approved_call(%s, 'bot')", [request_id])
     using = json.dumps({"approval": request_id, "call": call}).replace("'", "''")
-    begin, finish = "SELECT undodb._begin_write(true, 'bot', '', {})", "SELECT undodb._finish_write({})"
+    begin, finish = "SELECT undodb._begin_write('bot', '', {})", "SELECT undodb._finish_write({})"
     for steps in (
         [begin.format("NULL"), "DELETE FROM t"],
         [begin.format("NULL"), "DELETE FROM t", finish.format("NULL")],

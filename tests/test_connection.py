@@ -13,8 +13,9 @@ from psycopg.rows import dict_row
 from psycopg.types import TypeInfo
 
 import undodb
-from tests.harness import rows, run, snapshot, undo, value
+from tests.harness import connect, rows, run, snapshot, undo, value
 from tests.wrapper import held
+from undodb.admin.install import uninstall
 
 SETUP = """
     CREATE TABLE products (id serial PRIMARY KEY, name text NOT NULL);
@@ -348,7 +349,8 @@ def test_a_missing_install_says_what_to_run(either, empty_dsn, dsn):
     with pytest.raises(undodb.NotInstalled, match="undodb install"):
         either(empty_dsn)
     conn = either(dsn)
-    run(dsn, "DROP SCHEMA undodb CASCADE")
+    with connect(dsn) as admin:
+        uninstall(admin)
     with pytest.raises(undodb.NotInstalled, match="undodb install"):
         conn.execute("DELETE FROM big")
 

@@ -10,7 +10,7 @@ LANGUAGE sql IMMUTABLE AS $$
     -- called by the Python package
     '_approved_call', '_begin_read', '_begin_write', '_cover_new', '_deep_stamp', '_describe', '_finish_read', '_finish_write',
     '_format_version', '_handles_touching', '_prepare_uninstall', '_preview_write', '_rehearse_deferred', '_request_approval',
-    '_spend_approval', '_stamp', '_transaction_ids_held', '_usable_approval', '_version')
+    '_spend_approval', '_stamp', '_stale', '_is_fresh', '_begin_plain_write', '_finish_plain_write', '_transaction_ids_held', '_usable_approval', '_version')
 $$;
 
 -- Starts from nothing, since default privileges may have opened the new objects to anyone.

@@ -113,6 +113,7 @@ BEGIN
     RETURN described || '{"is_system": true}';
   END IF;
   RETURN described || jsonb_build_object(
+    'has_parts', c.relhasrules OR c.relrowsecurity OR c.relhassubclass,
     'query', CASE WHEN c.relkind = 'v' THEN pg_get_viewdef(c.oid) END,
     'policies', ARRAY(SELECT 'SELECT ' || concat_ws(', ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
                       FROM pg_policy WHERE polrelid = c.oid AND c.relrowsecurity AND (op <> 'read' OR polcmd IN ('r', '*'))),

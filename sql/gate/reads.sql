@@ -6,21 +6,11 @@ LANGUAGE sql AS $$
     SELECT pg_catalog.count(*)::text FROM pg_catalog.pg_locks WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'transactionid') END
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._begin_read(is_fresh boolean, takes_locks boolean, calls_code boolean) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  setting text;
-BEGIN
-  IF NOT is_fresh THEN
-    RAISE SQLSTATE 'UDX03' USING MESSAGE = 'The catalog has changed, so undodb judges the statement again.';
-  END IF;
-  IF NOT takes_locks THEN
-    setting := pg_catalog.set_config('transaction_read_only', 'on', true);
-  END IF;
-  IF calls_code THEN
-    setting := pg_catalog.set_config('undodb.reading', undodb._transaction_ids_held(), true);
-  END IF;
-END $$;
+-- For a read that runs the application's code.
+CREATE OR REPLACE FUNCTION undodb._begin_read() RETURNS text
+LANGUAGE sql AS $$
+  SELECT pg_catalog.set_config('undodb.reading', undodb._transaction_ids_held(), true)
+$$;
 
 -- A few writes get past read-only mode, but none without a transaction id.
 CREATE OR REPLACE FUNCTION undodb._finish_read() RETURNS void

@@ -6,26 +6,45 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 BEGIN
   RETURN concat(ARRAY(
     SELECT version FROM pg_class c, LATERAL (
-      SELECT (xmin, xmax) FROM pg_trigger WHERE tgrelid = c.oid
-      UNION ALL
       SELECT (xmin, xmax) FROM pg_rewrite WHERE ev_class = c.oid AND c.relhasrules
       UNION ALL
       SELECT (xmin, xmax) FROM pg_policy WHERE polrelid = c.oid AND c.relrowsecurity
       UNION ALL
-      SELECT (xmin, xmax) FROM pg_attrdef WHERE adrelid = c.oid
-      UNION ALL
       SELECT (xmin, xmax) FROM pg_inherits WHERE inhparent = c.oid AND c.relhassubclass) parts (version)
-    WHERE c.relname = ANY (relations)), ARRAY(SELECT a FROM undodb.allowances a));
+    WHERE c.relname = ANY (relations)), ARRAY(SELECT a FROM undodb.allowances a ORDER BY kind, name));
 END $$;
 
--- It runs as the caller, whose path and role decide what the names mean.
-CREATE OR REPLACE FUNCTION undodb._stamp(relations name[], functions name[], deep boolean) RETURNS bigint
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+-- Depth 0 covers the named tables and functions, 1 adds triggers and defaults, and 2 adds rules, policies, children and
+-- allowances. A table's first rule, policy or child changes its own row. It runs as the caller, whose path and
+-- role decide what the names mean.
+CREATE OR REPLACE FUNCTION undodb._stamp(relations name[], functions name[], depth int) RETURNS bigint
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
+  IF depth = 0 THEN
+    RETURN pg_catalog.hashtextextended(pg_catalog.concat(
+      pg_catalog.current_schemas(true), current_user,
+      ARRAY(SELECT (oid, xmin, xmax, ctid) FROM pg_catalog.pg_class WHERE relname = ANY (relations)),
+      ARRAY(SELECT (xmin, xmax, ctid) FROM pg_catalog.pg_proc WHERE proname = ANY (functions)),
+      (SELECT oid FROM pg_catalog.pg_operator ORDER BY oid DESC LIMIT 1),
+      (SELECT oid FROM pg_catalog.pg_cast ORDER BY oid DESC LIMIT 1)), 0);
+  END IF;
   RETURN pg_catalog.hashtextextended(pg_catalog.concat(
-    pg_catalog.current_schemas(true), current_user,
-    ARRAY(SELECT (oid, xmin, xmax, ctid) FROM pg_catalog.pg_class WHERE relname = ANY (relations)),
-    ARRAY(SELECT (xmin, xmax, ctid) FROM pg_catalog.pg_proc WHERE proname = ANY (functions)),
-    (SELECT oid FROM pg_catalog.pg_operator ORDER BY oid DESC LIMIT 1), (SELECT oid FROM pg_catalog.pg_cast ORDER BY oid DESC LIMIT 1),
-    CASE WHEN deep THEN undodb._deep_stamp(relations) END), 0);
+    undodb._stamp(relations, functions, 0),
+    ARRAY(SELECT (ARRAY(SELECT (xmin, xmax) FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid),
+                  ARRAY(SELECT (xmin, xmax) FROM pg_catalog.pg_attrdef WHERE adrelid = c.oid))
+          FROM pg_catalog.pg_class c WHERE relname = ANY (relations)),
+    CASE WHEN depth = 2 THEN undodb._deep_stamp(relations) END), 0);
 END $$;
+
+CREATE OR REPLACE FUNCTION undodb._stale() RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  RAISE SQLSTATE 'UDX03' USING MESSAGE = 'The catalog has changed, so undodb judges the statement again.';
+END $$;
+
+-- True, or an error. With no stamp given there is nothing to check.
+CREATE OR REPLACE FUNCTION undodb._is_fresh(relations name[], functions name[], depth int, stamp bigint) RETURNS boolean
+LANGUAGE sql AS $$
+  SELECT CASE WHEN stamp IS NULL OR undodb._stamp(relations, functions, depth) OPERATOR(pg_catalog.=) stamp THEN true
+              ELSE undodb._stale() END
+$$;

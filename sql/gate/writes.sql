@@ -24,15 +24,13 @@ END $$;
 --   approval, call    the approval that it uses, and for what
 --   is_undo           it calls undo, which makes its own checks
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
-CREATE OR REPLACE FUNCTION undodb._begin_write(is_fresh boolean, actor_name text, statement_text text, options jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._begin_write(actor_name text, statement_text text, options jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   action record;
   setting text;
 BEGIN
-  IF NOT is_fresh THEN
-    RAISE SQLSTATE 'UDX03' USING MESSAGE = 'The catalog has changed, so undodb judges the statement again.';
-  ELSIF current_setting('transaction_read_only')::boolean THEN
+  IF current_setting('transaction_read_only')::boolean THEN
     RETURN;
   END IF;
   PERFORM undodb._start_action(undodb._checked_actor(actor_name), statement_text, true);

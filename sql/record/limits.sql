@@ -50,10 +50,9 @@ BEGIN
 END $$;
 
 -- Adds a write to the open action's counts, and raises if the action may not make it.
-CREATE OR REPLACE FUNCTION undodb._tally(rel oid, op text, row_count bigint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._tally_table(table_name text, op text, row_count bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  table_name text := rel::regclass;
   written record;
 BEGIN
   UPDATE undodb.actions a
@@ -77,3 +76,9 @@ BEGIN
     PERFORM undodb._enforce_limits(written.action);
   END IF;
 END $$;
+
+-- Rows that are saved before a schema change count only once it is known what became of them.
+CREATE OR REPLACE FUNCTION undodb._tally(rel oid, op text, row_count bigint) RETURNS void
+LANGUAGE sql AS $$
+  SELECT CASE WHEN op <> 'saved' THEN undodb._tally_table(rel::regclass::text, op, row_count) END
+$$;

@@ -63,7 +63,9 @@ def _explain(error: Exception, sql: str, offset: int) -> Error:
 
 def _brief(cause: str) -> str:
     # An unclosed quote makes the parser cite the whole rest of the text.
-    return " ".join(cause[:_MAX_CAUSE_LENGTH].split()) + ("..." if len(cause) > _MAX_CAUSE_LENGTH else "")
+    # Only ASCII space is collapsed, since a pasted no-break space may be the very cause.
+    start = re.sub(r"\s+", " ", cause[:_MAX_CAUSE_LENGTH], flags=re.ASCII).strip(" ")
+    return start + ("..." if len(cause) > _MAX_CAUSE_LENGTH else "")
 
 
 def check_block(body: str) -> None:
@@ -114,10 +116,10 @@ def _predicate_notes(sql: str) -> Iterator[str]:
         verb = write.key.upper()
         if isinstance(write, exp.Merge):
             if always_true(write.args["on"]):
-                yield "The ON condition of the MERGE is always true, so it matches every row"
+                yield "the ON condition of the MERGE is always true, so it matches every row"
         elif isinstance(write.parent, exp.When):
             continue
         elif (where := write.args.get("where")) is None:
-            yield f"The {verb} has no WHERE clause, so it reaches every row"
+            yield f"the {verb} has no WHERE clause, so it reaches every row"
         elif always_true(where.this):
-            yield f"The WHERE clause of the {verb} is always true, so it reaches every row"
+            yield f"the WHERE clause of the {verb} is always true, so it reaches every row"

@@ -18,10 +18,17 @@ from undodb.guard.steps import AnyConnection
 from undodb.guard.verdicts import Verdict
 from undodb.guard.wire import Command
 
-_IS_FRESH = b"coalesce(undodb._stamp($1, $2, $3) OPERATOR(pg_catalog.=) $4, true)"
-_CHECK_PLAN = b"SELECT pg_catalog.to_jsonb(%s)" % _IS_FRESH
-_BEGIN_READ = b"SELECT undodb._begin_read(%s, $5, $6)" % _IS_FRESH
-_BEGIN_WRITE = b"SELECT undodb._begin_write(%s, $5, $6, $7)" % _IS_FRESH
+_IF_FRESH = b" WHERE undodb._is_fresh($1, $2, $3, $4)"
+_CHECK_PLAN = (
+    b"SELECT pg_catalog.to_jsonb(coalesce(undodb._stamp($1, $2, $3) OPERATOR(pg_catalog.=) $4, true))"
+)
+_READ_ONLY = b"SELECT pg_catalog.set_config('transaction_read_only', 'on', true)"
+_BEGIN_READ = _READ_ONLY + _IF_FRESH
+_BEGIN_LOCKING_READ = b"SELECT" + _IF_FRESH
+_BEGIN_READ_OF_CODE = _READ_ONLY + b", undodb._begin_read()" + _IF_FRESH
+_BEGIN_PLAIN_WRITE = b"SELECT undodb._begin_plain_write($5, $6)" + _IF_FRESH
+_BEGIN_WRITE = b"SELECT undodb._begin_write($5, $6, $7)" + _IF_FRESH
+_FINISH_PLAIN_WRITE = Command(b"SELECT undodb._finish_plain_write()", is_own=True)
 _PREVIEW_WRITE = b"SELECT undodb._preview_write($1, $2)"
 _FINISH_WRITE = b"SELECT undodb._finish_write($1)"
 _FINISH_READ = Command(b"SELECT undodb._finish_read()", is_own=True)
@@ -40,6 +47,10 @@ class Unsure(Error, code="UDX04", name="UNDODB_NEEDS_DIGEST"):
 
 class Spent(Error, code="UDX05", name="UNDODB_APPROVAL_SPENT"):
     """The approval can no longer be used."""
+
+
+class NotPlain(Error, code="UDX06", name="UNDODB_NOT_PLAIN"):
+    """The write needs the checks that the short way leaves out."""
 
 
 class Held(Exception):
@@ -93,24 +104,49 @@ def recover(conn: AnyConnection, scope: Scope, error: BaseException) -> PQGen[No
         yield from discard(conn, scope)
 
 
-def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[Outcome | None]:
-    """None if it turned out to write."""
+def _briefly(
+    conn: AnyConnection,
+    call: Call,
+    first: Command,
+    last: Command | None,
+    objections: tuple[type[Exception], ...],
+) -> PQGen[list[PGresult] | None]:
+    """The results of the body and of `last`, or None if the server objected and nothing has changed."""
     scope = TRANSACTION if is_idle(conn) else SAVEPOINT
-    before = [wire.own(conn, _BEGIN_READ, *plan.watch, plan.stamp, plan.reach.locks, plan.reach.calls_code)]
-    after = [_FINISH_READ] if plan.reach.calls_code else []
-    if scope is SAVEPOINT or call.is_script:  # otherwise the round trip is a transaction by itself
-        before.insert(0, scope.opening)
-        after.append(scope.keeping)
-    body = call.body
+    commands = [first, *call.body, last] if last else [first, *call.body]
     try:
-        results = yield from wire.exchange(conn, [*before, *body, *after], prepare=not call.is_script)
-    except psycopg.errors.ReadOnlySqlTransaction:
+        if scope is TRANSACTION and not call.is_script:  # the round trip is a transaction by itself
+            return (yield from wire.exchange(conn, commands))[1:]
+        commands = [scope.opening, *commands, scope.keeping]
+        return (yield from wire.exchange(conn, commands, prepare=not call.is_script))[2:-1]
+    except objections:
         yield from discard(conn, scope)
         return None
     except psycopg.Error as error:
         yield from recover(conn, scope, error)
         raise
-    return Outcome(results[len(before) : len(before) + len(body)])
+
+
+def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[Outcome | None]:
+    """None if it turned out to write."""
+    calls_code = plan.reach.calls_code
+    query = _BEGIN_READ_OF_CODE if calls_code else _BEGIN_LOCKING_READ if plan.reach.locks else _BEGIN_READ
+    first, last = Command(query, plan.check, is_own=True), _FINISH_READ if calls_code else None
+    results = yield from _briefly(conn, call, first, last, (psycopg.errors.ReadOnlySqlTransaction,))
+    return None if results is None else Outcome(results[:-1] if calls_code else results)
+
+
+def write_plainly(conn: AnyConnection, call: Call, plan: Plan, actor: str | None) -> PQGen[Outcome | None]:
+    """None if it has to go the long way: see sql/gate/plain_writes.sql."""
+    names = [actor and actor.encode(plan.encoding), call.shape.script.redacted.encode(plan.encoding)]
+    first = Command(_BEGIN_PLAIN_WRITE, [*plan.check, *names], is_own=True)  # type: ignore[list-item]
+    objections = (NotPlain, ApprovalRequired, psycopg.errors.ReadOnlySqlTransaction)
+    if (results := (yield from _briefly(conn, call, first, _FINISH_PLAIN_WRITE, objections))) is None:
+        return None
+    if (found := wire.answer(conn, results.pop())) is None:
+        return Outcome(results)
+    verdict = dict(zip(("handle", "transaction", "undo_until", "effects"), found, strict=True))
+    return Outcome(results, verdict | {"tier": "reversible"})
 
 
 @dataclass

@@ -44,7 +44,7 @@ class Shape:
         return any(each.command.startswith("ROLLBACK") for each in self.script.statements[self.end :])
 
 
-def _shape(script: Script) -> Shape:
+def _shape(script: Script, encoding: str) -> Shape:
     statements = script.statements
     if script.facts.refusals:
         raise Refused(script.facts.refusals[0])
@@ -78,7 +78,13 @@ def _shape(script: Script) -> Shape:
         declares_cursor=any(each.kind is Kind.CURSOR for each in body),
         copies_with_client=any(each.command.startswith("COPY") and not each.facts.escapes for each in body),
         key=frozenset(
-            (each.kind, each.command, each.facts, each.destructive, each.filter_columns) for each in body
+            [
+                encoding,
+                *(
+                    (each.kind, each.command, each.facts, each.destructive, each.filter_columns)
+                    for each in body
+                ),
+            ]
         ),
     )
 
@@ -88,13 +94,13 @@ def _read(query: bytes, encoding: str) -> Shape:
         text = query.decode(encoding)
     except UnicodeDecodeError as error:
         raise Unreadable(f"The SQL is not valid {encoding} at byte {error.start}. Pass it as str.") from None
-    return _shape(read_script(text))
+    return _shape(read_script(text), encoding)
 
 
 _read_cached = lru_cache(maxsize=1024)(_read)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     shape: Shape
     sent: Sequence[Command]
@@ -138,6 +144,8 @@ class Call:
 
     @property
     def body(self) -> Sequence[Command]:
+        if not self.is_script:
+            return self.commands
         after = len(self.shape.script.statements) - self.shape.end
         return self.commands[self.shape.start : len(self.commands) - after]
 

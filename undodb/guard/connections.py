@@ -30,6 +30,7 @@ T = TypeVar("T")
 _MAX_ACTOR_LENGTH = 200
 _FORMAT = b"SELECT undodb._format_version()"
 _UNDO = b"SELECT undodb.undo($1::pg_catalog.text, $2, $3)"
+_UNLOCKED_STEPS = (Callback, Sleep)
 _BARE_EXECUTE = BaseCursor._execute_gen.__code__
 
 
@@ -193,7 +194,7 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
                 return self._drive(step.flow(self))
             with psycopg.connect(self._side_conninfo(), autocommit=True, prepare_threshold=None) as side:
                 return self._drive(step.flow(side), side)
-        if not isinstance(step, Callback | Sleep):
+        if not isinstance(step, _UNLOCKED_STEPS):
             return psycopg.Connection.wait(on, step)
         self.lock.release()
         try:
@@ -280,7 +281,7 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
             )
             async with await connecting as side:
                 return await self._drive(step.flow(side), side)
-        if not isinstance(step, Callback | Sleep):
+        if not isinstance(step, _UNLOCKED_STEPS):
             return await psycopg.AsyncConnection.wait(on, step)
         self.lock.release()
         try:

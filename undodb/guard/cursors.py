@@ -12,6 +12,7 @@ import psycopg
 from psycopg import adapt, generators, pq
 from psycopg._cursor_base import BaseCursor
 from psycopg.abc import Params, PQGen, Query
+from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGresult
 from psycopg.rows import Row
 
@@ -57,7 +58,7 @@ def make_call(
 
 def _command(cursor: AnyCursor, converted: Any, prepare: bool | None, binary: bool | None) -> Command:
     result_format = cursor.format if binary is None else pq.Format(binary)
-    if isinstance(cursor, psycopg.ClientCursor | psycopg.AsyncClientCursor):
+    if isinstance(cursor, ClientCursorMixin):
         return Command(
             converted.query, None, (), None, result_format, False
         )  # its parameters are in the text

@@ -218,6 +218,12 @@ class Guard:
     ) -> Flow[Done]:
         if approval is None and plan.is_read and (outcome := (yield attempts.read(conn, call, plan))):
             return Done(outcome.results)
+        if approval is None and plan.is_plain_write and call.shape.is_repeatable:
+            outcome = yield attempts.write_plainly(conn, call, plan, self.actor)
+            if outcome:
+                return Done(
+                    outcome.results, outcome.verdict and verdicts.action(call.shape, plan, outcome.verdict)
+                )
         write = Write(conn, call, plan, self.actor, approval)
         outcome, sample = None, []
         if approval and _runs_alone(call, plan):

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from psycopg.abc import PQGen
@@ -18,13 +19,13 @@ _ON_TEMPORARY_OBJECTS = frozenset({"DROP TABLE", "DROP VIEW", "DROP INDEX", "CRE
 
 # One statement, so that the answers and the stamps come from one snapshot.
 _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
-    undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, true),
-    undodb._stamp($4, $5, true), undodb._stamp($4, $5, false),
+    undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, 2),
+    ARRAY[undodb._stamp($4, $5, 0), undodb._stamp($4, $5, 1), undodb._stamp($4, $5, 2)],
     pg_catalog.jsonb_build_array(pg_catalog.current_schemas(false), current_user))"""
 _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     reach: Reach
     irreversible: tuple[str, ...]
@@ -37,19 +38,33 @@ class Plan:
     """The tables that the call itself writes to."""
     context: object
     """The search path and role, to which an approval is bound."""
-    watch: tuple[str, str, bool]
+    encoding: str
+    watch: tuple[str, str, int]
     stamp: int | None = None
     """What the stamp of `watch` must still be. None for a plan that was made just now."""
 
-    @property
+    @cached_property
+    def check(self) -> tuple[bytes | None, ...]:
+        """The arguments of `undodb._is_fresh`."""
+        return tuple(
+            None if value is None else str(value).encode(self.encoding) for value in (*self.watch, self.stamp)
+        )
+
+    @cached_property
     def is_plain_read(self) -> bool:
         """It runs none of the application's code, so nothing can come of it but rows."""
         return not (self.is_write or self.irreversible or self.reach.calls_code or self.reach.is_open_ended)
 
-    @property
+    @cached_property
     def is_read(self) -> bool:
-        """Whether to try it as a read. Row locks rule out read-only mode, which only a plain read can spare."""
+        """Whether to try it as a read. Row locks bar read-only mode, which only a plain read may skip."""
         return self.is_plain_read if self.reach.locks else not self.is_write
+
+    @cached_property
+    def is_plain_write(self) -> bool:
+        """Everything that it can change is recorded, and it needs no dry run."""
+        reach = self.reach
+        return not (self.is_destructive or self.probe or reach.undoes or reach.has_deferred)
 
     def with_digest(self) -> Self:
         return replace(self, probe="catalog") if self.probe == "all" else self
@@ -72,7 +87,7 @@ class Plans:
         if reach.trackable and not reach.refusals:
             yield from wire.ask(conn, _COVER, wire.array(sorted(reach.trackable)))
             reach, answers, stamp, context = yield from _explore(conn, shape)
-        plan = _decide(shape, reach, answers, context)
+        plan = _decide(shape, reach, answers, context, conn.pgconn._encoding)
         # A hold is never kept, so an allowance or a mended function counts at once.
         if stamp is not None and not (plan.irreversible or reach.rests_on_session or reach.trackable):
             self._kept[shape.key] = replace(plan, stamp=stamp)
@@ -101,19 +116,16 @@ def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Reach, Answers, i
     while True:
         missing = [lookup for lookup in reach.lookups if lookup not in answers]
         names = _names(reach)
-        found, again, deep, shallow, context = yield from wire.ask(
-            conn, _DESCRIBE, missing, *earlier_names, *names
-        )
+        found, again, stamps, context = yield from wire.ask(conn, _DESCRIBE, missing, *earlier_names, *names)
         is_steady &= earlier_stamp in (None, again)
-        earlier_names, earlier_stamp = names, deep
+        earlier_names, earlier_stamp = names, stamps[2]
         answers.update(zip(missing, found, strict=True))
         reach = trace(shape.facts, answers)
         if reach.lookups.keys() <= answers.keys():
-            stamp = deep if reach.rests_on_details else shallow
-            return reach, answers, stamp if is_steady else None, context
+            return reach, answers, stamps[reach.depth] if is_steady else None, context
 
 
-def _decide(shape: Shape, reach: Reach, answers: Answers, context: object) -> Plan:
+def _decide(shape: Shape, reach: Reach, answers: Answers, context: object, encoding: str) -> Plan:
     if reach.refusals:
         raise Refused(reach.refusals[0])
     is_write = shape.is_write or reach.writes or reach.undoes
@@ -155,7 +167,8 @@ def _decide(shape: Shape, reach: Reach, answers: Answers, context: object) -> Pl
         probe=_probe(reach),
         targets=frozenset(each["qualified"] for name, op in shape.facts.writes for each in found(op, name)),
         context=context,
-        watch=(*_names(reach), reach.rests_on_details),
+        encoding=encoding,
+        watch=(*_names(reach), reach.depth),
     )
 
 

@@ -58,8 +58,8 @@ class Reach:
     unrecorded: set[int] = field(default_factory=set)
     trackable: set[int] = field(default_factory=set)
     tables: set[str] = field(default_factory=set)
-    rests_on_details: bool = False
-    """More than the tables' and functions' own catalog rows went into it."""
+    depth: int = 0
+    """How much of the catalog went into it: see `undodb._stamp`."""
     rests_on_session: bool = False
 
 
@@ -155,18 +155,19 @@ class _Tracer:
                 reach.refusals.append(refusal)
             return
         reach.tables.add(relation["qualified"])
+        if relation["has_parts"]:
+            reach.depth = 2
         self._take_steps(relation["steps"])
         for definition in filter(
             None, [relation["query"], *relation["policies"], *relation.get("rules", ())]
         ):
-            reach.rests_on_details = True
             self._follow(_definition(definition), anywhere=False)
         if lookup.kind != "read":
             self._take_write(lookup.kind, relation)
 
     def _take_write(self, op: str, relation: dict[str, Any]) -> None:
         reach = self.reach
-        reach.rests_on_details = True
+        reach.depth = max(reach.depth, 2 if relation["is_allowed"] else 1)
         reach.has_deferred |= relation["has_deferred"]
         self._take_steps(relation["write_steps"])
         if relation["query"] and not relation["is_replaced"]:
@@ -194,7 +195,7 @@ class _Tracer:
             reach.calls_code |= function["is_volatile"] or not is_compiled
         if function["is_allowed"]:
             # Its calls ask nobody, but what it writes to tables is still recorded and judged.
-            reach.rests_on_details = reach.calls_code = True
+            reach.depth, reach.calls_code = 2, True
             reach.is_open_ended |= function["definition"] is not None
             reach.locks |= function["is_builtin"]
             return
