@@ -87,7 +87,7 @@ def test_a_missing_install(server, args):
 
 def test_a_newer_install(dsn):
     run(dsn, "CREATE OR REPLACE FUNCTION undodb._format_version() RETURNS int LANGUAGE sql AS 'SELECT 999'")
-    assert "pip install --upgrade" in cli("history").failure()
+    assert "Upgrade the package" in cli("history").failure()
 
 
 def test_a_sessions_own_formats_do_not_matter(dsn):

@@ -126,7 +126,7 @@ def test_a_newer_format_is_refused(shop):
         assert installed_format(conn) == format_version()
         conn.execute("CREATE OR REPLACE FUNCTION undodb._format_version() RETURNS int RETURN 999")
         for operation in (install, uninstall):
-            with pytest.raises(errors.NotInstalled, match="pip install --upgrade"):
+            with pytest.raises(errors.NotInstalled, match="Upgrade the package"):
                 operation(conn)
 
 

@@ -84,6 +84,8 @@ class Preview(_Frozen):
     reasons: list[str] = []
     rows: int | None = None
     tables: list[TableEffect] = []
+    schema_changes: list[str] = []
+    """Such as "drops view public.owing", for every object that it reaches."""
     sample: list[RowChange] = []
     needs_approval: bool = False
     """True for what is irreversible, and for a reversible change that passes `max_rows`."""

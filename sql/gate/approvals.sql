@@ -43,6 +43,7 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT jsonb_build_object(
     'tier', CASE given ->> 'tier' WHEN 'reversible' THEN 'reversible' ELSE 'irreversible' END, 'needs_approval', true,
     'reasons', ARRAY(SELECT r FROM jsonb_array_elements_text(given -> 'reasons') r WHERE r IS NOT NULL),
+    'schema_changes', ARRAY(SELECT c FROM jsonb_array_elements_text(given -> 'schema_changes') c WHERE c IS NOT NULL),
     'rows', CASE WHEN given ->> 'rows' IS NOT NULL THEN (SELECT coalesce(sum(rows), 0) FROM tables) END,
     'tables', ARRAY(SELECT to_jsonb(t) FROM tables t),
     'sample', ARRAY(

@@ -41,7 +41,7 @@ BEGIN
 
   IF found_format > /* format */ THEN
     RAISE SQLSTATE 'UD008' USING MESSAGE = format(
-      'This database has undodb %s, which is newer than this package. Run: pip install --upgrade undodb', undodb._version());
+      'This database has undodb %s, which is newer than this package. Upgrade the package.', undodb._version());
   END IF;
   PERFORM set_config('undodb.found_format', found_format::text, true);
   -- Replacing a function gives its catalog row a new version, by which the install later tells the stale ones.

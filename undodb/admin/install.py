@@ -61,8 +61,6 @@ def check_format(found: int | None, *, allow_older: bool = False) -> None:
     if found is None:
         raise NotInstalled("undodb is not installed in this database. Run: undodb install")
     if found > format_version():
-        raise NotInstalled(
-            "This database has a newer undodb than this package. Run: pip install --upgrade undodb"
-        )
+        raise NotInstalled("This database has a newer undodb than this package. Upgrade the package.")
     if found < format_version() and not allow_older:
         raise NotInstalled("This database has an older undodb than this package. Run: undodb install")

@@ -5,6 +5,7 @@ from undodb.classify.functions import escape_reason, harmless_builtin, is_escapi
 from undodb.classify.limits import MAX_BYTES, MAX_DEPTH, MAX_NESTING, MAX_TOKENS
 from undodb.classify.protection import protected_setting
 from undodb.classify.reading import read_definition, read_routine, read_script
+from undodb.classify.restorable import words
 from undodb.classify.verdict import classify
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "read_definition",
     "read_routine",
     "read_script",
+    "words",
 ]

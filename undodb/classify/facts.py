@@ -110,6 +110,8 @@ class Statement:
     """For a plain single-table UPDATE, the columns that its WHERE pins to one value each."""
     outside_transaction: bool = False
     """Postgres refuses it in a transaction block."""
+    is_restorable: bool = False
+    """It is a schema change of a kind that undodb tries to take back."""
     notes: tuple[str, ...] = ()
     """Predicates that are missing or always true."""
 
@@ -122,6 +124,16 @@ class Script:
     facts: Facts
     text: str = field(default="", repr=False)
     _redacted: str | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def lasting_schema_changes(self) -> list[str]:
+        """Those that undodb does not try to take back."""
+        return [
+            reason
+            for each in self.statements
+            if not each.is_restorable
+            for reason in each.facts.schema_changes
+        ]
 
     @property
     def redacted(self) -> str:

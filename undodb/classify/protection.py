@@ -14,6 +14,7 @@ _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
     "row_versions",
     "current_handle",
     "status",
+    "policy",
 }
 _OPEN_VIEWS = frozenset({"history", "requests"})
 

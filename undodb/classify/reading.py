@@ -12,6 +12,7 @@ from undodb.classify.lexer import tokens
 from undodb.classify.limits import check_text
 from undodb.classify.parsers import Parsed, parse, predicate_notes
 from undodb.classify.pins import pinned_columns
+from undodb.classify.restorable import is_restorable
 from undodb.classify.scan import scan
 from undodb.classify.statements import read_statement, routine_facts
 from undodb.classify.walk import walk
@@ -51,6 +52,7 @@ def _read_script(sql: str) -> Script:
                 destructive=found.destructive,
                 filter_columns=_filter_columns(parsed),
                 outside_transaction=commands.outside_transaction(command, parsed.tag, parsed.node),
+                is_restorable=bool(facts.schema_changes) and is_restorable(parsed.tag, parsed.node, text),
                 notes=predicate_notes(text) if found.unpinned and consultations <= _MAX_CONSULTATIONS else (),
             )
         )

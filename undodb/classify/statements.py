@@ -53,7 +53,7 @@ def _definition(kind: Kind, command: str, tag: str, node: Node, found: Findings)
         found.flag("locks_rows")
         return Kind.WRITE
     else:
-        found.add("schema_changes", f"{command} changes the schema")
+        found.add("schema_changes", f"{command} changes the schema in a way that undodb does not take back")
         for element in node.get("schemaElts", ()):
             found.add("refusals", protection.altering(command, *unwrap(element)))
     return kind

@@ -18,7 +18,7 @@ def classify(sql: str) -> Classification:
         *facts.refusals,
         *facts.escapes,
         *sorted(escape_reason(call.name) for call in facts.escaping_calls),
-        *facts.schema_changes,
+        *script.lasting_schema_changes,
         *(f"EXECUTE {name} runs a statement that only the server knows" for name in sorted(facts.prepared)),
     ]
     undoes = any(
@@ -26,7 +26,7 @@ def classify(sql: str) -> Classification:
     )
     if reasons:
         tier = Tier.IRREVERSIBLE
-    elif undoes or any(statement.kind is Kind.WRITE for statement in script.statements):
+    elif undoes or any(statement.kind in (Kind.WRITE, Kind.SCHEMA) for statement in script.statements):
         tier = Tier.REVERSIBLE
     else:
         tier = Tier.SAFE

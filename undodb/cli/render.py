@@ -104,6 +104,8 @@ def _effects(tables: Sequence[TableEffect]) -> None:
 def _consequences(preview: Preview) -> None:
     for reason in preview.reasons:
         say("  * ", reason)
+    for change in preview.schema_changes:
+        say("  - ", change)
     _effects(preview.tables)
 
 

@@ -11,7 +11,7 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from undodb.errors import ApprovalRequired, Error
-from undodb.guard import wire
+from undodb.guard import schema, wire
 from undodb.guard.calls import Call
 from undodb.guard.plans import Plan
 from undodb.guard.steps import AnyConnection
@@ -164,6 +164,10 @@ class Write:
         self._options: dict[str, Any] = {"is_undo": True} if reach.undoes else {}
         if self.plan.probe:
             self._options |= {"probe": self.plan.probe, "named": wire.array(sorted(reach.unrecorded))}
+        # What is held for another reason is irreversible anyway, so nothing is saved for it.
+        self.has_steps = self.call.shape.changes_schema and not self.plan.irreversible
+        if self.has_steps:
+            self._options["has_steps"] = True
         self._may_defer = reach.has_deferred or (reach.is_open_ended and not self.plan.irreversible)
 
     def opening(self) -> list[Command]:
@@ -173,6 +177,16 @@ class Write:
             self.conn, _BEGIN_WRITE, *self.plan.watch, self.plan.stamp, self.actor, redacted, options or None
         )
         return [self.scope.opening, begin]
+
+    def _attempt(
+        self, before_judging: list[Command], last: list[Command]
+    ) -> PQGen[tuple[list[PGresult], list[PGresult]]]:
+        """Open the action and run the body. Returns the body's results, and all of them."""
+        body = schema.in_steps(self.conn, self.call) if self.has_steps else self.call.body
+        rehearsal = [schema.REHEARSE] if self.has_steps else []
+        results = yield from self.send([*self.opening(), *body, *before_judging, *rehearsal, *last])
+        own = results[2 : 2 + len(body)]
+        return schema.callers_results(body, own) if self.has_steps else own, results
 
     def closing(self) -> list[Command]:
         finish = [wire.own(self.conn, _FINISH_WRITE, self._options or None), self.scope.keeping]
@@ -200,13 +214,22 @@ class Write:
             is_risky
             and self.call.shape.is_repeatable
             and self.approval is None
-            and not self.plan.reach.undoes
+            and not (self.plan.reach.undoes or (self.has_steps and self.scope is TRANSACTION))
         )
 
     def run(self) -> PQGen[Outcome]:
-        body = self.call.body
-        results = yield from self.send([*self.opening(), *body, *self.closing()])
-        return Outcome(results[2 : 2 + len(body)], self.verdict_in(results))
+        closing = self.closing()
+        results, every = yield from self._attempt(closing[:-2], closing[-2:])
+        return Outcome(results, self.verdict_in(every))
+
+    def run_concurrently(self) -> PQGen[Outcome]:
+        """An index statement that no transaction can hold, so its action is committed first."""
+        step = schema.open_step(self.conn, self.call.shape.body[0].text)
+        verdict = self.verdict_in((yield from self.send([*self.opening(), step, *self.closing()])))
+        if verdict is None:
+            return Outcome((yield from wire.exchange(self.conn, self.call.body)))
+        results, closed = yield from schema.run_concurrently(self.conn, self.call, verdict["handle"])
+        return Outcome(results, closed and verdict | closed)
 
     def dry_run(self, *, only: bool) -> PQGen[tuple[Verdict, Outcome | None]]:
         """The verdict, and the outcome too if the policy lets this run be the real one."""
@@ -215,15 +238,12 @@ class Write:
             deferred = [_FIRE_ALL] if only or self._may_defer else []
         else:
             deferred = [_TRY_TRIGGERS] if self.plan.reach.has_deferred else []
-        body = self.call.body
         judging = wire.own(self.conn, _PREVIEW_WRITE, self._options, only)
-        results = yield from self.send([*self.opening(), *body, *deferred, judging])
-        verdict = wire.answer(self.conn, results[-1])
+        results, every = yield from self._attempt(deferred, [judging])
+        verdict = wire.answer(self.conn, every[-1])
         outcome = None
         if verdict.get("may_keep") and _TRY_TRIGGERS not in deferred:
-            outcome = Outcome(
-                results[2 : 2 + len(body)], self.verdict_in((yield from self.send(self.closing())))
-            )
+            outcome = Outcome(results, self.verdict_in((yield from self.send(self.closing()))))
         else:
             yield from discard(self.conn, self.scope)
         del self._options["is_dry_run"]

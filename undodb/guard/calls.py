@@ -33,6 +33,8 @@ class Shape:
     facts: Facts
     """The body's."""
     is_write: bool
+    changes_schema: bool
+    """In ways that undodb tries to take back."""
     is_repeatable: bool
     declares_cursor: bool
     copies_with_client: bool
@@ -74,6 +76,7 @@ def _shape(script: Script, encoding: str) -> Shape:
         body,
         facts,
         is_write=any(each.kind in (Kind.WRITE, Kind.SCHEMA, Kind.SERVER) for each in body),
+        changes_schema=any(each.is_restorable for each in body),
         is_repeatable=not any(each.command in _UNREPEATABLE for each in body),
         declares_cursor=any(each.kind is Kind.CURSOR for each in body),
         copies_with_client=any(each.command.startswith("COPY") and not each.facts.escapes for each in body),

@@ -79,7 +79,7 @@ class Guard:
             return verdicts.unrehearsed(call.shape, plan)
         if plan.is_plain_read:
             return Preview(tier=Tier.SAFE, rows=0)
-        if call.shape.copies_with_client or not call.shape.is_repeatable:
+        if call.shape.copies_with_client or not call.shape.is_repeatable or _is_concurrent(call):
             reason = "it cannot be tried without its effects, so it is judged when it runs"
             return Preview(tier=Tier.REVERSIBLE, reasons=[reason])
         verdict, _ = yield Write(conn, call, replace(plan.with_digest(), stamp=None), self.actor).dry_run(
@@ -137,6 +137,10 @@ class Guard:
     def run_approved(self, conn: AnyConnection, request_id: str) -> Flow[tuple[Call, Done]]:
         identity = yield Aside(lambda side: approvals.approved_call(side, request_id, self.actor))
         call = Call.from_identity(conn, identity)
+        if call.shape.copies_with_client:
+            raise psycopg.ProgrammingError(
+                "A request does not keep a COPY's data. Send the same copy() again."
+            )
         return call, (yield from self.execute(conn, call, request_id))
 
     def _settle(
@@ -228,13 +232,15 @@ class Guard:
         outcome, sample = None, []
         if approval and _runs_alone(call, plan):
             outcome = yield _run_alone(write)
+        elif _is_concurrent(call) and attempts.is_idle(conn):
+            outcome = yield write.run_concurrently()
         elif write.wants_dry_run:
             verdict, outcome = yield write.dry_run(only=False)
             if verdict["is_held"]:
                 raise Held(verdict)
             sample = verdict["sample"]
         results, verdict = outcome or (yield write.run())
-        return Done(results, verdict and verdicts.action(call.shape, plan, verdict | {"sample": sample}))
+        return Done(results, verdict and verdicts.action(call.shape, plan, {"sample": sample} | verdict))
 
 
 def start(conn: AnyConnection) -> Flow[None]:
@@ -247,6 +253,11 @@ def start(conn: AnyConnection) -> Flow[None]:
 
 def _identity(conn: AnyConnection, call: Call, plan: Plan) -> dict[str, Any]:
     return call.identity(conn) | {"context": plan.context, "escapes": list(plan.irreversible)}
+
+
+def _is_concurrent(call: Call) -> bool:
+    [first, *others] = call.shape.body
+    return first.is_restorable and first.outside_transaction and not others
 
 
 def _runs_alone(call: Call, plan: Plan) -> bool:

@@ -15,7 +15,6 @@ from undodb.guard.reach import FUNCTIONS, RELATIONS, Answers, Lookup, Reach, loo
 from undodb.guard.steps import AnyConnection
 
 _MAX_PLANS = 512
-_ON_TEMPORARY_OBJECTS = frozenset({"DROP TABLE", "DROP VIEW", "DROP INDEX", "CREATE INDEX", "ALTER TABLE"})
 
 # One statement, so that the answers and the stamps come from one snapshot.
 _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
@@ -140,25 +139,18 @@ def _decide(shape: Shape, reach: Reach, answers: Answers, context: object, encod
     def found(kind: str, name: Name) -> list[dict[str, Any]]:
         return answers.get(lookup_for(kind, name, anywhere=shape.facts.changes_path), [])
 
-    irreversible = list(reach.escapes)
+    irreversible = [*reach.escapes, *shape.script.lasting_schema_changes]
     if shape.facts.dynamic and not irreversible:
         irreversible.append("it builds SQL as it runs, so its effects cannot be known beforehand")
     is_destructive = False
     for statement in shape.body:
-        if statement.facts.schema_changes:
-            named = [relation for name in statement.facts.reads for relation in found("read", name)]
-            if (
-                statement.command not in _ON_TEMPORARY_OBJECTS
-                or not statement.facts.reads
-                or not all(r["is_temporary"] for r in named)
-            ):
-                irreversible += statement.facts.schema_changes
         for name, op in statement.facts.writes:
             relations = found(op, name)
             is_destructive |= not all(_is_keyed(statement, each) for each in relations)
             if op == "insert" and len(relations) == 1 and _cannot_be_tried(statement, relations[0]):
                 irreversible.append(f"it changes rows of {relations[0]['qualified']}, which is not recorded")
-        is_destructive |= statement.destructive
+        # A schema change is rehearsed as part of its one run, since saving a table twice would be slow.
+        is_destructive |= statement.destructive and not statement.is_restorable
     return Plan(
         reach,
         irreversible=tuple(dict.fromkeys(irreversible)),

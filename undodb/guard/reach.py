@@ -83,6 +83,11 @@ class _Tracer:
         self.pending: deque[Lookup] = deque()
         self._own = facts
         self._follow(facts, anywhere=False)
+        if facts.schema_changes:
+            # By the time of a write, its target's name may have passed to another table in the call.
+            self.reach.rests_on_session = self.reach.calls_code = True
+            for op in sorted({op for _, op in facts.writes}):
+                self._want_all(op, facts.reads, facts.changes_path)
 
     def _want(self, lookup: Lookup) -> None:
         if lookup not in self.reach.lookups:
@@ -101,11 +106,12 @@ class _Tracer:
         reach.commits |= facts.commits
         reach.locks |= facts.locks_rows
         reach.writes |= bool(facts.writes or facts.schema_changes)
-        reach.is_open_ended |= bool(
-            facts.dynamic
-            or facts.schema_changes
-            or (facts.changes_path and facts is self._own and facts.writes)
-        )
+        if facts is self._own:
+            reach.is_open_ended |= facts.dynamic or bool(
+                facts.changes_path and facts.writes and not facts.schema_changes
+            )
+        else:
+            reach.is_open_ended |= facts.dynamic or bool(facts.schema_changes)
         for name, op in sorted(facts.writes, key=str):
             self._want(lookup_for(op, name, anywhere=anywhere))
         self._want_all("read", facts.reads - {name for name, _ in facts.writes}, anywhere)
@@ -122,7 +128,7 @@ class _Tracer:
     def take(self, lookup: Lookup, found: list[dict[str, Any]]) -> None:
         if lookup.kind in WRITES and not found:
             # The call may create it as it runs, perhaps as a view on anything else that it names.
-            self.reach.is_open_ended = True
+            self.reach.is_open_ended |= not self._own.schema_changes
             if Name(lookup.schema, lookup.name) in self._own.reads:
                 self._want_all(lookup.kind, self._own.reads, lookup.anywhere)
         self.reach.rests_on_session |= lookup.kind == "prepared"

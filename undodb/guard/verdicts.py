@@ -24,19 +24,22 @@ def preview(shape: Shape, plan: Plan, verdict: Verdict) -> Preview:
             updated=updated,
             deleted=deleted,
             share=min((updated + deleted) / size, 1) if (size := sizes.get(table)) else None,
-            cascade=table not in plan.targets and not plan.reach.undoes,
+            cascade=table not in plan.targets and not (plan.reach.undoes or shape.changes_schema),
             recorded=table not in verdict.get("unrecorded", ()),
         )
         for table, (inserted, updated, deleted) in (verdict["effects"] or {}).items()
         if inserted or updated or deleted
     ]
     tables.sort(key=lambda effect: (effect.cascade, -effect.rows, effect.table))
-    changes_nothing = not (tables or shape.facts.writes or verdict["tier"] == Tier.IRREVERSIBLE)
+    changes_nothing = not (
+        tables or shape.facts.writes or shape.changes_schema or verdict["tier"] == Tier.IRREVERSIBLE
+    )
     return Preview(
         tier=Tier.SAFE if changes_nothing else verdict["tier"],
         reasons=_reasons(shape, [*verdict.get("reasons", ()), *verdict.get("limits", ())]),
         rows=sum(effect.rows for effect in tables) if verdict.get("is_counted", True) else None,
         tables=tables,
+        schema_changes=verdict.get("schema_changes", []),
         sample=verdict.get("sample", []),
         needs_approval=verdict.get("is_held", False),
     )

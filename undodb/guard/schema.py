@@ -1,0 +1,50 @@
+"""Schema changes: the commands that have SQL note what each one does, and rehearse its undo."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGresult
+
+from undodb.classify import words
+from undodb.guard import wire
+from undodb.guard.calls import Call
+from undodb.guard.steps import AnyConnection
+from undodb.guard.wire import Command
+
+_OPEN = b"SELECT undodb._open_step($1, pg_catalog.current_schemas(false))"
+_CLOSE = Command(b"SELECT undodb._close_step()", is_own=True)
+_CLOSE_LATER = b"SELECT undodb._close_concurrent_step($1)"
+REHEARSE = Command(b"SELECT undodb._rehearse_undo()", is_own=True)
+
+
+def open_step(conn: AnyConnection, text: str) -> Command:
+    return wire.own(conn, _OPEN, wire.array(words(text)))
+
+
+def in_steps(conn: AnyConnection, call: Call) -> list[Command]:
+    """The call's body, with each schema change between the opening and the closing of its step."""
+    commands = []
+    for position, command in enumerate(call.body):
+        statement = call.shape.body[position % len(call.shape.body)]
+        commands += (
+            [open_step(conn, statement.text), command, _CLOSE] if statement.is_restorable else [command]
+        )
+    return commands
+
+
+def callers_results(commands: Sequence[Command], results: Sequence[PGresult]) -> list[PGresult]:
+    return [result for command, result in zip(commands, results, strict=False) if not command.is_own]
+
+
+def run_concurrently(conn: AnyConnection, call: Call, handle: str) -> PQGen[tuple[list[PGresult], Any]]:
+    """Run a CONCURRENTLY form whose open step is committed. Returns its results and its final verdict."""
+    try:
+        results = yield from wire.exchange(conn, call.body)
+    except psycopg.Error:
+        # It may have left an invalid index, which the action then removes.
+        if not conn.closed:
+            yield from wire.ask(conn, _CLOSE_LATER, handle)
+        raise
+    return results, (yield from wire.ask(conn, _CLOSE_LATER, handle))
