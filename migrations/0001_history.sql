@@ -44,7 +44,7 @@ CREATE TABLE undodb.changes (
   op text NOT NULL,
   before text[] COLLATE "C",
   after text[] COLLATE "C",
-  detail jsonb,  -- for a truncate, the positions of the table's sequences
+  detail jsonb,  -- for a truncate, the positions of the table's sequences; for a schema change, see sql/ddl/steps.sql
   PRIMARY KEY (action, id)
 );
 

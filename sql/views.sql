@@ -7,7 +7,7 @@ SELECT a.handle, a.transaction, a.task, a.actor, a.db_user, a.tier, a.statement,
        a.created_at, a.undo_until, a.undoes, a.undone_by, a.approved_by, a.reasons
 FROM undodb.actions a
 WHERE ((SELECT undodb._caller_is_operator()) OR a.db_user = session_user::text COLLATE "default")
-  AND (a.is_undo OR a.tier <> 'reversible' OR EXISTS (SELECT FROM undodb.changes c WHERE c.action = a.id))
+  AND (a.is_undo OR a.tier <> 'reversible' OR EXISTS (SELECT FROM undodb.changes c WHERE c.action = a.id AND c.op <> 'noted'))
 ORDER BY a.created_at DESC;
 
 CREATE OR REPLACE VIEW undodb.requests WITH (security_barrier) AS

@@ -18,6 +18,9 @@ LANGUAGE sql STABLE AS $$
   SELECT 'Event triggers need a superuser, so a new table is not recorded until undodb install runs, or the wrapper writes to it.'
   WHERE NOT undodb._follows_ddl()
   UNION ALL
+  SELECT 'Without event triggers, a table or column that another client drops is not saved, and guard_drops has no effect.'
+  WHERE NOT undodb._saves_drops()
+  UNION ALL
   SELECT 'track_counts is off, so a person is asked about every statement that may write to an unrecorded table.'
   WHERE NOT current_setting('track_counts')::boolean
   UNION ALL

@@ -45,7 +45,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._work_table_ids() RETURNS oid[]
 LANGUAGE sql AS $$
   SELECT ARRAY[to_regclass('pg_temp.undodb_targets'), to_regclass('pg_temp.undodb_rows'),
-               to_regclass('pg_temp.undodb_conflicts')]::oid[]
+               to_regclass('pg_temp.undodb_conflicts'), to_regclass('pg_temp.undodb_values')]::oid[]
 $$;
 
 -- Raises if the owner's code has left anything behind that would run with the rights of its caller.
@@ -65,25 +65,17 @@ END $$;
 -- The statement may use "first" and "second" as $1 and $2.
 -- A function that another role owns lives for this one call. Its owner gets no chance to alter it, no dump
 -- can restore it with wider grants, and it never stands in the way of DROP ROLE.
-CREATE OR REPLACE FUNCTION undodb._as_owner(rel oid, statement text, has_rows boolean DEFAULT true, path text DEFAULT NULL,
-                                            first text[] DEFAULT NULL, second text[] DEFAULT NULL)
+CREATE OR REPLACE FUNCTION undodb._as_role(role_name name, statement text, has_rows boolean, path text,
+                                           first text[] DEFAULT NULL, second text[] DEFAULT NULL)
 RETURNS TABLE (id bigint, value text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
 DECLARE
-  table_owner name := (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel);
   runner text;
   left_before text;
   work_tables oid[];
   recheck text;
 BEGIN
-  IF (SELECT c.relrowsecurity AND c.relforcerowsecurity AND NOT (o.rolsuper OR o.rolbypassrls)
-      FROM pg_class c JOIN pg_roles o ON o.oid = c.relowner WHERE c.oid = rel) AND has_rows THEN
-    RAISE insufficient_privilege USING MESSAGE = format('row security hides rows of %s from its owner', rel::regclass);
-  ELSIF undodb._outsiders_partition(rel) IS NOT NULL THEN
-    RAISE insufficient_privilege USING MESSAGE = format('a partition of %s has another owner', rel::regclass);
-  END IF;
-  path := coalesce(path, undodb._search_path(rel));
-  IF table_owner = current_user THEN
+  IF role_name = current_user THEN
     RETURN QUERY SELECT * FROM undodb._run(statement, path, has_rows, first, second);
     RETURN;
   END IF;
@@ -91,13 +83,13 @@ BEGIN
   -- Only a superuser can give a role a function in a schema where that role may create nothing.
   runner := format('%s.undodb_%s', CASE WHEN (SELECT rolsuper FROM pg_roles WHERE rolname = current_user)
                                         THEN 'undodb' ELSE 'pg_temp' END, replace(gen_random_uuid()::text, '-', ''));
-  EXECUTE format('CREATE FUNCTION %s(statement text, path text, has_rows boolean, first text[], second text[])
+  PERFORM undodb._own_ddl(format('CREATE FUNCTION %s(statement text, path text, has_rows boolean, first text[], second text[])
                   RETURNS TABLE (id bigint, value text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %L;
                   REVOKE ALL ON FUNCTION %1$s FROM PUBLIC;
                   ALTER FUNCTION %1$s OWNER TO %3$I',
                  runner,
                  (SELECT prosrc FROM pg_proc WHERE oid = 'undodb._run(text, text, boolean, text[], text[])'::regprocedure),
-                 table_owner);
+                 role_name));
   left_before := undodb._left_for_commit();
   work_tables := undodb._work_table_ids();
   recheck := undodb._recheck_indexes_sql();
@@ -111,7 +103,22 @@ BEGIN
       RAISE SQLSTATE 'UDX01' USING MESSAGE = 'an index of the table left work to be run at commit';
     END IF;
   END IF;
-  EXECUTE format('DROP FUNCTION %s', runner);
+  PERFORM undodb._own_ddl(format('DROP FUNCTION %s', runner));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._as_owner(rel oid, statement text, has_rows boolean DEFAULT true, path text DEFAULT NULL,
+                                            first text[] DEFAULT NULL, second text[] DEFAULT NULL)
+RETURNS TABLE (id bigint, value text)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF (SELECT c.relrowsecurity AND c.relforcerowsecurity AND NOT (o.rolsuper OR o.rolbypassrls)
+      FROM pg_class c JOIN pg_roles o ON o.oid = c.relowner WHERE c.oid = rel) AND has_rows THEN
+    RAISE insufficient_privilege USING MESSAGE = format('row security hides rows of %s from its owner', rel::regclass);
+  ELSIF undodb._outsiders_partition(rel) IS NOT NULL THEN
+    RAISE insufficient_privilege USING MESSAGE = format('a partition of %s has another owner', rel::regclass);
+  END IF;
+  RETURN QUERY SELECT * FROM undodb._as_role((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel), statement, has_rows,
+                                             coalesce(path, undodb._search_path(rel)), first, second);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._can_act_as_owner(rel oid) RETURNS boolean

@@ -9,6 +9,8 @@ LANGUAGE sql IMMUTABLE AS $$
     WHEN 'dry_run' THEN 'two_pass'
     WHEN 'approval_window' THEN '1 hour'
     WHEN 'lock_wait' THEN '10 seconds'
+    WHEN 'max_saved_size' THEN '1 GB'
+    WHEN 'guard_drops' THEN 'off'
   END
 $$;
 
@@ -27,7 +29,9 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     ('max_rows', 'rows that one transaction of an agent may delete or overwrite unasked'),
     ('dry_run', 'two_pass rehearses a destructive statement first; single_pass judges the run itself'),
     ('approval_window', 'how long a request may be answered, and then how long its approval may be used'),
-    ('lock_wait', 'how long an undo keeps trying for its locks')
+    ('lock_wait', 'how long an undo keeps trying for its locks'),
+    ('max_saved_size', 'the size of the tables that one schema change may copy into the history'),
+    ('guard_drops', 'on refuses, from any client, a drop that could not be undone')
   ) known (name, meaning)
 $$;
 
@@ -38,6 +42,8 @@ BEGIN
   RETURN CASE setting
     WHEN 'max_rows' THEN CASE WHEN wanted::bigint >= 0 THEN wanted::bigint::text END
     WHEN 'dry_run' THEN CASE WHEN wanted IN ('two_pass', 'single_pass') THEN wanted END
+    WHEN 'guard_drops' THEN CASE WHEN wanted::boolean THEN 'on' WHEN NOT wanted::boolean THEN 'off' END
+    WHEN 'max_saved_size' THEN CASE WHEN pg_size_bytes(wanted) >= 0 THEN wanted END
     -- A bare number would be read as seconds, and a sign depends on each session's IntervalStyle.
     ELSE CASE WHEN wanted ~ '[[:alpha:]:]|^0$' AND wanted !~ '-' AND wanted::interval BETWEEN '0' AND '100 years'
               THEN wanted END
@@ -59,6 +65,8 @@ BEGIN
     PERFORM undodb._fail('22023', format('%L is not a valid %s. Give %s.', value, name, CASE name
       WHEN 'max_rows' THEN 'a whole number, 0 or more'
       WHEN 'dry_run' THEN 'two_pass or single_pass'
+      WHEN 'guard_drops' THEN 'on or off'
+      WHEN 'max_saved_size' THEN 'a size such as ''500 MB'''
       ELSE format('a length of time with its unit, such as %L, up to 100 years', undodb._policy_default(name)) END));
   END IF;
   INSERT INTO undodb.settings VALUES (name, stored)

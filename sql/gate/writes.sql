@@ -22,6 +22,7 @@ END $$;
 -- "options" is NULL for an ordinary write, or holds any of:
 --   probe, named      where to look for unrecorded writes
 --   approval, call    the approval that it uses, and for what
+--   has_steps         it changes the schema
 --   is_undo           it calls undo, which makes its own checks
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
 CREATE OR REPLACE FUNCTION undodb._begin_write(actor_name text, statement_text text, options jsonb) RETURNS void
@@ -100,6 +101,9 @@ BEGIN
       excess := 'it changes rows that cannot be counted, and that was not approved';
     END IF;
   END IF;
+  IF options ? 'has_steps' THEN
+    unseen := coalesce(unseen, '{}') || jsonb_build_object('schema_changes', undodb._schema_changes(action.id));
+  END IF;
   RETURN coalesce(unseen, '{}') || jsonb_build_object(
     'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END, 'reasons', reasons, 'effects', action.effects,
     'limits', array_remove(ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
@@ -170,7 +174,7 @@ BEGIN
     IF options ? 'is_dry_run' AND current_setting('undodb.limits_waits', true) = 'on' THEN
       setting := set_config('lock_timeout', '0', true) || set_config('undodb.limits_waits', '', true);
     END IF;
-    IF judged.effects IS NULL AND verdict ->> 'tier' = 'reversible' THEN
+    IF judged.effects IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged) THEN
       PERFORM undodb._drop_blank(judged);
       RETURN NULL;
     END IF;

@@ -33,6 +33,12 @@ BEGIN
   RETURN ARRAY(SELECT DISTINCT layout FROM undodb.changes WHERE action = ANY (action_ids));
 END $$;
 
+-- Of a row that lost some columns' values to a schema change, only the earlier version is kept.
+CREATE OR REPLACE FUNCTION undodb._shown_op(op text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN op IN ('truncate', 'drop') THEN 'delete' WHEN op = 'alter' THEN 'update' ELSE op END
+$$;
+
 -- One page of changed rows. Changes outside the page are skipped by their counts, unread.
 CREATE OR REPLACE FUNCTION undodb._changed_rows(action_ids bigint[], max_rows bigint, skip_rows bigint, newest_first boolean)
 RETURNS TABLE (display jsonb, op text, before text, after text)
@@ -41,7 +47,7 @@ LANGUAGE sql STABLE AS $$
   placed AS (
     SELECT action, id, rows, sum(rows) OVER (ORDER BY CASE WHEN newest_first THEN -id ELSE id END) - rows AS start
     FROM undodb.changes WHERE action = ANY (action_ids))
-  SELECT by_layout -> c.layout::text, CASE c.op WHEN 'truncate' THEN 'delete' ELSE c.op END, r.before, r.after
+  SELECT by_layout -> c.layout::text, undodb._shown_op(c.op), r.before, r.after
   FROM displays, placed p JOIN undodb.changes c USING (action, id),
        unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
   WHERE p.start + p.rows > skip_rows AND (p.start < skip_rows + max_rows OR max_rows IS NULL)
@@ -96,9 +102,21 @@ $$;
 
 CREATE OR REPLACE FUNCTION undodb.inverse(handle text, max_rows bigint DEFAULT NULL) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-  SELECT undodb._inverse_sql(display, before, after)
-  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, 0, true)
-  WHERE before IS DISTINCT FROM after
+  (SELECT coalesce((command ->> 'sql') || ';', format('-- put back %s of %s', CASE command ->> 'task' WHEN 'rows' THEN 'the rows' ELSE (
+            SELECT string_agg(p ->> 'name', ', ') FROM jsonb_array_elements(coalesce(command -> 'parts', jsonb_build_array(command))) p) END,
+            command ->> 'table'))
+   FROM (SELECT c.detail FROM undodb._actions_under(handle) a JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema' ORDER BY c.id DESC) steps,
+        undodb._inverse_commands(detail) command)
+  UNION ALL
+  (SELECT undodb._inverse_sql(display, before, after)
+   FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, 0, true)
+   WHERE before IS DISTINCT FROM after AND NOT (op = 'update' AND after IS NULL))
+$$;
+
+-- What the action did to the schema, in words.
+CREATE OR REPLACE FUNCTION undodb.schema_changes(handle text) RETURNS SETOF text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  SELECT jsonb_array_elements_text(undodb._schema_changes(id)) FROM undodb._actions_under(handle)
 $$;
 
 CREATE OR REPLACE FUNCTION undodb.inverse(handle uuid, max_rows bigint DEFAULT NULL) RETURNS SETOF text

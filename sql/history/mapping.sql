@@ -29,7 +29,8 @@ BEGIN
     SELECT EXISTS (SELECT FROM pairs gone, pairs came WHERE gone.new IS NULL AND came.old IS NULL
                    AND (gone.old -> 'name' = came.new -> 'name' OR layout.origin <> undodb._origin(rel)))
         OR EXISTS (SELECT FROM (SELECT new_position, row_number() OVER (ORDER BY old_position) AS rank
-                                FROM pairs WHERE old IS NOT NULL AND new IS NOT NULL) kept WHERE new_position <> rank));
+                                FROM pairs WHERE old IS NOT NULL AND new IS NOT NULL) kept
+                   WHERE new_position <> rank AND layout.origin <> undodb._origin(rel)));
 END $$;
 
 -- Whether old text still means the same under these enum labels and composite attributes.

@@ -100,6 +100,7 @@ BEGIN
   EXECUTE FUNCTION undodb._keep_history();
   CREATE EVENT TRIGGER undodb_keep_tables ON sql_drop WHEN TAG IN ('DROP TABLE', 'DROP VIEW', 'DROP SEQUENCE')
   EXECUTE FUNCTION undodb._keep_history();
+  PERFORM undodb._watch_drops();
 EXCEPTION WHEN insufficient_privilege THEN
   NULL;  -- undodb.status() says what that leaves uncovered
 END $$;

@@ -5,7 +5,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
     SELECT NOT action.is_undo AND action.tier = 'reversible'
-       AND NOT EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_blank.action.id));
+       AND NOT EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_blank.action.id AND c.op <> 'noted'));
 END $$;
 
 -- The actions, and all that those among them that are undos have undone or redone.
@@ -106,7 +106,10 @@ BEGIN
   skipped := undodb._reverse_patiently(ids, handles, undo.id, on_conflict);
   -- A row that had to be deleted and inserted again still counts once.
   written := least(undodb._row_count(ARRAY[undo.id]), undodb._row_count(ids));
-  IF dry_run OR (written = 0 AND skipped <> '[]') THEN
+  IF EXISTS (SELECT FROM undodb.changes WHERE action = ANY (ids) AND op = 'schema') THEN
+    written := undodb._row_count(ids) - jsonb_array_length(skipped);  -- a restore is not recorded row by row
+  END IF;
+  IF dry_run OR (skipped <> '[]' AND NOT EXISTS (SELECT FROM undodb.changes WHERE action = undo.id)) THEN
     RAISE SQLSTATE 'UDX02';
   END IF;
   PERFORM undodb._mark_undone(handles, undo.handle);

@@ -109,7 +109,7 @@ BEGIN
   LOOP
     started := clock_timestamp();
     BEGIN
-      RETURN undodb._reverse(ids, handles, undo_id, on_conflict, lock_mode);
+      RETURN undodb._reverse_with_steps(ids, handles, undo_id, on_conflict, lock_mode);
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
       GET STACKED DIAGNOSTICS needed = PG_EXCEPTION_HINT;
       IF needed IN ('EXCLUSIVE', 'ACCESS EXCLUSIVE') THEN

@@ -15,6 +15,11 @@ _PINNED_SETTINGS = (
     "SET extra_float_digits = 3 SET bytea_output = 'hex' SET lc_monetary = 'C' "
     "SET quote_all_identifiers = off"
 )
+# An event trigger must not run while its functions are half replaced.
+_PAUSE_EVENTS = (
+    "IF to_regproc('undodb._drop_event_triggers') IS NOT NULL THEN "
+    "PERFORM undodb._drop_event_triggers(); END IF;"
+)
 _FINISH = "DO $$ BEGIN PERFORM undodb._set_privileges(), undodb._create_event_triggers(); END $$;"
 
 
@@ -84,7 +89,7 @@ def install_script(schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, 
     ]
     definitions = _only_if(
         "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
-        [*migrations, *_definitions(), _step("prune"), _FINISH],
+        [_PAUSE_EVENTS, *migrations, *_definitions(), _step("prune"), _FINISH],
     )
     return _as_one_statement(
         [_step("begin"), definitions if define else "", set_up.as_string(), _step("end")]

@@ -12,6 +12,7 @@ _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
     "diff",
     "inverse",
     "row_versions",
+    "schema_changes",
     "current_handle",
     "status",
     "policy",

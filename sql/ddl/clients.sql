@@ -1,0 +1,180 @@
+-- Saves what any other client drops, where the installer may create event triggers.
+--
+-- ddl_command_start does not name its targets, so they are guessed from the statement's text. sql_drop then
+-- says exactly what went, and whatever went unsaved makes the action irreversible.
+
+-- Of the top-level statements with this command, the one that is running: they run in order.
+CREATE OR REPLACE FUNCTION undodb._running_statement(command text) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+  message text := statement_timestamp()::text || hashtext(current_query());
+  state jsonb := nullif(current_setting('undodb.script', true), '');
+  seen int;
+BEGIN
+  IF state ->> 'message' IS DISTINCT FROM message THEN
+    SELECT jsonb_build_object('message', message, 'seen', '{}'::jsonb, 'statements', coalesce(jsonb_object_agg(kind, statements), '{}')) INTO state
+    FROM (SELECT undodb._command(undodb._text_array(s)), jsonb_agg(s ORDER BY n)
+          FROM jsonb_array_elements(undodb._ddl_statements(current_query())) WITH ORDINALITY e (s, n) GROUP BY 1) kinds (kind, statements)
+    WHERE kind IS NOT NULL;
+  END IF;
+  seen := coalesce((state -> 'seen' -> command)::int, 0);
+  PERFORM set_config('undodb.script', jsonb_set(state, ARRAY['seen', command], to_jsonb(seen + 1))::text, false);
+  RETURN nullif(undodb._text_array(coalesce(state -> 'statements' -> command -> seen, state -> 'statements' -> command -> -1)), '{}');
+END $$;
+
+-- The words of the DDL that is starting. Inside a function, the error context quotes its text.
+CREATE OR REPLACE FUNCTION undodb._starting_statement(tag text, context text) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+  command text := undodb._command(string_to_array(lower(tag), ' '));
+BEGIN
+  IF context IS NULL THEN
+    RETURN undodb._running_statement(command);
+  END IF;
+  -- One EXECUTE can hold several such statements, and nothing says which is running.
+  RETURN (SELECT nullif(array_agg(word ORDER BY n, place), '{}')
+          FROM jsonb_array_elements(undodb._ddl_statements(substring(split_part(context, E'"\nPL/pgSQL function ', 1) FROM '"(.*)')))
+               WITH ORDINALITY e (s, n), jsonb_array_elements_text(s) WITH ORDINALITY w (word, place)
+          WHERE undodb._command(undodb._text_array(s)) = command);
+END $$;
+
+-- A statement that is its own whole transaction, and drops nothing, can never be part of an action worth keeping.
+CREATE OR REPLACE FUNCTION undodb._is_worth_noting(tag text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT tag LIKE 'DROP %' OR (NOT undodb._is_restoring() AND statement_timestamp() <> transaction_timestamp())
+      OR current_query() ~* '\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)'
+$$;
+
+-- Returns whether it opened a step.
+CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[]) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  words text[];
+BEGIN
+  IF NOT undodb._is_worth_noting(tag) OR (undodb._latest_action()).is_guarded THEN
+    RETURN false;
+  END IF;
+  words := undodb._starting_statement(tag, context);
+  -- CONCURRENTLY must be the first thing that its transaction writes.
+  IF words IS NULL OR words[2:3] && '{temp,temporary}' OR 'concurrently' = ANY (words)
+     OR (words[1] <> 'create' AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
+    RETURN false;
+  END IF;
+  PERFORM undodb._begin_statement(words, path, false);
+  RETURN true;
+EXCEPTION
+  WHEN lock_not_available OR deadlock_detected OR SQLSTATE 'UD005' THEN
+    RAISE;
+  WHEN OTHERS THEN
+    RETURN false;  -- the migration must not fail because undodb is there
+END $$;
+
+-- Brings the transaction's steps into the history.
+CREATE OR REPLACE FUNCTION undodb._count_noted_steps() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  action_id bigint := (undodb._open_action()).id;
+  obstacles text[];
+BEGIN
+  WITH counted AS (UPDATE undodb.changes SET op = 'schema' WHERE action = action_id AND op = 'noted' AND NOT detail ? 'open' RETURNING detail)
+  SELECT array_agg(obstacle) INTO obstacles FROM counted, jsonb_array_elements_text(detail -> 'obstacles') obstacle;
+  PERFORM undodb._lose(obstacle) FROM unnest(obstacles) obstacle;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._lose(reason text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF undodb._policy('guard_drops') = 'on' THEN
+    PERFORM undodb._fail('UD005', format('guard_drops is on, and this drop could not be undone: %s. Nothing was dropped. '
+                                         'An operator can run: undodb policy guard_drops off', reason));
+  END IF;
+  PERFORM undodb._mark_irreversible(reason);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._close_client_step() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
+  drops_tracked boolean := step.detail ? 'drops_tracked';
+BEGIN
+  IF step.op IS DISTINCT FROM 'noted' THEN
+    RETURN;
+  END IF;
+  BEGIN
+    PERFORM undodb._end_step(step);
+  EXCEPTION WHEN OTHERS THEN
+    UPDATE undodb.changes SET detail = jsonb_build_object('differences', '[]'::jsonb, 'obstacles', ARRAY['a schema change could not be recorded: ' || SQLERRM])
+    WHERE action = step.action AND id = step.id;
+  END;
+  IF drops_tracked OR EXISTS (SELECT FROM undodb.changes WHERE action = step.action AND op = 'schema') THEN
+    PERFORM undodb._count_noted_steps();
+  END IF;
+END $$;
+
+-- It runs as the caller, to learn the caller's path. The setting undodb.ddl is a stack with a letter for each
+-- running command, since one can run inside another: "s" if it has a step.
+CREATE OR REPLACE FUNCTION undodb._around_ddl() RETURNS event_trigger
+LANGUAGE plpgsql AS $$
+DECLARE
+  stack text := coalesce(pg_catalog.current_setting('undodb.ddl', true), '');
+  context text;
+BEGIN
+  IF pg_catalog.current_setting('undodb.own_ddl', true) OPERATOR(pg_catalog.=) 'on' THEN
+    RETURN;
+  ELSIF TG_EVENT OPERATOR(pg_catalog.=) 'ddl_command_start' THEN
+    GET DIAGNOSTICS context = PG_CONTEXT;
+    stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, '\n(.*)'), pg_catalog.current_schemas(false))
+                                    THEN 's' ELSE '-' END, stack);
+  ELSE
+    IF pg_catalog.starts_with(stack, 's') THEN
+      PERFORM undodb._close_client_step();
+    END IF;
+    stack := pg_catalog.substr(stack, 2);
+  END IF;
+  stack := pg_catalog.set_config('undodb.ddl', stack, true);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._after_drop() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  step undodb.changes;
+  gone record;
+BEGIN
+  IF current_setting('undodb.own_ddl', true) = 'on' THEN
+    RETURN;
+  END IF;
+  -- A table was tracked if its recorder went with it.
+  FOR gone IN
+    WITH dropped AS MATERIALIZED (SELECT * FROM pg_event_trigger_dropped_objects())
+    SELECT objid, object_identity FROM dropped d
+    WHERE CASE object_type
+      WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped WHERE object_type = 'trigger' AND address_names[3] LIKE 'undodb\_truncate%')
+      WHEN 'table column' THEN undodb._table_id(objid) IS NOT NULL ELSE false END
+  LOOP
+    EXIT WHEN (undodb._latest_action()).is_guarded;
+    step := undodb._unclosed_step((undodb._latest_action()).id);
+    IF step.detail -> 'roots' @> jsonb_build_array(undodb._root('pg_class', gone.objid)) THEN
+      UPDATE undodb.changes SET detail = detail || '{"drops_tracked": true}' WHERE action = step.action AND id = step.id AND NOT detail ? 'drops_tracked';
+    ELSE
+      PERFORM undodb._lose(format('%s was dropped by a statement that does not name it, so it was not saved', gone.object_identity));
+    END IF;
+  END LOOP;
+END $$;
+
+-- Event triggers fire in order of name, so a new table is tracked before its step closes.
+CREATE OR REPLACE FUNCTION undodb._watch_drops() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE EVENT TRIGGER undodb_step_open ON ddl_command_start EXECUTE FUNCTION undodb._around_ddl();
+  CREATE EVENT TRIGGER undodb_step_drop ON sql_drop EXECUTE FUNCTION undodb._after_drop();
+  CREATE EVENT TRIGGER undodb_step_close ON ddl_command_end EXECUTE FUNCTION undodb._around_ddl();
+  ALTER EVENT TRIGGER undodb_step_open ENABLE ALWAYS;
+  ALTER EVENT TRIGGER undodb_step_drop ENABLE ALWAYS;
+  ALTER EVENT TRIGGER undodb_step_close ENABLE ALWAYS;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._saves_drops() RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT count(*) = 3 FROM pg_event_trigger
+  WHERE evtfoid IN ('undodb._around_ddl'::regproc, 'undodb._after_drop'::regproc) AND evtenabled IN ('A', 'O')
+$$;

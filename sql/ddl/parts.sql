@@ -1,0 +1,111 @@
+-- An object as a list of parts, each with the SQL that makes and unmakes it. A schema change is the difference
+-- between two such lists. A part has:
+--   key       what stays the same through a rename: its kind and OIDs
+--   name      what stays the same through a restore, such as "index public.unpaid"
+--   rank      parts are made in rising order, and unmade in falling order
+--   make, unmake, and reset (where a changed part can be set back in place)
+--   gist      what is compared; by default, make
+--   schema, root, owner, path    of its root
+
+CREATE OR REPLACE FUNCTION undodb._part(kind text, key text, name text, rank int, make text, unmake text, extra jsonb DEFAULT '{}')
+RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
+  SELECT jsonb_strip_nulls(jsonb_build_object('kind', kind, 'key', kind || ' ' || key, 'name', kind || ' ' || name, 'rank', rank,
+                                              'make', make, 'unmake', unmake, 'gist', make) || extra)
+$$;
+
+-- An expression that is printed, parsed and printed again can have its casts and brackets in other places.
+CREATE OR REPLACE FUNCTION undodb._gist(part jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT regexp_replace(coalesce(part ->> 'gist', ''), '::(character varying|text|bpchar)(\[\])?|[()]', '', 'g')
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._comment_part(class regclass, id oid, sub int, object text) RETURNS SETOF jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._part('comment on', concat_ws('/', class, id, sub), object, 85, format('COMMENT ON %s IS %L', object, description),
+                      format('COMMENT ON %s IS NULL', object), '{"is_incidental": true}')
+  FROM pg_description WHERE objoid = id AND classoid = class AND objsubid = sub
+  UNION ALL
+  SELECT undodb._part('security label on', concat_ws('/', class, id, sub, provider), object, 85,
+                      format('SECURITY LABEL FOR %I ON %s IS %L', provider, object, label),
+                      format('SECURITY LABEL FOR %I ON %s IS NULL', provider, object))
+  FROM pg_seclabel WHERE objoid = id AND classoid = class AND objsubid = sub
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._grantee(role_id oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE role_id WHEN 0 THEN 'PUBLIC' ELSE role_id::regrole::text END
+$$;
+
+-- "template" takes the privilege and the grantee. The order of the grants is kept, since pg_dump shows it.
+CREATE OR REPLACE FUNCTION undodb._grants_sql(acl aclitem[], template text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT string_agg(format(template, privilege_type, undodb._grantee(grantee))
+                    || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END, '; ' ORDER BY ordinality)
+  FROM aclexplode(nullif(acl, '{}')) WITH ORDINALITY
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._grantees(acl aclitem[]) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT string_agg(DISTINCT undodb._grantee(grantee), ', ') FROM aclexplode(nullif(acl, '{}'))
+$$;
+
+-- Who granted a privilege is left out: a restore grants all of them as the owner.
+CREATE OR REPLACE FUNCTION undodb._acl_gist(acl aclitem[]) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT coalesce(string_agg(DISTINCT concat_ws(' ', undodb._grantee(grantee), privilege_type, is_grantable), ', '), '')
+  FROM aclexplode(nullif(acl, '{}'))
+$$;
+
+-- The comment, owner and privileges of a root. "granted" is how GRANT names it.
+CREATE OR REPLACE FUNCTION undodb._common_parts(class regclass, id oid, object text, granted text, owner oid, acl aclitem[], acl_kind "char")
+RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  effective aclitem[] := coalesce(acl, acldefault(acl_kind, owner));
+BEGIN
+  RETURN QUERY SELECT undodb._comment_part(class, id, 0, object);
+  RETURN NEXT undodb._part('owner of', class || '/' || id, object, 5, format('ALTER %s OWNER TO %s', object, owner::regrole), NULL,
+                           '{"is_incidental": true, "by_installer": true}');
+  RETURN NEXT undodb._part('privileges on', class || '/' || id, object, 90, coalesce(
+    undodb._grants_sql(effective, 'GRANT %s ON ' || replace(granted, '%', '%%') || ' TO %s'), ''), NULL,
+    jsonb_build_object('gist', undodb._acl_gist(effective), 'granted', granted, 'grantees', undodb._grantees(effective),
+                       'is_default', acl IS NULL, 'is_incidental', true, 'by_installer', true));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._renamable(command text, own_name name) RETURNS jsonb
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT jsonb_build_object('rename', command, 'own_name', own_name)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._parts_of_root(class oid, id oid) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  CASE class::regclass::text
+    WHEN 'pg_class' THEN
+      RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', relname, 'owner', pg_get_userbyid(relowner))
+      FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, undodb._relation_parts(c) part WHERE c.oid = id;
+    WHEN 'pg_type' THEN
+      RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', typname, 'owner', pg_get_userbyid(typowner))
+      FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace, undodb._type_parts(t) part WHERE t.oid = id;
+    WHEN 'pg_proc' THEN
+      RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', proname, 'owner', pg_get_userbyid(proowner))
+      FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace, undodb._function_parts(p) part WHERE p.oid = id;
+    WHEN 'pg_namespace' THEN
+      RETURN QUERY SELECT part || jsonb_build_object('root', nspname, 'by_installer', true)
+      FROM pg_namespace n, undodb._schema_parts(n) part WHERE n.oid = id;
+    WHEN 'pg_extension' THEN
+      RETURN QUERY SELECT part || jsonb_build_object('root', extname, 'by_installer', true)
+      FROM pg_extension e, undodb._extension_parts(e) part WHERE e.oid = id;
+    ELSE
+      RETURN QUERY SELECT undodb._part('the', class || '/' || id, description, 0, NULL, NULL, '{"is_main": true}')
+      FROM pg_describe_object(class, id, 0) description WHERE description IS NOT NULL;
+  END CASE;
+END $$;
+
+-- Every name is printed with its schema, and every constant in one form.
+CREATE OR REPLACE FUNCTION undodb._parts(roots jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on
+SET plan_cache_mode = force_generic_plan SET jit = off /* pinned settings */ AS $$
+BEGIN
+  RETURN (SELECT coalesce(jsonb_agg(part || jsonb_build_object('class', class::bigint, 'root_oid', id::bigint) ORDER BY id), '[]')
+          FROM undodb._each_root(roots), undodb._parts_of_root(class, id) part);
+END $$;

@@ -1,0 +1,156 @@
+-- Puts saved values back: all the rows of a dropped table, or some columns of a table that is still there.
+
+CREATE OR REPLACE FUNCTION undodb._saved_changes(step undodb.changes, table_name text) RETURNS SETOF undodb.changes
+LANGUAGE sql STABLE AS $$
+  SELECT c.* FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout
+  WHERE c.action = step.action AND c.detail -> 'step' = to_jsonb(step.id) AND l.table_name = _saved_changes.table_name ORDER BY c.id
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._saved_layout(step undodb.changes, table_name text) RETURNS undodb.layouts
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.layouts WHERE id = (SELECT layout FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1)
+$$;
+
+-- Where the named columns stand in a layout's images.
+CREATE OR REPLACE FUNCTION undodb._places(layout undodb.layouts, columns text[]) RETURNS int[]
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT ARRAY(SELECT coalesce(place::int, 0) FROM unnest(columns) WITH ORDINALITY c (name, n)
+               LEFT JOIN jsonb_array_elements(layout.columns) WITH ORDINALITY l (saved, place) ON saved ->> 'name' = name ORDER BY n)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._column_order(rel oid) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+$$;
+
+-- A restored table or column has new numbers in the catalog. This gives them to the layouts that knew the old ones,
+-- so that earlier handles work again. A column that is still gone gets a number that no real one has.
+CREATE OR REPLACE FUNCTION undodb._renumber_layouts(saved undodb.layouts, rel oid) RETURNS void
+LANGUAGE sql AS $$
+  UPDATE undodb.layouts l SET relid = rel, origin = undodb._origin(rel), columns = (
+    SELECT coalesce(jsonb_agg(c || jsonb_build_object('number', coalesce((
+             SELECT attnum FROM jsonb_array_elements(saved.columns) s JOIN pg_attribute ON attrelid = rel AND attname = s ->> 'name'
+             WHERE s -> 'number' = c -> 'number'),
+             (c -> 'number')::int - CASE WHEN saved.origin = undodb._origin(rel) THEN 0 ELSE 2000 END)) ORDER BY n), '[]')
+    FROM jsonb_array_elements(l.columns) WITH ORDINALITY e (c, n))
+  WHERE l.table_id = saved.table_id AND l.origin = saved.origin
+$$;
+
+-- The table is still bare, so nothing fires.
+CREATE OR REPLACE FUNCTION undodb._load_rows(step undodb.changes, table_name text, path text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  rel oid := table_name::regclass;
+  saved undodb.layouts := undodb._saved_layout(step, table_name);
+  places int[] := nullif(undodb._places(saved, undodb._column_order(rel)), ARRAY(SELECT generate_series(1, jsonb_array_length(saved.columns))));
+  columns record := undodb._written_columns(rel);
+  loading text := format('INSERT INTO %s %s SELECT %s FROM (SELECT %s AS b FROM pg_catalog.unnest($1) image OFFSET 0) p',
+                         table_name, columns.names, columns.sources, undodb._parse_sql(rel, 'image'));
+  images text[];
+  expected numeric := 0;
+BEGIN
+  FOR images IN
+    SELECT CASE WHEN places IS NULL THEN before ELSE ARRAY(SELECT undodb._rearrange(image, places, '{}') FROM unnest(before) image) END
+    FROM undodb._saved_changes(step, table_name) WHERE rows > 0
+  LOOP
+    PERFORM undodb._as_owner(rel, loading, false, path, images);
+    expected := expected + (SELECT sum(hashtextextended(image COLLATE "C", 0)) FROM unnest(images) image);
+  END LOOP;
+  IF expected <> coalesce(undodb._ask_table(rel, format('pg_catalog.sum(pg_catalog.hashtextextended(%s, 0))', undodb._image_sql(rel, 't')))::numeric, 0) THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the rows of %s would not come back exactly as they were', table_name);
+  END IF;
+END $$;
+
+-- Called for each row as its table is rewritten. NULL for a row that is newer than the saved ones.
+CREATE OR REPLACE FUNCTION undodb._saved_values(rel oid, row_place tid) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT v.fields FROM pg_temp.undodb_values v WHERE v.relid OPERATOR(pg_catalog.=) rel AND v.place OPERATOR(pg_catalog.=) row_place);
+END $$;
+
+-- Pairs one table's rows with the saved ones, into undodb_values.
+CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.changes, rel oid, columns text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  table_name text := rel::regclass;
+  saved undodb.layouts := undodb._saved_layout(step, table_name);
+  spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
+  telling text[] := undodb._telling_columns(saved.key_columns, spared);
+  telling_places int[] := undodb._places(saved, telling);
+  places int[] := undodb._places(saved, columns);
+  resume text := undodb._lift_row_security(rel);
+  has_strays boolean;
+BEGIN
+  IF saved.table_id <> undodb._table_id(rel) THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('%s is not the table that the values came from', table_name);
+  END IF;
+  WITH pairs AS MATERIALIZED (
+    SELECT live.place, old.image
+    FROM (SELECT format('(%s,%s)', id >> 16, id & 65535)::tid AS place, value COLLATE "C" AS known_by,
+                 row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
+          FROM undodb._as_owner(rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name))) live
+    FULL JOIN (SELECT known_by, undodb._rearrange(image, places, '{}') AS image, row_number() OVER (PARTITION BY known_by) AS copy
+               FROM (SELECT image, undodb._rearrange(image, telling_places, '{}') COLLATE "C" AS known_by
+                     FROM (SELECT unnest(before) FROM undodb._saved_changes(step, table_name)) images (image)) keyed) old USING (known_by, copy)
+  ), stored AS (
+    INSERT INTO pg_temp.undodb_values SELECT rel, place, ARRAY(SELECT undodb._unquote(f) FROM unnest(undodb._fields(image)) f)
+    FROM pairs WHERE place IS NOT NULL AND image IS NOT NULL
+  )
+  SELECT bool_or(place IS NULL) AND bool_or(image IS NULL) INTO has_strays FROM pairs;
+  PERFORM undodb._own_ddl(resume);
+  IF has_strays AND telling IS DISTINCT FROM nullif(saved.key_columns, '{}') THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('rows of %s have changed, and it has no key to tell which values were theirs', table_name);
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._place_number(place tid) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT (p[0]::bigint << 16) + p[1]::bigint FROM pg_catalog.point_in(pg_catalog.tidout(place)) p
+$$;
+
+-- Brings back the dropped and retyped columns of a table and its children. Rewriting the table fires no trigger.
+-- "parts" are the columns as they were, with "is_gone" on the dropped ones.
+CREATE OR REPLACE FUNCTION undodb._restore_columns(step undodb.changes, table_name text, parts jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  rel oid := table_name::regclass;
+  family oid[] := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(jsonb_build_array(undodb._root('pg_class', rel)), 1))
+                        JOIN pg_class c ON c.oid = id WHERE relkind = 'r');
+  columns text[] := ARRAY(SELECT p ->> 'own_name' FROM jsonb_array_elements(parts) p);
+BEGIN
+  CREATE TEMPORARY TABLE undodb_values (relid oid, place tid, fields text[]);
+  PERFORM undodb._match_saved_rows(step, member, columns) FROM unnest(family) member
+  WHERE (undodb._saved_layout(step, member::regclass::text)).id IS NOT NULL;
+  CREATE INDEX ON pg_temp.undodb_values (place, relid);
+  ANALYZE pg_temp.undodb_values (relid, place);
+  EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s', (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
+
+  -- Added as text, a column needs no value until the rewrite gives it one.
+  PERFORM undodb._as_owner(rel, concat_ws('; ',
+    'ALTER TABLE ' || table_name || string_agg(format(' ADD %I pg_catalog.text', p ->> 'own_name'), ',' ORDER BY n) FILTER (WHERE p ? 'is_gone'),
+    'ALTER TABLE ' || table_name || string_agg(format(
+      ' ALTER %1$I TYPE %2$s USING CASE WHEN undodb._saved_values(tableoid, ctid) IS NULL THEN (%3$s)::%4$s
+         ELSE undodb._checked_value((undodb._saved_values(tableoid, ctid))[%5$s]::%4$s, (undodb._saved_values(tableoid, ctid))[%5$s]) END',
+      p ->> 'own_name', p ->> 'type', coalesce(p ->> 'default', 'NULL'), p ->> 'cast', n), ',' ORDER BY n)), false)
+  FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n);
+  DROP TABLE pg_temp.undodb_values;
+  PERFORM undodb._renumber_layouts(saved, member) FROM unnest(family) member, undodb._saved_layout(step, member::regclass::text) saved;
+END $$;
+
+-- The value, provided that it prints as it was saved.
+CREATE OR REPLACE FUNCTION undodb._checked_value(value anyelement, saved text) RETURNS anyelement
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF saved IS NOT NULL AND format('%s', value) COLLATE "C" <> saved THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a value would not come back exactly as it was';
+  END IF;
+  RETURN value;
+END $$;
+
+-- Narrowing a type can round or trim a value that was written since.
+CREATE OR REPLACE FUNCTION undodb._retype_in_place(table_name text, part jsonb) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._as_owner(table_name::regclass, format(
+    'ALTER TABLE %1$s ALTER %2$I TYPE %3$s USING undodb._checked_value(%2$I::%4$s, CASE WHEN %2$I IS NOT NULL THEN pg_catalog.concat(%2$I) END)',
+    table_name, part ->> 'own_name', part ->> 'type', part ->> 'cast'), false)
+$$;

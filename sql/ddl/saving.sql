@@ -1,0 +1,173 @@
+-- Copies rows into the history before a statement drops them, and notes what a later undo must find unchanged.
+
+-- Runs a query as the table's owner, with row security lifted from the owner for that time.
+CREATE OR REPLACE FUNCTION undodb._lift_row_security(rel oid) RETURNS text
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF (SELECT relrowsecurity AND relforcerowsecurity FROM pg_class WHERE oid = rel) THEN
+    PERFORM undodb._own_ddl(format('ALTER TABLE ONLY %s NO FORCE ROW LEVEL SECURITY', rel::regclass));
+    RETURN format('ALTER TABLE ONLY %s FORCE ROW LEVEL SECURITY', rel::regclass);
+  END IF;
+  RETURN '';
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._ask_table(rel oid, expression text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  resume text := undodb._lift_row_security(rel);
+  answer text := (SELECT value FROM undodb._as_owner(rel, format('SELECT 0::pg_catalog.int8, (%s)::pg_catalog.text FROM ONLY %s t',
+                                                                 expression, rel::regclass)));
+BEGIN
+  PERFORM undodb._own_ddl(resume);
+  RETURN answer;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._values_sql(columns text[]) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT format('(undodb._qualified_image(ROW(%s)) COLLATE "C")', string_agg(format('t.%I', name), ', ' ORDER BY n))
+  FROM unnest(columns) WITH ORDINALITY c (name, n)
+$$;
+
+-- In order of name, since a restored column changes its place.
+CREATE OR REPLACE FUNCTION undodb._stored_columns(rel oid) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attname)
+$$;
+
+-- The number of rows, and a sum of hashes of their values in these columns.
+CREATE OR REPLACE FUNCTION undodb._digest_rows(rel oid, columns text[]) RETURNS text
+LANGUAGE sql AS $$
+  SELECT CASE WHEN pg_relation_size(rel) = 0 THEN '0/' ELSE undodb._ask_table(rel, format(
+    'pg_catalog.concat(pg_catalog.count(*), ''/'', pg_catalog.sum(pg_catalog.hashtextextended(%s, 0)))', undodb._values_sql(columns))) END
+$$;
+
+-- The columns by which a row is known again after others have changed: its key if that is spared, else all the rest.
+CREATE OR REPLACE FUNCTION undodb._telling_columns(key_columns text[], spared text[]) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN key_columns <> '{}' AND key_columns <@ spared THEN key_columns ELSE spared END
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._why_unsaveable(rel oid, total_bytes numeric) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE
+    WHEN undodb._table_id(rel) IS NULL THEN 'it is not recorded'
+    WHEN total_bytes > pg_size_bytes(undodb._policy('max_saved_size'))
+      THEN format('the tables take %s, and max_saved_size is %s', pg_size_pretty(total_bytes), undodb._policy('max_saved_size'))
+    ELSE undodb._why_unreadable(rel) END
+$$;
+
+-- {layout, rows, obstacle}. A failure is an obstacle, except a wait for a lock, which the statement itself would have met.
+CREATE OR REPLACE FUNCTION undodb._save_table(rel oid, total_bytes numeric) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  obstacle text := undodb._why_unsaveable(rel, total_bytes);
+  saved jsonb := jsonb_build_object('name', rel::regclass::text, 'is_allowed', undodb._is_allowed_table(rel), 'layout', CASE
+    WHEN undodb._table_id(rel) IS NOT NULL THEN undodb._layout(rel, undodb._table_id(rel)) END);
+  resume text;
+  source refcursor;
+BEGIN
+  EXECUTE format('LOCK TABLE ONLY %s IN ACCESS EXCLUSIVE MODE', rel::regclass);
+  IF pg_relation_size(rel) = 0 THEN
+    RETURN saved;
+  ELSIF obstacle IS NULL THEN
+    resume := undodb._lift_row_security(rel);
+    source := undodb._all_images(rel);
+    PERFORM undodb._store_all(rel, (saved ->> 'layout')::bigint, 'saved', source, NULL);
+    CLOSE source;
+    PERFORM undodb._own_ddl(resume);
+    RETURN saved;
+  ELSIF NOT (undodb._latest_action()).is_guarded THEN
+    RETURN saved || jsonb_build_object('obstacle', obstacle);
+  END IF;
+  -- The person who is asked should know how many rows are at stake.
+  saved := saved || jsonb_build_object('rows', undodb._ask_table(rel, 'pg_catalog.count(*)')::bigint);
+  RETURN CASE WHEN saved -> 'rows' = '0' AND NOT undodb._keeps_one_snapshot() THEN saved ELSE saved || jsonb_build_object('obstacle', obstacle) END;
+EXCEPTION
+  WHEN lock_not_available OR deadlock_detected THEN
+    RAISE;
+  WHEN OTHERS THEN
+    RETURN saved || jsonb_build_object('obstacle', format('reading it failed (SQLSTATE %s)', SQLSTATE));
+END $$;
+
+-- oid -> what _save_table says of it.
+CREATE OR REPLACE FUNCTION undodb._save_tables(tables oid[]) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  holding oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r' AND relpersistence <> 't' ORDER BY oid);
+  total_bytes numeric := (SELECT sum(pg_table_size(rel)) FROM unnest(holding) rel WHERE undodb._table_id(rel) IS NOT NULL);
+BEGIN
+  RETURN (SELECT coalesce(jsonb_object_agg(rel, undodb._save_table(rel, total_bytes)), '{}') FROM unnest(holding) rel);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._sequence_state(sequence_id oid) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  state jsonb;
+BEGIN
+  EXECUTE format('SELECT jsonb_build_array(last_value, is_called) FROM %s', sequence_id::regclass) INTO state;
+  RETURN state;
+EXCEPTION WHEN insufficient_privilege THEN
+  RETURN NULL;
+END $$;
+
+-- A change of type that left the stored values alone, and that its reverse can be trusted to leave alone too.
+CREATE OR REPLACE FUNCTION undodb._is_retyped_in_place(before jsonb, after jsonb, old_file bigint) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._types_agree(before ->> 'base', after ->> 'base') AND old_file = pg_relation_filenode((after ->> 'root_oid')::oid)::bigint
+$$;
+
+-- The tables whose stored values the differences took away: whole ("drop"), or in some columns ("alter").
+CREATE OR REPLACE FUNCTION undodb._losses(differences jsonb, files jsonb) RETURNS TABLE (rel oid, op text, columns text[])
+LANGUAGE sql STABLE AS $$
+  SELECT (part ->> 'root_oid')::oid, CASE WHEN bool_or(fate = 'dropped') THEN 'drop' ELSE 'alter' END, array_agg(before ->> 'own_name')
+  FROM undodb._each_difference(differences)
+  WHERE files ? (part ->> 'root_oid') AND NOT is_renamed AND before IS NOT NULL AND CASE kind
+    WHEN 'table' THEN after IS NULL
+    WHEN 'column' THEN NOT before @> '{"is_generated": true}' AND fate IS NULL
+                       AND (after IS NULL OR NOT undodb._is_retyped_in_place(before, after, (files -> (part ->> 'root_oid'))::bigint))
+    ELSE false END
+  GROUP BY 1
+$$;
+
+-- What must still hold in one table when the step is undone, or the undo would destroy later work:
+-- [{table, what, columns, digest}], or with "constant" for a new column that was given one value.
+CREATE OR REPLACE FUNCTION undodb._contents_of(rel oid, differences jsonb, old_file bigint, in_undo boolean) RETURNS SETOF jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  stored text[] := undodb._stored_columns(rel);
+  named jsonb := jsonb_build_object('table', rel::regclass::text);
+  added text[];
+  retyped text[];
+  checked text[];
+BEGIN
+  IF old_file IS NULL THEN
+    RETURN NEXT named || jsonb_build_object('what', 'its rows have changed since it was made', 'columns', stored, 'digest', undodb._digest_rows(rel, stored));
+    RETURN;
+  END IF;
+  SELECT array_agg(after ->> 'own_name') FILTER (WHERE before IS NULL),
+         array_agg(after ->> 'own_name') FILTER (WHERE before IS NOT NULL AND NOT undodb._is_retyped_in_place(before, after, old_file))
+  INTO added, retyped FROM undodb._each_difference(differences)
+  WHERE kind = 'column' AND (after ->> 'root_oid')::oid = rel AND after ->> 'own_name' = ANY (stored) AND NOT is_renamed;
+
+  IF old_file = pg_relation_filenode(rel)::bigint AND NOT in_undo THEN
+    RETURN QUERY
+    SELECT named || jsonb_build_object('what', format('values have been put in its new column %I', attname), 'columns', ARRAY[attname],
+                                       'constant', (textin(array_out(attmissingval))::text[])[1])
+    FROM pg_attribute WHERE attrelid = rel AND attname = ANY (added);
+    added := NULL;
+  END IF;
+  checked := added || retyped;
+  IF checked IS NOT NULL THEN
+    checked := undodb._telling_columns(undodb._key_columns(rel), ARRAY(SELECT c FROM unnest(stored) c WHERE c <> ALL (checked))) || checked;
+    RETURN NEXT named || jsonb_build_object('what', format('the values of %s have changed since', array_to_string(added || retyped, ', ')),
+                                            'columns', checked, 'digest', undodb._digest_rows(rel, checked));
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._contents(differences jsonb, files jsonb, in_undo boolean) RETURNS jsonb
+LANGUAGE sql AS $$
+  SELECT coalesce(jsonb_agg(found), '[]')
+  FROM (SELECT DISTINCT (after ->> 'root_oid')::oid FROM undodb._each_difference(differences)
+        WHERE kind IN ('table', 'column') AND NOT is_renamed) changed (rel)
+  JOIN pg_class c ON c.oid = rel AND c.relkind = 'r', undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) found
+$$;

@@ -1,0 +1,132 @@
+-- A step is one schema change: a row of undodb.changes with no layout, whose detail holds the differences.
+-- It is opened before its statement and closed after. The rows saved for it follow it, and name it in their detail.
+--
+-- The op of a step is "schema". Another client's steps are only "noted", and play no part in the history,
+-- until its transaction drops something that is tracked.
+
+CREATE OR REPLACE FUNCTION undodb._begin_step(objects jsonb, depth int, saved_tables oid[], search jsonb) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+  action_now undodb.actions := undodb._open_action();
+  step_id bigint;
+  saved jsonb;
+  roots jsonb;
+  parts jsonb;
+BEGIN
+  INSERT INTO undodb.changes (action, layout, op, rows)
+  VALUES (action_now.id, 0, CASE WHEN action_now.is_guarded OR action_now.is_undo THEN 'schema' ELSE 'noted' END, 0) RETURNING id INTO step_id;
+  -- Saving locks the tables, so it comes before they are described.
+  saved := undodb._save_tables(saved_tables);
+  roots := undodb._scope(objects, depth);
+  parts := undodb._parts(roots);
+  UPDATE undodb.changes c SET detail = jsonb_build_object(
+    'open', search, 'roots', roots, 'parts', parts, 'saved', saved,
+    'files', (SELECT coalesce(jsonb_object_agg(p ->> 'root_oid', p -> 'file'), '{}') FROM jsonb_array_elements(parts) p WHERE p @> '{"holds_rows": true}'),
+    'sequences_at', (SELECT jsonb_object_agg(p ->> 'name', undodb._sequence_state((p ->> 'root_oid')::oid))
+                     FROM jsonb_array_elements(parts) p WHERE p ->> 'kind' = 'sequence'))
+  WHERE c.action = action_now.id AND c.id = step_id;
+  RETURN step_id;
+END $$;
+
+-- Opens a step for a statement, from its words. Only what it may drop is copied, and what it may retype if asked.
+CREATE OR REPLACE FUNCTION undodb._begin_statement(words text[], path name[], saves_retyped boolean) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+  objects jsonb := undodb._objects_in(words, path);
+  is_drop boolean := words[1] = 'drop';
+  reshapes boolean := undodb._may_drop_a_column(words) OR undodb._may_retype_a_column(words);
+  -- A schema's name is usually there only to qualify another.
+  targets jsonb := (SELECT coalesce(jsonb_agg(o), '[]') FROM jsonb_array_elements(undodb._objects_in(undodb._target_words(words), path)) o
+                    WHERE ((o ->> 'class')::oid = 'pg_namespace'::regclass) = (words[2] = 'schema'));
+  saved_tables oid[];
+BEGIN
+  IF is_drop THEN
+    saved_tables := ARRAY(SELECT id FROM undodb._doomed(targets, 'cascade' = ANY (words)) WHERE class = 'pg_class'::regclass);
+  ELSIF undodb._may_drop_a_column(words) OR (reshapes AND saves_retyped) THEN
+    saved_tables := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(targets, 1)) WHERE class = 'pg_class'::regclass);
+  END IF;
+  IF is_drop OR (words[1] = 'alter' AND (reshapes OR 'cascade' = ANY (words))) THEN
+    objects := objects || undodb._scope(targets, 2) || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
+  ELSIF words[1] = 'alter' OR undodb._command(words) IN ('create index', 'create trigger') THEN
+    objects := objects || undodb._scope(CASE WHEN words[1] = 'alter' THEN targets ELSE objects END, 1);
+  END IF;
+  RETURN undodb._begin_step(objects, 0, saved_tables, jsonb_build_object('words', words, 'path', path));
+END $$;
+
+-- Keeps the saved rows of one table, and counts them. Returns why they cannot be brought back, or NULL.
+CREATE OR REPLACE FUNCTION undodb._keep_saved(step undodb.changes, rel oid, loss text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  saved jsonb := step.detail -> 'saved' -> rel::text;
+  table_part jsonb := (SELECT p FROM jsonb_array_elements(step.detail -> 'parts') p WHERE p ->> 'key' = 'table ' || rel);
+  table_name text := substr(table_part ->> 'name', length('table ') + 1);
+  obstacle text := CASE WHEN saved IS NULL THEN 'it was not copied beforehand' ELSE saved ->> 'obstacle' END;
+  kept bigint;
+BEGIN
+  WITH marked AS (
+    UPDATE undodb.changes c SET op = loss, detail = jsonb_build_object('step', step.id)
+    WHERE c.action = step.action AND c.id > step.id AND c.op = 'saved' AND c.layout = (saved ->> 'layout')::bigint RETURNING rows)
+  SELECT sum(rows) INTO kept FROM marked;
+  -- An empty row shows that a tracked table was hit, and under which layout.
+  IF kept IS NULL AND saved ->> 'layout' IS NOT NULL THEN
+    INSERT INTO undodb.changes (action, layout, op, rows, detail)
+    VALUES (step.action, (saved ->> 'layout')::bigint, loss, 0, jsonb_build_object('step', step.id));
+  END IF;
+  IF (undodb._latest_action()).is_watched THEN
+    PERFORM undodb._tally_table(table_name, CASE loss WHEN 'drop' THEN 'delete' ELSE 'update' END, coalesce(kept, (saved ->> 'rows')::bigint, 0));
+  END IF;
+  RETURN CASE WHEN obstacle IS NOT NULL AND NOT (saved @> '{"is_allowed": true}' AND saved ->> 'layout' IS NULL) IS TRUE
+              THEN format('the rows of %s could not be saved: %s', table_name, obstacle) END;
+END $$;
+
+-- The roots that the statement may have left behind: those that were there, and whatever now goes by its words.
+CREATE OR REPLACE FUNCTION undodb._roots_after(detail jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  search jsonb := detail -> 'open';
+  named jsonb := CASE WHEN search ? 'names' THEN undodb._roots_named(search -> 'names')
+                      ELSE undodb._objects_in(undodb._text_array(search -> 'words'), undodb._text_array(search -> 'path')::name[]) END;
+BEGIN
+  RETURN (detail -> 'roots') || undodb._scope((detail -> 'roots') || named, 0);
+END $$;
+
+-- Returns the differences. A step that has none is taken away.
+CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes, checks_author boolean DEFAULT true) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  differences jsonb := undodb._differences(step.detail -> 'parts', undodb._parts(undodb._roots_after(step.detail)), checks_author);
+  in_undo boolean := step.detail -> 'open' ? 'names';
+  obstacles text[] := ARRAY(SELECT undodb._unmakeable(differences));
+BEGIN
+  obstacles := obstacles || array_remove(ARRAY(
+    SELECT undodb._keep_saved(step, rel, op) FROM undodb._losses(differences, step.detail -> 'files')), NULL);
+  DELETE FROM undodb.changes WHERE action = step.action AND id > step.id AND op = 'saved';
+  IF differences = '[]' THEN
+    DELETE FROM undodb.changes WHERE action = step.action AND id = step.id;
+    RETURN differences;
+  END IF;
+
+  PERFORM undodb._cover_if_wanted((after ->> 'root_oid')::oid, false) FROM undodb._each_difference(differences)
+  WHERE kind = 'table' AND before IS NULL AND NOT in_undo AND step.op = 'schema';
+  UPDATE undodb.changes SET detail = jsonb_build_object(
+    'differences', differences, 'obstacles', obstacles, 'sequences_at', step.detail -> 'sequences_at',
+    'altered', ARRAY(SELECT DISTINCT unnest(columns) FROM undodb._losses(differences, step.detail -> 'files') WHERE op = 'alter'),
+    'contents', undodb._contents(differences, step.detail -> 'files', in_undo))
+  WHERE action = step.action AND id = step.id;
+  IF step.op = 'schema' THEN
+    PERFORM undodb._mark_irreversible(obstacle) FROM unnest(obstacles) obstacle;
+  END IF;
+  RETURN differences;
+END $$;
+
+-- The newest step of an action that has not been closed.
+CREATE OR REPLACE FUNCTION undodb._unclosed_step(action_id bigint) RETURNS undodb.changes
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.changes WHERE action = action_id AND layout = 0 AND detail ? 'open' ORDER BY id DESC LIMIT 1
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._schema_changes(action_id bigint) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT to_jsonb(ARRAY(SELECT undodb._summary(detail -> 'differences')
+                        FROM (SELECT detail FROM undodb.changes WHERE action = action_id AND op = 'schema' ORDER BY id) steps))
+$$;

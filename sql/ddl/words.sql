@@ -1,0 +1,67 @@
+-- A statement as a list of words: names and keywords in lower case, a quoted name after one double quote, and
+-- the marks . , ( and ). The words only suggest where to look. What happened is read from the catalog.
+
+-- The statements in a text that may be DDL.
+CREATE OR REPLACE FUNCTION undodb._ddl_statements(script text) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  dollar_quotes text := (
+    SELECT string_agg(DISTINCT format('\$%1$s\$(?:[^$]|\$(?!%1$s\$))*\$%1$s\$|', m[1]), '')
+    FROM regexp_matches(script, '\$((?:[[:alpha:]_]\w*)?)(?=\$)', 'g') m);
+  token text := concat(dollar_quotes, $re$--[^\n\r]*|/\*(?:[^*]|\*+[^*/])*\*+/|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
+                       $re$|(?:\w|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|[;,.()]$re$);
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(words[1:5000] ORDER BY number), '[]') FROM (
+      SELECT number, array_agg(CASE WHEN word LIKE '"%' THEN '"' || replace(substr(word, 2, length(word) - 2), '""', '"')
+                                    ELSE lower(word COLLATE "C") END ORDER BY n) AS words
+      FROM (SELECT m[1] AS word, n, count(*) FILTER (WHERE m[1] = ';') OVER (ORDER BY n) AS number
+            FROM regexp_matches(script, token, 'g') WITH ORDINALITY found (m, n)) numbered
+      WHERE word !~ $re$^(?:[-/$;'0-9]|[eE]')$re$ GROUP BY number) statements
+    WHERE words[1] IN ('create', 'alter', 'drop', 'comment', 'grant', 'revoke'));
+END $$;
+
+-- The first words of the command tag that Postgres gives the statement.
+CREATE OR REPLACE FUNCTION undodb._command(words text[]) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN words[1] IN ('comment', 'grant', 'revoke') THEN words[1] ELSE words[1] || ' ' || (
+    SELECT word FROM unnest(words[2:7]) WITH ORDINALITY w (word, n)
+    WHERE word NOT IN ('or', 'replace', 'unique', 'unlogged', 'global', 'local', 'temp', 'temporary', 'recursive', 'constraint')
+    ORDER BY n LIMIT 1) END
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._as_name(word text) RETURNS name
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN word LIKE '"%' THEN substr(word, 2) ELSE word END::name
+$$;
+
+-- The words that name what a DROP or an ALTER is aimed at.
+CREATE OR REPLACE FUNCTION undodb._target_words(words text[]) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  rest text[] := words[3:];
+BEGIN
+  IF words[1] = 'drop' THEN
+    RETURN rest;
+  END IF;
+  IF rest[1:2] = '{if,exists}' THEN
+    rest := rest[3:];
+  END IF;
+  IF rest[1] = 'only' THEN
+    rest := array_remove(rest[2:], '(');
+  END IF;
+  RETURN rest[1:CASE WHEN rest[2] <> '.' THEN 1 WHEN rest[4] <> '.' THEN 3 ELSE 5 END];
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._may_drop_a_column(words text[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT words[1:2] = '{alter,table}' AND EXISTS (
+    SELECT FROM unnest(array_positions(words, 'drop')) n
+    WHERE words[n + 1] NOT IN ('constraint', 'default', 'not'))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._may_retype_a_column(words text[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT words[1:2] = '{alter,table}' AND EXISTS (
+    SELECT FROM unnest(array_positions(words, 'type')) n WHERE words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data')
+$$;

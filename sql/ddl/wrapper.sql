@@ -1,0 +1,89 @@
+-- What the wrapper calls around a schema change, and the rehearsal that earns it the name reversible.
+
+CREATE OR REPLACE FUNCTION undodb._open_step(words text[], path name[]) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+BEGIN
+  IF (undodb._latest_action()).is_provisional AND NOT current_setting('transaction_read_only')::boolean THEN
+    PERFORM undodb._begin_statement(words, path, true);
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._close_step() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
+  differences jsonb;
+BEGIN
+  IF step.id IS NULL THEN
+    RETURN;
+  END IF;
+  differences := undodb._end_step(step);
+  PERFORM undodb._mark_irreversible(format('%s would be filled anew, and its rows could differ', before ->> 'name'))
+  FROM undodb._each_difference(differences) WHERE before @> '{"is_refreshed": true}' AND after IS NULL;
+END $$;
+
+-- For CREATE or DROP INDEX CONCURRENTLY, whose step was opened in an earlier transaction. NULL if nothing changed.
+CREATE OR REPLACE FUNCTION undodb._close_concurrent_step(action_handle text) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  action_id bigint := (SELECT id FROM undodb.actions WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
+  step undodb.changes := undodb._unclosed_step(action_id);
+  differences jsonb;
+BEGIN
+  IF step.id IS NULL THEN
+    RETURN NULL;
+  END IF;
+  -- Its locks are gone by now, so whatever else has changed in the table meanwhile is told apart by kind.
+  SELECT jsonb_agg(d) INTO differences
+  FROM jsonb_array_elements(undodb._differences(step.detail -> 'parts', undodb._parts(undodb._roots_after(step.detail)), false)) d
+  WHERE CASE step.detail -> 'open' -> 'words' ->> 0
+    WHEN 'create' THEN NOT d ? 'before' AND d -> 'after' ->> 'kind' = 'index'
+    ELSE NOT d ? 'after' AND d -> 'before' ->> 'name' ~* '^(index|[a-z ]+ (of|on) INDEX|clustering of) ' END;
+  IF differences IS NULL THEN
+    DELETE FROM undodb.changes WHERE action = action_id AND id = step.id;
+    RETURN NULL;
+  END IF;
+  UPDATE undodb.changes SET detail = jsonb_build_object('differences', differences) WHERE action = action_id AND id = step.id;
+  IF (SELECT count(*) FROM undodb._each_difference(differences) WHERE kind = 'index') > 1 THEN
+    UPDATE undodb.actions SET tier = 'irreversible', undo_until = NULL, reasons = '{another index of the table changed at the same time}'
+    WHERE handle = action_handle;
+  END IF;
+  RETURN (SELECT jsonb_build_object('tier', tier, 'undo_until', undo_until, 'reasons', coalesce(reasons, '{}'),
+                                    'schema_changes', undodb._schema_changes(action_id)) FROM undodb.actions WHERE handle = action_handle);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._fail_rehearsal(why text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF (undodb._latest_action()).is_provisional THEN
+    PERFORM undodb._mark_irreversible('its undo was tried, and failed: ' || left(why, 500));
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._needs_rehearsal() RETURNS boolean
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT a.is_provisional AND a.tier = 'reversible' AND EXISTS (SELECT FROM undodb.changes WHERE action = a.id AND op = 'schema')
+  FROM undodb._latest_action() a
+$$;
+
+-- Undoes the open action, and rolls that back. It runs as the caller, who must fire the deferred triggers.
+CREATE OR REPLACE FUNCTION undodb._rehearse_undo() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  listed text;
+BEGIN
+  IF undodb._needs_rehearsal() THEN
+    PERFORM undodb.undo(undodb.current_handle(), 'fail', true);
+    RAISE SQLSTATE 'UDX02';
+  END IF;
+EXCEPTION
+  WHEN SQLSTATE 'UDX02' THEN
+    NULL;
+  WHEN SQLSTATE 'UD001' THEN
+    GET STACKED DIAGNOSTICS listed = PG_EXCEPTION_DETAIL;
+    PERFORM undodb._fail_rehearsal(pg_catalog.jsonb_extract_path_text(listed::pg_catalog.jsonb, '0', 'reason'));
+  WHEN lock_not_available OR deadlock_detected THEN
+    RAISE;
+  WHEN OTHERS THEN
+    PERFORM undodb._fail_rehearsal(SQLERRM);
+END $$;
