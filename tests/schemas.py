@@ -26,6 +26,9 @@ def loose_dump(server, dsn):
 
     text = dump(server, dsn, "--exclude-schema=undodb", "--exclude-table-data=*.*")
     text = re.sub(r"(CREATE (?:UNLOGGED )?TABLE [^\n]*\(\n)(.*?)\n\)", sort_columns, text, flags=re.DOTALL)
+    text = re.sub(
+        r"(CREATE STATISTICS \S+ ON )(.*)( FROM)", lambda m: m[1] + str(sorted(m[2].split(", "))) + m[3], text
+    )
     with connect(dsn) as conn:
         data = {query: conn.execute(query).fetchall() for (query,) in conn.execute(_ROWS).fetchall()}
         positions = conn.execute("SELECT sequencename, last_value FROM pg_sequences ORDER BY 1").fetchall()

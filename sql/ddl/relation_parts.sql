@@ -180,7 +180,9 @@ BEGIN
   SELECT part FROM pg_statistic_ext s, format('%s.%I', stxnamespace::regnamespace, stxname) named, LATERAL (
     SELECT undodb._part('statistics', s.oid::text, named, 75, concat(
              pg_get_statisticsobjdef(s.oid), format('; ALTER STATISTICS %s SET STATISTICS %s', named, coalesce(stxstattarget, -1))),
-           'DROP STATISTICS ' || named)
+           -- Its columns are printed in the table's order, which a restore can change.
+           'DROP STATISTICS ' || named, jsonb_build_object('gist', (
+             SELECT string_agg(word, ' ' ORDER BY word) FROM regexp_split_to_table(pg_get_statisticsobjdef(s.oid), ',? ') word)))
     UNION ALL
     SELECT undodb._comment_part('pg_statistic_ext', s.oid, 0, 'STATISTICS ' || named) OFFSET 0) parts (part)
   WHERE stxrelid = c.oid

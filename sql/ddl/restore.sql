@@ -125,11 +125,12 @@ BEGIN
   ANALYZE pg_temp.undodb_values (relid, place);
   EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s', (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
 
-  -- Added as text, a column needs no value until the rewrite gives it one.
+  -- Added as text, a column needs no value until the rewrite gives it one. On a table with children, Postgres
+  -- fails on an IS NULL in USING.
   PERFORM undodb._as_owner(rel, concat_ws('; ',
     'ALTER TABLE ' || table_name || string_agg(format(' ADD %I pg_catalog.text', p ->> 'own_name'), ',' ORDER BY n) FILTER (WHERE p ? 'is_gone'),
     'ALTER TABLE ' || table_name || string_agg(format(
-      ' ALTER %1$I TYPE %2$s USING CASE WHEN undodb._saved_values(tableoid, ctid) IS NULL THEN (%3$s)::%4$s
+      ' ALTER %1$I TYPE %2$s USING CASE WHEN pg_catalog.num_nulls(undodb._saved_values(tableoid, ctid)) = 1 THEN (%3$s)::%4$s
          ELSE undodb._checked_value((undodb._saved_values(tableoid, ctid))[%5$s]::%4$s, (undodb._saved_values(tableoid, ctid))[%5$s]) END',
       p ->> 'own_name', p ->> 'type', coalesce(p ->> 'default', 'NULL'), p ->> 'cast', n), ',' ORDER BY n)), false)
   FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n);
@@ -151,6 +152,6 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._retype_in_place(table_name text, part jsonb) RETURNS void
 LANGUAGE sql AS $$
   SELECT undodb._as_owner(table_name::regclass, format(
-    'ALTER TABLE %1$s ALTER %2$I TYPE %3$s USING undodb._checked_value(%2$I::%4$s, CASE WHEN %2$I IS NOT NULL THEN pg_catalog.concat(%2$I) END)',
+    'ALTER TABLE %1$s ALTER %2$I TYPE %3$s USING undodb._checked_value(%2$I::%4$s, CASE WHEN pg_catalog.num_nulls(%2$I) = 0 THEN pg_catalog.concat(%2$I) END)',
     table_name, part ->> 'own_name', part ->> 'type', part ->> 'cast'), false)
 $$;

@@ -86,6 +86,7 @@ BEGIN
     WHEN 'pg_policy' THEN rel := (SELECT polrelid FROM pg_policy WHERE oid = id);
     WHEN 'pg_statistic_ext' THEN rel := (SELECT stxrelid FROM pg_statistic_ext WHERE oid = id);
     WHEN 'pg_publication_rel' THEN rel := (SELECT prrelid FROM pg_publication_rel WHERE oid = id);
+    WHEN 'pg_amop', 'pg_amproc' THEN RETURN NULL;
     WHEN 'pg_default_acl' THEN RETURN (SELECT undodb._root('pg_namespace', defaclnamespace) FROM pg_default_acl WHERE oid = id);
     ELSE
       RETURN CASE WHEN NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND deptype = 'i')

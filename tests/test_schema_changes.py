@@ -1,0 +1,289 @@
+"""Conflicts, limits and rights of schema changes, through the wrapper and from other clients."""
+
+import psycopg
+import pytest
+
+import undodb
+from tests.clients import dump, psql
+from tests.harness import act, as_role, connect, prepare, rows, run, undo, value
+from tests.schemas import loose_dump
+from tests.wrapper import held
+
+SETUP = """
+    CREATE TABLE t (id int PRIMARY KEY, n int CHECK (n > 0), note text, price numeric(6,2), code varchar(3));
+    INSERT INTO t VALUES (1, 1, 'one', 1.25, 'a'), (2, 2, 'two', 7.75, 'b');
+    CREATE TABLE child (t_id int REFERENCES t, kind varchar(9) CHECK (kind IN ('a', 'b')));
+    INSERT INTO child VALUES (1, 'a');
+    CREATE TABLE loose (id int); INSERT INTO loose VALUES (1);
+    CREATE TYPE colour AS ENUM ('red');
+"""
+LATEST = "SELECT handle FROM undodb.history ORDER BY created_at DESC LIMIT 1"
+
+
+@pytest.fixture
+def dsn(installed):
+    return installed(SETUP, exclude=("loose",))
+
+
+@pytest.mark.parametrize(
+    ("change", "later", "message"),
+    [
+        ("DROP TABLE child", "CREATE TABLE child ()", "has been taken"),
+        ("DROP TABLE child", "CREATE VIEW child AS SELECT", "already exists"),
+        ("DROP TABLE child", "DELETE FROM t", "foreign key"),
+        ("ALTER TABLE t DROP note", "ALTER TABLE t ADD note int", "has been taken"),
+        ("ALTER TABLE child DROP kind", "UPDATE child SET t_id = 2", "no key"),
+        ("ALTER TABLE t RENAME TO u", "CREATE TABLE t ()", "has been taken"),
+        ("CREATE TABLE u (id int)", "INSERT INTO u VALUES (1)", "rows have changed"),
+        ("CREATE TABLE u AS TABLE t", "UPDATE u SET n = 9", "rows have changed"),
+        ("CREATE TABLE u (id int)", "CREATE INDEX ON u (id)", "added later"),
+        ("CREATE TABLE u (id int)", "CREATE VIEW v AS TABLE u", "depend on it"),
+        (
+            "CREATE TABLE u (id int) PARTITION BY LIST (id)",
+            "CREATE TABLE u1 PARTITION OF u DEFAULT",
+            "added later",
+        ),
+        ("CREATE SCHEMA s", "CREATE TABLE s.t ()", "depend on it"),
+        ("ALTER TABLE t ADD x int", "UPDATE t SET x = 1 WHERE id = 1", "new column"),
+        ("ALTER TABLE t ADD x int DEFAULT 1", "UPDATE t SET x = NULL WHERE id = 1", "new column"),
+        ("ALTER TABLE t ADD x float8 DEFAULT random()", "UPDATE t SET x = 1 WHERE id = 1", "have changed"),
+        ("ALTER TABLE t ALTER price TYPE int", "UPDATE t SET price = 5 WHERE id = 1", "have changed"),
+        ("ALTER TABLE t ALTER code TYPE text", "UPDATE t SET code = 'longer'", "exactly"),
+        ("ALTER TABLE t DROP CONSTRAINT t_n_check", "UPDATE t SET n = 0", "violated"),
+        ("ALTER TABLE t ALTER n SET DEFAULT 1", "ALTER TABLE t ALTER n SET DEFAULT 2", "changed since"),
+    ],
+)
+def test_later_work_is_a_conflict(server, agent, dsn, change, later, message):
+    handle = agent(dsn).execute(change).action.handle
+    run(dsn, later)
+    before = loose_dump(server, dsn)
+    with pytest.raises(undodb.Conflict, match=message):
+        undo(dsn, handle)
+    assert value(dsn, "SELECT count(*) FROM undodb.conflicts(%s)", [handle]) == 1
+    assert loose_dump(server, dsn) == before
+
+
+def test_later_work_beside_a_column_is_kept(agent, dsn):
+    conn = agent(dsn)
+    handle = conn.execute("ALTER TABLE t DROP note, ALTER code TYPE text, ADD x int DEFAULT 1").action.handle
+    run(
+        dsn,
+        "UPDATE t SET n = 9, code = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 3)",
+    )
+    conn.undo(handle)
+    assert rows(dsn, "SELECT id, n, note, code FROM t ORDER BY id") == [
+        (1, 9, "one", "new"),
+        (3, 3, None, None),
+    ]
+
+
+def test_earlier_handles_work_after_a_restore(server, agent, dsn):
+    conn = agent(dsn, autocommit=False)
+    before = loose_dump(server, dsn)
+    steps = [
+        "UPDATE t SET note = 'x'",
+        "ALTER TABLE t DROP note",
+        "DELETE FROM t WHERE id = 2",
+        "DROP TABLE t CASCADE",
+    ]
+    actions = [conn.execute(step).action for step in steps]
+    conn.commit()
+    for action in reversed(actions):
+        conn.undo(action.handle)
+    conn.commit()
+    assert loose_dump(server, dsn) == before
+    assert "public.t" in value(dsn, "SELECT undodb.status()")["tracked"]
+
+    transaction = [conn.execute(step).action for step in steps][0].transaction
+    conn.commit()
+    undo(dsn, transaction)
+    assert loose_dump(server, dsn) == before
+
+
+def test_a_check_that_postgres_prints_anew_is_no_obstacle(agent, dsn):
+    conn = agent(dsn)
+    conn.undo(conn.execute("DROP TABLE child").action.handle)
+    with pytest.raises(psycopg.errors.CheckViolation):
+        run(dsn, "UPDATE child SET kind = 'c'")
+
+
+def test_previews_and_history_say_what_goes(agent, dsn):
+    run(dsn, "SELECT undodb.mask('t', 'note')")
+    conn = agent(dsn)
+    preview = conn.preview("DROP TABLE t CASCADE")
+    assert (preview.tier, preview.rows, preview.tables[0].deleted) == ("reversible", 2, 2)
+    assert preview.schema_changes == [
+        "drops table public.t",
+        "drops constraint child_t_id_fkey ON public.child",
+    ]
+    handle = conn.execute("DROP TABLE t CASCADE").action.handle
+    assert rows(dsn, "SELECT op, before ->> 'note' FROM undodb.diff(%s)", [handle]) == [("delete", "***")] * 2
+    assert rows(dsn, "SELECT undodb.inverse(%s)", [handle])[0][0].startswith(
+        "CREATE TABLE public.t (id integer"
+    )
+    assert conn.undo(handle).rows == 2
+    assert (
+        rows(dsn, "SELECT before ->> 'note' FROM undodb.diff(%s)", [act(dsn, "UPDATE t SET n = 5")])
+        == [("***",)] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("setup", "change", "reason"),
+    [
+        ("", "DROP TABLE loose", "not recorded"),
+        ("", "ALTER TABLE loose ALTER id TYPE text", "not recorded"),
+        ("SELECT undodb.set_policy('max_saved_size', '1 kB')", "DROP TABLE child", "max_saved_size"),
+        ("CREATE MATERIALIZED VIEW m AS TABLE t", "DROP TABLE t CASCADE", "filled anew"),
+        ("CREATE TYPE span AS RANGE (SUBTYPE = int)", "DROP TYPE span", "cannot bring back"),
+        (
+            "CREATE VIEW v AS SELECT 1 AS a",
+            "CREATE OR REPLACE VIEW v AS SELECT 1 AS a, 2 AS b",
+            "tried, and failed",
+        ),
+        ("", "ALTER TYPE colour ADD VALUE 'blue'", "does not take back"),
+        ("", "GRANT ALL ON t TO PUBLIC", "does not take back"),
+        ("", "ALTER TABLE t DISABLE ROW LEVEL SECURITY", "does not take back"),
+        ("", r'DROP TABLE U&"\0063hild"', "does not take back"),
+        ("", "CREATE TABLE u AS SELECT pg_stat_reset()::text", "statistics"),
+    ],
+)
+def test_what_cannot_be_taken_back_is_held_with_its_reason(server, agent, dsn, setup, change, reason):
+    run(dsn, setup)
+    before = loose_dump(server, dsn)
+    conn = agent(dsn)
+    request = held(conn.execute, change)
+    assert request.preview.tier == "irreversible"
+    assert reason in " ".join(request.reasons)
+    assert loose_dump(server, dsn) == before
+    run(dsn, "SELECT undodb.approve(%s)", [request.id])
+    with pytest.raises(undodb.NotUndoable):
+        conn.undo(conn.run_approved(request.id).action.handle)
+
+
+def test_max_rows_counts_dropped_rows(either, dsn):
+    run(dsn, "SELECT undodb.set_policy('max_rows', '1')")
+    conn = either(dsn)
+    conn.execute("ALTER TABLE t ALTER code TYPE varchar(20)")  # which touches no row
+    request = held(conn.execute, "ALTER TABLE t DROP note")
+    assert (request.preview.tier, request.preview.rows) == ("reversible", 2)
+    run(dsn, "SELECT undodb.approve(%s)", [request.id])
+    conn.undo(conn.run_approved(request.id).action.handle)
+    assert value(dsn, "SELECT min(note) FROM t") == "one"
+
+
+def test_a_change_that_changes_nothing_has_no_action(agent, dsn):
+    conn = agent(dsn)
+    for statement in (
+        "DROP TABLE IF EXISTS nothing",
+        "CREATE TABLE IF NOT EXISTS t ()",
+        "DROP INDEX CONCURRENTLY IF EXISTS i",
+    ):
+        assert conn.execute(statement).action is None
+    with pytest.raises(psycopg.errors.DependentObjectsStillExist):
+        conn.execute("DROP TABLE t")
+    assert value(dsn, "SELECT count(*) FROM undodb.history") == 0
+
+
+def test_concurrently(server, either, dsn):
+    conn = either(dsn)
+    dumps, handles = [], []
+    for statement in ("CREATE INDEX CONCURRENTLY i ON t (lower(note))", "DROP INDEX CONCURRENTLY i"):
+        dumps.append(loose_dump(server, dsn))
+        handles.append(conn.execute(statement).action.handle)
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        conn.execute("CREATE UNIQUE INDEX CONCURRENTLY broken ON t ((1))")
+    conn.undo(value(dsn, LATEST))
+    assert value(dsn, "SELECT to_regclass('broken')") is None
+    while handles:
+        conn.undo(handles.pop())
+        assert loose_dump(server, dsn) == dumps.pop()
+    run(dsn, "CREATE INDEX CONCURRENTLY j ON t (n)")
+    run(dsn, "DROP INDEX CONCURRENTLY j")
+
+
+def test_a_migration_that_drops_nothing_is_neither_copied_nor_listed(dsn):
+    handle = act(
+        dsn,
+        "ALTER TABLE t ADD x int, ALTER n TYPE bigint, ALTER n DROP NOT NULL; CREATE INDEX ON t (x); DROP TYPE colour",
+    )
+    run(dsn, "DROP TABLE loose")
+    assert value(dsn, "SELECT count(*) FROM undodb.history") == 0
+    assert value(dsn, "SELECT count(before) FROM undodb.changes") == 0
+    assert undo(dsn, handle)["status"] == "already_undone"
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        "DROP TABLE child, loose",
+        "BEGIN ISOLATION LEVEL REPEATABLE READ; DROP TABLE child; COMMIT",
+        "CREATE FUNCTION zap() RETURNS void LANGUAGE sql AS 'DROP TABLE child'; SELECT zap()",
+        "ALTER TABLE t DROP note, ALTER price TYPE int; ALTER TYPE colour ADD VALUE 'blue'",
+    ],
+)
+def test_an_unsaved_drop_is_irreversible_or_refused(server, dsn, drop):
+    before = loose_dump(server, dsn)
+    run(dsn, "SELECT undodb.set_policy('guard_drops', 'on')")
+    with pytest.raises(undodb.Refused, match="guard_drops"):
+        run(dsn, drop)
+    assert loose_dump(server, dsn) == before
+    undo(dsn, act(dsn, "DROP TABLE t CASCADE"))
+
+    run(dsn, "SELECT undodb.set_policy('guard_drops', 'off')")
+    run(dsn, drop)
+    with pytest.raises(undodb.NotUndoable):
+        undo(dsn, value(dsn, LATEST))
+
+
+def test_status_says_when_other_clients_drops_are_not_saved(dsn, new_database, new_role):
+    owner = new_role()
+    plain = prepare(as_role(new_database(owner), owner), "")
+    assert ["drops is not saved" in str(value(each, "SELECT undodb.status()")) for each in (dsn, plain)] == [
+        False,
+        True,
+    ]
+
+
+def test_a_dropped_table_comes_back_in_a_restored_database(server, dsn, new_database):
+    before = rows(dsn, "TABLE t")
+    earlier, handle = act(dsn, "UPDATE t SET n = 7"), act(dsn, "DROP TABLE t CASCADE")
+    psql(server, restored := new_database(), dump(server, dsn), "--set=ON_ERROR_STOP=1")
+    undo(restored, handle)
+    undo(restored, earlier)
+    assert rows(restored, "SELECT * FROM t ORDER BY id") == before
+
+
+def test_a_restore_runs_the_owners_code_as_the_owner(server, dsn, new_role):
+    owner = new_role()
+    run(dsn, f"CREATE SCHEMA theirs AUTHORIZATION {owner}")
+    run(
+        as_role(dsn, owner),
+        f"""CREATE FUNCTION theirs.ok(int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS $$
+              BEGIN ASSERT current_user = '{owner}'; RETURN $1; END $$;
+            CREATE DOMAIN theirs.d AS int CHECK (theirs.ok(VALUE) > 0);
+            CREATE TABLE theirs.t (a theirs.d, b int CHECK (theirs.ok(b) > 0), c int GENERATED ALWAYS AS (theirs.ok(b)) STORED);
+            CREATE INDEX ON theirs.t (theirs.ok(b)); INSERT INTO theirs.t VALUES (1, 2)""",
+    )
+    before = loose_dump(server, dsn)
+    for drop in ("ALTER TABLE theirs.t DROP a", "DROP SCHEMA theirs CASCADE"):
+        undo(dsn, act(as_role(dsn, owner), drop))
+        assert loose_dump(server, dsn) == before
+
+
+def test_an_owner_who_may_not_create_gets_its_table_back(server, dsn, new_role):
+    run(dsn, f"REVOKE CREATE ON SCHEMA public FROM PUBLIC; ALTER TABLE t OWNER TO {new_role()}")
+    before = loose_dump(server, dsn)
+    undo(dsn, act(dsn, "DROP TABLE t CASCADE"))
+    assert loose_dump(server, dsn) == before
+
+
+def test_nobody_has_a_table_copied_that_they_could_not_drop(dsn, new_role):
+    with psycopg.connect(as_role(dsn, new_role())) as conn, connect(dsn) as admin:
+        conn.execute(
+            "SELECT undodb._begin_write(NULL, '', NULL), undodb._open_step('{drop,table,t}', '{public}')"
+        )
+        assert admin.execute("SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass").fetchone() == (
+            0,
+        )
+        conn.rollback()
