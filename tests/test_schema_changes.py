@@ -68,7 +68,8 @@ def test_later_work_beside_a_column_is_kept(agent, dsn):
     handle = conn.execute("ALTER TABLE t DROP note, ALTER code TYPE text, ADD x int DEFAULT 1").action.handle
     run(
         dsn,
-        "UPDATE t SET n = 9, code = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 3)",
+        "UPDATE t SET n = 9, code = 'new' WHERE id = 1;"
+        "DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 3)",
     )
     conn.undo(handle)
     assert rows(dsn, "SELECT id, n, note, code FROM t ORDER BY id") == [
@@ -94,7 +95,7 @@ def test_earlier_handles_work_after_a_restore(server, agent, dsn):
     assert loose_dump(server, dsn) == before
     assert "public.t" in value(dsn, "SELECT undodb.status()")["tracked"]
 
-    transaction = [conn.execute(step).action for step in steps][0].transaction
+    [transaction] = {conn.execute(step).action.transaction for step in steps}
     conn.commit()
     undo(dsn, transaction)
     assert loose_dump(server, dsn) == before
@@ -205,7 +206,8 @@ def test_concurrently(server, either, dsn):
 def test_a_migration_that_drops_nothing_is_neither_copied_nor_listed(dsn):
     handle = act(
         dsn,
-        "ALTER TABLE t ADD x int, ALTER n TYPE bigint, ALTER n DROP NOT NULL; CREATE INDEX ON t (x); DROP TYPE colour",
+        "ALTER TABLE t ADD x int, ALTER n TYPE bigint, ALTER n DROP NOT NULL;"
+        "CREATE INDEX ON t (x); DROP TYPE colour",
     )
     run(dsn, "DROP TABLE loose")
     assert value(dsn, "SELECT count(*) FROM undodb.history") == 0
@@ -262,7 +264,8 @@ def test_a_restore_runs_the_owners_code_as_the_owner(server, dsn, new_role):
         f"""CREATE FUNCTION theirs.ok(int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS $$
               BEGIN ASSERT current_user = '{owner}'; RETURN $1; END $$;
             CREATE DOMAIN theirs.d AS int CHECK (theirs.ok(VALUE) > 0);
-            CREATE TABLE theirs.t (a theirs.d, b int CHECK (theirs.ok(b) > 0), c int GENERATED ALWAYS AS (theirs.ok(b)) STORED);
+            CREATE TABLE theirs.t (a theirs.d, b int CHECK (theirs.ok(b) > 0),
+                                   c int GENERATED ALWAYS AS (theirs.ok(b)) STORED);
             CREATE INDEX ON theirs.t (theirs.ok(b)); INSERT INTO theirs.t VALUES (1, 2)""",
     )
     before = loose_dump(server, dsn)

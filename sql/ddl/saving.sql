@@ -1,6 +1,6 @@
--- Copies rows into the history before a statement drops them, and notes what a later undo must find unchanged.
+-- Copies rows into the history before a statement drops them.
 
--- Runs a query as the table's owner, with row security lifted from the owner for that time.
+-- Lets the owner see all rows. Returns the command that takes that back.
 CREATE OR REPLACE FUNCTION undodb._lift_row_security(rel oid) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -11,6 +11,7 @@ BEGIN
   RETURN '';
 END $$;
 
+-- An aggregate over all the table's own rows "t".
 CREATE OR REPLACE FUNCTION undodb._ask_table(rel oid, expression text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -127,47 +128,4 @@ LANGUAGE sql STABLE AS $$
                        AND (after IS NULL OR NOT undodb._is_retyped_in_place(before, after, (files -> (part ->> 'root_oid'))::bigint))
     ELSE false END
   GROUP BY 1
-$$;
-
--- What must still hold in one table when the step is undone, or the undo would destroy later work:
--- [{table, what, columns, digest}], or with "constant" for a new column that was given one value.
-CREATE OR REPLACE FUNCTION undodb._contents_of(rel oid, differences jsonb, old_file bigint, in_undo boolean) RETURNS SETOF jsonb
-LANGUAGE plpgsql AS $$
-DECLARE
-  stored text[] := undodb._stored_columns(rel);
-  named jsonb := jsonb_build_object('table', rel::regclass::text);
-  added text[];
-  retyped text[];
-  checked text[];
-BEGIN
-  IF old_file IS NULL THEN
-    RETURN NEXT named || jsonb_build_object('what', 'its rows have changed since it was made', 'columns', stored, 'digest', undodb._digest_rows(rel, stored));
-    RETURN;
-  END IF;
-  SELECT array_agg(after ->> 'own_name') FILTER (WHERE before IS NULL),
-         array_agg(after ->> 'own_name') FILTER (WHERE before IS NOT NULL AND NOT undodb._is_retyped_in_place(before, after, old_file))
-  INTO added, retyped FROM undodb._each_difference(differences)
-  WHERE kind = 'column' AND (after ->> 'root_oid')::oid = rel AND after ->> 'own_name' = ANY (stored) AND NOT is_renamed;
-
-  IF old_file = pg_relation_filenode(rel)::bigint AND NOT in_undo THEN
-    RETURN QUERY
-    SELECT named || jsonb_build_object('what', format('values have been put in its new column %I', attname), 'columns', ARRAY[attname],
-                                       'constant', (textin(array_out(attmissingval))::text[])[1])
-    FROM pg_attribute WHERE attrelid = rel AND attname = ANY (added);
-    added := NULL;
-  END IF;
-  checked := added || retyped;
-  IF checked IS NOT NULL THEN
-    checked := undodb._telling_columns(undodb._key_columns(rel), ARRAY(SELECT c FROM unnest(stored) c WHERE c <> ALL (checked))) || checked;
-    RETURN NEXT named || jsonb_build_object('what', format('the values of %s have changed since', array_to_string(added || retyped, ', ')),
-                                            'columns', checked, 'digest', undodb._digest_rows(rel, checked));
-  END IF;
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb._contents(differences jsonb, files jsonb, in_undo boolean) RETURNS jsonb
-LANGUAGE sql AS $$
-  SELECT coalesce(jsonb_agg(found), '[]')
-  FROM (SELECT DISTINCT (after ->> 'root_oid')::oid FROM undodb._each_difference(differences)
-        WHERE kind IN ('table', 'column') AND NOT is_renamed) changed (rel)
-  JOIN pg_class c ON c.oid = rel AND c.relkind = 'r', undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) found
 $$;

@@ -1,0 +1,73 @@
+-- What the catalog must look like before a step is undone, and after.
+
+CREATE OR REPLACE FUNCTION undodb._schema_conflict(object text, reason text) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._fail('UD001', format('Conflict in %s: %s. Nothing was changed. Undo or remove the later change first.', object, reason),
+                      jsonb_build_array(jsonb_build_object('table_name', object, 'reason', reason))::text)
+$$;
+
+-- A reset drops a schema and makes it again, often in two transactions. The new one may stand in for the old while
+-- it holds nothing but the bare undo.
+CREATE OR REPLACE FUNCTION undodb._may_stand_in(present jsonb, wanted jsonb) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT CASE present ->> 'kind'
+    WHEN 'schema' THEN NOT EXISTS (
+      SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = (present ->> 'root_oid')::oid
+        AND objid NOT IN (SELECT function_id FROM undodb._bare_undos() WHERE is_ours))
+    WHEN 'function' THEN (present ->> 'root_oid')::oid IN (SELECT function_id FROM undodb._bare_undos() WHERE is_ours)
+    ELSE false END
+$$;
+
+-- Raises if later work is in the way. Returns the differences to take back, given what stands in for dropped objects.
+CREATE OR REPLACE FUNCTION undodb._require_step_untouched(differences jsonb, present jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  obstacle record;
+  by_name jsonb := (SELECT coalesce(jsonb_object_agg(p ->> 'name', p), '{}') FROM jsonb_array_elements(present) p);
+  made jsonb := (SELECT coalesce(jsonb_object_agg(after ->> 'name', true), '{}') FROM undodb._each_difference(differences) WHERE after IS NOT NULL);
+BEGIN
+  SELECT undodb._root_name(part) AS object, reason INTO obstacle FROM undodb._each_difference(differences), LATERAL (
+    SELECT CASE
+      WHEN fate = 'created' AND after ? 'is_incidental' THEN NULL
+      WHEN after IS NOT NULL AND NOT by_name ? (after ->> 'name') THEN format('%s has been dropped or renamed since', after ->> 'name')
+      WHEN NOT is_renamed AND undodb._gist(after) <> undodb._gist(by_name -> (after ->> 'name')) AND after IS NOT NULL
+        THEN format('%s has been changed since', after ->> 'name')
+      WHEN by_name ? (before ->> 'name') AND NOT made ? (before ->> 'name')
+           AND NOT coalesce(undodb._may_stand_in(by_name -> (main ->> 'name'), main) AND fate = 'dropped', false)
+        THEN format('the name of %s has been taken', before ->> 'name')
+    END) judged (reason)
+  WHERE reason IS NOT NULL ORDER BY (part ? 'is_main') DESC, n LIMIT 1;
+  IF FOUND THEN
+    PERFORM undodb._schema_conflict(obstacle.object, obstacle.reason);
+  END IF;
+  RETURN (SELECT coalesce(jsonb_agg(CASE WHEN stand_in IS NULL THEN d ELSE d || jsonb_build_object('after', stand_in) END ORDER BY n), '[]')
+          FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
+               LATERAL (SELECT CASE WHEN NOT d ? 'after' AND NOT made ? (d -> 'before' ->> 'name') THEN by_name -> (d -> 'before' ->> 'name') END) s (stand_in)
+          WHERE stand_in IS NULL OR NOT stand_in ? 'is_main');
+END $$;
+
+-- Raises unless all that the step took is back, and the undo took nothing but what the step made.
+CREATE OR REPLACE FUNCTION undodb._require_step_reversed(differences jsonb, undone jsonb, present jsonb) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  obstacle record;
+  by_name jsonb := (SELECT coalesce(jsonb_object_agg(p ->> 'name', p), '{}') FROM jsonb_array_elements(present) p);
+  made jsonb := (SELECT coalesce(jsonb_object_agg(after ->> 'name', true), '{}') FROM undodb._each_difference(differences) WHERE after IS NOT NULL);
+  taken jsonb := (SELECT coalesce(jsonb_object_agg(before ->> 'name', true), '{}') FROM undodb._each_difference(differences) WHERE before IS NOT NULL);
+BEGIN
+  SELECT undodb._root_name(part) AS object, reason INTO obstacle FROM (
+    SELECT before, format('%s would not come back as it was', before ->> 'name') FROM undodb._each_difference(differences)
+    WHERE before IS NOT NULL AND (NOT by_name ? (before ->> 'name')
+                                  OR (NOT is_renamed AND kind <> 'view' AND undodb._gist(before) <> undodb._gist(by_name -> (before ->> 'name'))))
+    UNION ALL
+    SELECT after, format('%s would be left behind', after ->> 'name') FROM undodb._each_difference(differences)
+    WHERE by_name ? (after ->> 'name') AND NOT taken ? (after ->> 'name')
+    UNION ALL
+    SELECT before, format('%s was added later, and would be lost', before ->> 'name') FROM undodb._each_difference(undone)
+    WHERE before IS NOT NULL AND NOT made ? (before ->> 'name') AND NOT (before ? 'is_incidental' AND after IS NULL)
+      AND undodb._gist(before) IS DISTINCT FROM (SELECT undodb._gist(p) FROM jsonb_extract_path(by_name, before ->> 'name') p WHERE p IS NOT NULL)
+  ) found (part, reason) LIMIT 1;
+  IF FOUND THEN
+    PERFORM undodb._schema_conflict(obstacle.object, obstacle.reason);
+  END IF;
+END $$;
