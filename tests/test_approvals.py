@@ -194,7 +194,7 @@ def test_on_approval(either, dsn, confined_dsn):
 
 def test_calls_that_no_transaction_can_hold(agent, dsn):
     conn = agent(dsn)
-    for statement in ("CALL batches()", "CREATE INDEX CONCURRENTLY ON t (lower(secret))"):
+    for statement in ("CALL batches()", "DROP DATABASE IF EXISTS nothing_here"):
         request = approve(dsn, held(conn.execute, statement))
         with (
             pytest.raises(psycopg.errors.ActiveSqlTransaction),

@@ -59,6 +59,10 @@ SAFE = lines(r"""
 """)
 
 REVERSIBLE = lines("""
+    DROP TABLE pg_temp.u, t
+    DROP SCHEMA public CASCADE
+    CREATE TYPE tool AS ENUM ('undodb', 'other')
+    CREATE VIEW v AS SELECT undodb.current_handle() FROM undodb.history
     WITH gone AS (DELETE FROM t RETURNING id) SELECT count(*) FROM gone
     (WITH a AS (INSERT INTO t VALUES (1) RETURNING *) TABLE a) UNION ALL TABLE t
     EXPLAIN (BUFFERS, ANALYZE) UPDATE t SET n = 0
@@ -89,7 +93,6 @@ HELD = lines("""
     EXPLAIN ANALYZE CREATE TABLE u AS SELECT 1
     SELECT 1 INTO u UNION SELECT 2
     CREATE TEMP TABLE u () INHERITS (t)
-    DROP TABLE pg_temp.u, t
     EXECUTE p
     COPY t TO PROGRAM 'true'
     COPY t FROM 'file'
@@ -103,10 +106,7 @@ HELD = lines("""
     DO $$ BEGIN DROP TABLE t; END $$
     DO $$ DECLARE n int := setval('s', 1); BEGIN END $$
     DO $$ BEGIN DO $a$ BEGIN COPY t TO '/dev/null'; END $a$; END $$
-    DROP SCHEMA public CASCADE
     ALTER TABLE t DISABLE TRIGGER audit
-    CREATE TYPE tool AS ENUM ('undodb', 'other')
-    CREATE VIEW v AS SELECT undodb.current_handle() FROM undodb.history
     DROP FUNCTION app.undo
 """)
 
@@ -199,8 +199,10 @@ def test_refusal(sql: str) -> None:
 @pytest.mark.parametrize("sql", [case["sql"] for case in TOOL_STATEMENTS], ids=lambda sql: sql[:40])
 def test_what_tools_send(sql: str) -> None:
     verb = sql.split()[0].upper()
-    if verb in ("CREATE", "ALTER", "DROP", "COMMENT") or sql.startswith("SELECT setval("):
+    if "ADD VALUE" in sql or sql.startswith("SELECT setval("):
         expected = Tier.IRREVERSIBLE
+    elif verb in ("CREATE", "ALTER", "DROP", "COMMENT"):
+        expected = Tier.REVERSIBLE
     elif verb in ("INSERT", "UPDATE", "DELETE", "TRUNCATE") or "(DELETE FROM" in sql:
         expected = Tier.REVERSIBLE
     else:
@@ -318,7 +320,11 @@ T, F = Name(None, "t"), Name(None, "f")
         ("SELECT nextval('s')", "locks_rows", True),
         ("SELECT * FROM (SELECT * FROM t FOR SHARE) x", "locks_rows", True),
         ("DO $$ BEGIN ROLLBACK; END $$", "commits", True),
-        ("DO $$ BEGIN DROP TABLE t; END $$", "schema_changes", ("DROP TABLE changes the schema",)),
+        (
+            "DO $$ BEGIN DROP TABLE t; END $$",
+            "schema_changes",
+            ("DROP TABLE changes the schema in a way that undodb does not take back",),
+        ),
     ],
 )
 def test_facts(sql: str, member: str, expected: object) -> None:

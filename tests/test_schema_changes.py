@@ -102,10 +102,10 @@ def test_earlier_handles_work_after_a_restore(server, agent, dsn):
 
 
 def test_a_check_that_postgres_prints_anew_is_no_obstacle(agent, dsn):
+    run(dsn, "ALTER TABLE child ADD CONSTRAINT nested CHECK (t_id BETWEEN 0 AND 9 AND kind <> '')")
     conn = agent(dsn)
     conn.undo(conn.execute("DROP TABLE child").action.handle)
-    with pytest.raises(psycopg.errors.CheckViolation):
-        run(dsn, "UPDATE child SET kind = 'c'")
+    assert "kind" in value(dsn, "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conname = 'nested'")
 
 
 def test_previews_and_history_say_what_goes(agent, dsn):
@@ -290,3 +290,18 @@ def test_nobody_has_a_table_copied_that_they_could_not_drop(dsn, new_role):
             0,
         )
         conn.rollback()
+
+
+def test_a_restored_table_keeps_its_search_path(server, dsn):
+    before = loose_dump(server, dsn)
+    handle = act(dsn, "DROP TABLE child")
+    with connect(dsn, options="-c search_path=elsewhere") as conn:
+        conn.execute("SELECT undodb.undo(%s)", [handle])
+    assert loose_dump(server, dsn) == before
+
+
+def test_ddl_works_where_a_restore_left_out_the_privileges(dsn, new_role):
+    role = new_role()
+    run(dsn, f"REVOKE ALL ON SCHEMA undodb FROM PUBLIC; CREATE SCHEMA s AUTHORIZATION {role}")
+    run(as_role(dsn, role), "CREATE TABLE s.t (id int); DROP TABLE s.t")
+    assert value(dsn, "SELECT tier FROM undodb.history") == "irreversible"

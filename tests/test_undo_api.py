@@ -296,7 +296,7 @@ def test_a_dry_run_leaves_no_trace(lab):
     handle = act(dsn, "TRUNCATE t RESTART IDENTITY")
     steps = history(dsn)
     result = value(dsn, "SELECT undodb.undo(%s, dry_run => true)", [handle])
-    assert result == {"status": "undone", "handle": None, "rows": 2}
+    assert result == {"status": "undone", "handle": None, "rows": 2, "dry_run": True}
     assert (rows(dsn, "TABLE t"), history(dsn), value(dsn, "SELECT nextval('t_id_seq')")) == ([], steps, 1)
 
 

@@ -119,6 +119,8 @@ class UndoResult(_Frozen):
     handle: str | None
     rows: int
     skipped: list[RowConflict] = []
+    dry_run: bool = False
+    """Nothing was changed: the other fields say what an undo would do."""
 
 
 class Request(_Frozen):

@@ -132,6 +132,8 @@ BEGIN
     stack := pg_catalog.substr(stack, 2);
   END IF;
   stack := pg_catalog.set_config('undodb.ddl', stack, true);
+EXCEPTION WHEN insufficient_privilege THEN
+  NULL;  -- a restore without privileges has closed undodb's schema; a drop is then marked as unsaved
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._after_drop() RETURNS event_trigger

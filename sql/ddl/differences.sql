@@ -63,15 +63,17 @@ LANGUAGE sql IMMUTABLE AS $$
   ORDER BY n
 $$;
 
--- For people. What came or went with its root is not listed.
+-- For people. What came or went with its root or its column is not listed.
 CREATE OR REPLACE FUNCTION undodb._summary(differences jsonb) RETURNS SETOF text
 LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE WHEN is_renamed THEN format('renames %s to %s', before ->> 'name', substr(after ->> 'name', length(kind) + 2))
               WHEN after IS NULL THEN 'drops ' || (before ->> 'name')
               WHEN before IS NULL THEN 'creates ' || (after ->> 'name')
               ELSE 'changes ' || (before ->> 'name') END
-  FROM undodb._each_difference(differences)
-  WHERE (fate IS NULL OR part ? 'is_main') AND NOT part @> '{"is_inherited": true}' ORDER BY (part ? 'is_main') DESC, n
+  FROM (SELECT *, count(*) FILTER (WHERE kind = 'column' AND (before IS NULL OR after IS NULL))
+                  OVER (PARTITION BY substring(part ->> 'key' FROM '\d+/\d+$')) > 0 AS with_column
+        FROM undodb._each_difference(differences)) d
+  WHERE (fate IS NULL OR part ? 'is_main') AND (kind = 'column' OR NOT with_column) AND NOT part @> '{"is_inherited": true}' ORDER BY (part ? 'is_main') DESC, n
 $$;
 
 -- The differences that no command can take back.

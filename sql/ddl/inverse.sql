@@ -15,6 +15,13 @@ LANGUAGE sql STABLE AS $$
   FROM (SELECT string_agg(undodb._grantees(defaclacl), ', ') FROM pg_default_acl) d (by_default)
 $$;
 
+-- "x IN (...)" on a varchar is printed in a form that parses to a different tree. One more cast keeps it the same.
+CREATE OR REPLACE FUNCTION undodb._reparsable(definition text, kind text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN kind IN ('function', 'comment on', 'security label on') THEN definition
+              ELSE replace(definition, '''::character varying])::text[]', '''::character varying]::character varying[])::text[]') END
+$$;
+
 -- Each command has its SQL, or a "task" for undodb._run_command. First what the step made is unmade, then what it took is made.
 CREATE OR REPLACE FUNCTION undodb._inverse_commands(detail jsonb) RETURNS SETOF jsonb
 LANGUAGE sql STABLE AS $$
@@ -32,7 +39,8 @@ LANGUAGE sql STABLE AS $$
       AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND (before IS NULL OR NOT (before ? 'reset' OR kind = 'column'))
     UNION ALL
     SELECT 2, rank, n, before || jsonb_build_object('sql', CASE WHEN kind = 'privileges on' THEN undodb._regrant_sql(before, after)
-                                                                WHEN after IS NOT NULL AND before ? 'reset' THEN before ->> 'reset' ELSE before ->> 'make' END)
+                                                                ELSE undodb._reparsable(before ->> CASE WHEN after IS NOT NULL AND before ? 'reset'
+                                                                                                        THEN 'reset' ELSE 'make' END, kind) END)
     FROM d WHERE NOT is_renamed AND before IS NOT NULL AND NOT is_derived AND NOT has_values
       AND NOT (kind = 'column' AND (fate IS NOT NULL OR after IS NOT NULL)) AND (kind <> 'owner of' OR fate IS NULL OR main ->> 'kind' = 'schema')
       AND (NOT is_inherited OR (fate = 'dropped' AND NOT main @> '{"is_heir": true}'))

@@ -110,6 +110,7 @@ BEGIN
   WHERE kind = 'table' AND before IS NULL AND NOT in_undo AND step.op = 'schema';
   UPDATE undodb.changes SET detail = jsonb_build_object(
     'differences', differences, 'obstacles', obstacles, 'sequences_at', step.detail -> 'sequences_at',
+    'unsaved', ARRAY(SELECT value ->> 'name' FROM jsonb_each(step.detail -> 'saved') WHERE value ? 'obstacle'),
     'altered', ARRAY(SELECT DISTINCT unnest(columns) FROM undodb._losses(differences, step.detail -> 'files') WHERE op = 'alter'),
     'contents', undodb._contents(differences, step.detail -> 'files', in_undo))
   WHERE action = step.action AND id = step.id;

@@ -14,7 +14,7 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT coalesce(jsonb_agg(DISTINCT jsonb_build_array(p -> 'schema', p -> 'root')), '[]') FROM unnest(parts) p WHERE p ? 'root'
 $$;
 
--- Gives restored tables their old ids, so that their history is theirs again.
+-- Gives restored tables their old ids and search paths, so that their history is theirs again.
 CREATE OR REPLACE FUNCTION undodb._track_restored(step undodb.changes, differences jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -29,6 +29,9 @@ BEGIN
   SELECT array_agg(name::regclass) INTO restored FROM tables;
   PERFORM undodb._renumber_layouts(saved, rel) FROM unnest(restored) rel, undodb._saved_layout(step, rel::regclass::text) saved;
   PERFORM undodb._refit(relid, mode) FROM (SELECT DISTINCT m.* FROM unnest(restored) rel, undodb._misfits(rel, true, true) m) misfits;
+  PERFORM undodb._attach(rel, undodb._recording_mode(rel), undodb._table_id(rel), before ->> 'path')
+  FROM undodb._each_difference(differences), to_regclass(CASE WHEN kind = 'table' THEN undodb._root_name(before) END) rel
+  WHERE rel = ANY (restored) AND undodb._recording_mode(rel) IS NOT NULL AND undodb._search_path(rel) <> before ->> 'path';
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._undo_step(step undodb.changes, undo_id bigint) RETURNS void

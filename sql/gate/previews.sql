@@ -39,6 +39,6 @@ BEGIN
     SELECT to_jsonb(shown) || CASE WHEN length(concat(r.before, r.after)) > 20000 THEN '{"before": null, "after": null}' ELSE '{}' END::jsonb
     FROM firsts f JOIN undodb.changes c ON c.action = action_id AND c.id = f.id,
          unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n),
-         undodb._shown_change(f.display, undodb._shown_op(c.op), r.before, r.after) shown
+         undodb._shown_change(f.display, c.op, r.before, r.after) shown
     ORDER BY f.id, r.n));
 END $$;

@@ -102,7 +102,10 @@ BEGIN
     END IF;
   END IF;
   IF options ? 'has_steps' THEN
-    unseen := coalesce(unseen, '{}') || jsonb_build_object('schema_changes', undodb._schema_changes(action.id));
+    unseen := coalesce(unseen, '{}') || jsonb_build_object(
+      'schema_changes', undodb._schema_changes(action.id), 'unrecorded', coalesce(unseen -> 'unrecorded', '{}') || (
+        SELECT coalesce(jsonb_object_agg(name, true), '{}') FROM undodb.changes c, jsonb_array_elements_text(detail -> 'unsaved') name
+        WHERE c.action = _verdict.action.id AND op = 'schema'));
   END IF;
   RETURN coalesce(unseen, '{}') || jsonb_build_object(
     'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END, 'reasons', reasons, 'effects', action.effects,

@@ -47,7 +47,7 @@ LANGUAGE sql STABLE AS $$
   placed AS (
     SELECT action, id, rows, sum(rows) OVER (ORDER BY CASE WHEN newest_first THEN -id ELSE id END) - rows AS start
     FROM undodb.changes WHERE action = ANY (action_ids))
-  SELECT by_layout -> c.layout::text, undodb._shown_op(c.op), r.before, r.after
+  SELECT by_layout -> c.layout::text, c.op, r.before, r.after
   FROM displays, placed p JOIN undodb.changes c USING (action, id),
        unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
   WHERE p.start + p.rows > skip_rows AND (p.start < skip_rows + max_rows OR max_rows IS NULL)
@@ -58,7 +58,7 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._shown_change(display jsonb, op text, before text, after text)
 RETURNS TABLE (table_name text, op text, key jsonb, before jsonb, after jsonb)
 LANGUAGE sql STABLE AS $$
-  SELECT display ->> 'table', op, undodb._row_json(coalesce(after, before), display, true),
+  SELECT display ->> 'table', undodb._shown_op(op), undodb._row_json(coalesce(after, before), display, true),
          undodb._row_json(before, display), undodb._row_json(after, display)
 $$;
 
@@ -102,21 +102,24 @@ $$;
 
 CREATE OR REPLACE FUNCTION undodb.inverse(handle text, max_rows bigint DEFAULT NULL) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-  (SELECT coalesce((command ->> 'sql') || ';', format('-- put back %s of %s', CASE command ->> 'task' WHEN 'rows' THEN 'the rows' ELSE (
-            SELECT string_agg(p ->> 'name', ', ') FROM jsonb_array_elements(coalesce(command -> 'parts', jsonb_build_array(command))) p) END,
-            command ->> 'table'))
+  (SELECT coalesce((command ->> 'sql') || ';', format('-- put back the saved values of %s', command ->> 'table'))
    FROM (SELECT c.detail FROM undodb._actions_under(handle) a JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema' ORDER BY c.id DESC) steps,
         undodb._inverse_commands(detail) command)
   UNION ALL
   (SELECT undodb._inverse_sql(display, before, after)
    FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, 0, true)
-   WHERE before IS DISTINCT FROM after AND NOT (op = 'update' AND after IS NULL))
+   WHERE before IS DISTINCT FROM after AND op NOT IN ('drop', 'alter'))
 $$;
 
 -- What the action did to the schema, in words.
 CREATE OR REPLACE FUNCTION undodb.schema_changes(handle text) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   SELECT jsonb_array_elements_text(undodb._schema_changes(id)) FROM undodb._actions_under(handle)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.schema_changes(handle uuid) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb.schema_changes(handle::pg_catalog.text)
 $$;
 
 CREATE OR REPLACE FUNCTION undodb.inverse(handle uuid, max_rows bigint DEFAULT NULL) RETURNS SETOF text

@@ -95,7 +95,7 @@ BEGIN
   RETURN QUERY
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
   FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
-       undodb._shown_change(displays -> p.layout::text, undodb._shown_op(p.op), p.before, p.after) shown
+       undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
   WHERE (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
     SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')
   ORDER BY p.id, p.n;

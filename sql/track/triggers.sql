@@ -101,10 +101,10 @@ LANGUAGE sql STABLE AS $$
   FROM undodb.roles WHERE kind = 'exempt' HAVING count(*) > 0
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid, known_path text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  path text := undodb._search_path(rel);
+  path text := coalesce(known_path, undodb._search_path(rel));
   exemption text := undodb._exemption_sql();
   suffix text;
   creations text;

@@ -158,6 +158,9 @@ BEGIN
   IF chosen <> '{}' THEN
     result := undodb._apply_undo(chosen, named, on_conflict, coalesce(dry_run, false));
   END IF;
+  IF dry_run THEN
+    result := result || '{"dry_run": true}';
+  END IF;
   skipped := to_jsonb(left_out) || (result -> 'skipped');
   IF skipped <> '[]' THEN
     RETURN result || jsonb_build_object('status', 'partial', 'skipped', skipped);

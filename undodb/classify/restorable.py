@@ -1,11 +1,11 @@
 """The schema changes that undodb tries to take back. Whether it can is settled by rehearsing each one."""
 
+from undodb.classify.commands import is_temporary
 from undodb.classify.lexer import tokens
 from undodb.classify.tree import Node, object_type
 
 _CREATIONS = frozenset(
     {
-        "CreateStmt",
         "CreateTableAsStmt",
         "IndexStmt",
         "ViewStmt",
@@ -44,6 +44,9 @@ def is_restorable(tag: str, node: Node, text: str) -> bool:
 
 def _is_of_a_known_kind(tag: str, node: Node) -> bool:
     match tag:
+        case "CreateStmt":
+            # A temporary table gets here only as the heir of a lasting one, whose writes it would hide.
+            return not is_temporary(node["relation"])
         case "SelectStmt":
             return "intoClause" in node
         case "CreateSchemaStmt":
