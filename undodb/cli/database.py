@@ -27,6 +27,11 @@ _HANDLES = """
     (SELECT DISTINCT transaction FROM undodb.history WHERE transaction >= %(low)s AND transaction < %(high)s
      ORDER BY 1 LIMIT 4)
 """
+_SCHEMA_CHANGES = """
+    SELECT handle, array_agg(change ORDER BY n)
+    FROM unnest(%s::text[]) handle, undodb.schema_changes(handle) WITH ORDINALITY c (change, n)
+    GROUP BY handle
+"""
 _REQUESTS = "SELECT id FROM undodb.requests WHERE id >= %(low)s AND id < %(high)s LIMIT 4"
 
 
@@ -52,6 +57,15 @@ def rows(conn: Connection, query: str, params: Sequence[object] | Row | None = N
 def value(conn: Connection, query: str, params: Sequence[object] | None = None) -> Any:
     [(only,)] = conn.execute(query, params).fetchall()
     return only
+
+
+def schema_changes(conn: Connection, handle: str) -> list[str]:
+    return [change for (change,) in conn.execute("SELECT undodb.schema_changes(%s::text)", [handle])]
+
+
+def schema_changes_of(conn: Connection, entries: Sequence[Row]) -> dict[str, list[str]]:
+    """For each of these rows of the history that has any, by its handle."""
+    return dict(conn.execute(_SCHEMA_CHANGES, [[entry["handle"] for entry in entries]]).fetchall())
 
 
 def full_handle(conn: Connection, prefix: str) -> str:

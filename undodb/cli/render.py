@@ -21,6 +21,8 @@ from undodb.models import (
 _TIER_STYLES = {"safe": "green", "reversible": "green", "compensable": "yellow", "irreversible": "bold red"}
 _LONGEST_VALUE = 200
 _MOST_CONFLICTS = 20
+_MOST_SCHEMA_CHANGES = 20
+_CHANGE_STYLES = {"drops": "red", "creates": "green"}
 _MASKED = "***"
 
 
@@ -59,11 +61,14 @@ def diff(changes: Iterable[RowChange]) -> None:
         if change.before is not None and change.after is not None:
             say((f"  ~ {place}", "yellow"))
             _changed_columns(change.before, change.after)
+            continue
+        values = change.before or change.after or {}
+        rest = _pairs({name: item for name, item in values.items() if name not in (change.key or {})})
+        if change.op == "update":  # A column was dropped or retyped, and only the earlier row is kept.
+            flow((f"  ~ {place}  was", "yellow"), rest, "yellow")
         else:
             sign, style = ("+", "green") if change.before is None else ("-", "red")
-            values = change.before or change.after or {}
-            rest = {name: item for name, item in values.items() if name not in (change.key or {})}
-            flow((f"  {sign} {place} ", f"bold {style}"), _pairs(rest), style)
+            flow((f"  {sign} {place} ", f"bold {style}"), rest, style)
 
 
 def _changed_columns(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
@@ -101,11 +106,21 @@ def _effects(tables: Sequence[TableEffect]) -> None:
         table(["table", "rows", "share" if has_shares else "", ""], rows, right=[2], indent="  ")
 
 
+def schema_changes(changes: Sequence[str]) -> None:
+    for change in changes:
+        say("  ", (change, _CHANGE_STYLES.get(change.partition(" ")[0], "yellow")))
+
+
+def extent(rows: int, changes: Sequence[str]) -> str:
+    if not changes:
+        return counted(rows, "row")
+    return f"the schema and {counted(rows, 'row')}" if rows else "the schema"
+
+
 def _consequences(preview: Preview) -> None:
     for reason in preview.reasons:
         say("  * ", reason)
-    for change in preview.schema_changes:
-        say("  - ", change)
+    schema_changes(preview.schema_changes)
     _effects(preview.tables)
 
 
@@ -115,7 +130,7 @@ def preview(found: Preview) -> None:
     elif found.rows is None:
         size = "not rehearsed, so its rows are unknown"
     else:
-        size = f"would change {counted(found.rows, 'row')}"
+        size = f"would change {extent(found.rows, found.schema_changes)}"
     held: Part = (" A person must approve it." if found.needs_approval else "", "yellow")
     say((found.tier.capitalize(), _TIER_STYLES[found.tier]), f": {size}.", held)
     _consequences(found)
@@ -125,7 +140,8 @@ def preview(found: Preview) -> None:
 
 
 def action(done: Action) -> None:
-    say((done.tier.capitalize(), _TIER_STYLES[done.tier]), f": changed {counted(done.rows, 'row')}.")
+    size = extent(done.rows, done.preview.schema_changes)
+    say((done.tier.capitalize(), _TIER_STYLES[done.tier]), f": changed {size}.")
     _consequences(done.preview)
     ending = f"undo until {times.shown(done.undo_until)}" if done.undo_until else "cannot be undone"
     say("Handle ", (done.handle, "cyan"), (f"  {ending}", "dim"))
@@ -151,18 +167,24 @@ def conflicts(found: Sequence[RowConflict]) -> None:
         say((f"  and {len(found) - _MOST_CONFLICTS:,} more; --json lists them", "dim"))
 
 
-def undone(result: UndoResult, *, dry_run: bool = False) -> None:
-    rows = counted(result.rows, "row")
+def undone(result: UndoResult, changes: Sequence[str] = (), *, dry_run: bool = False) -> None:
+    """`changes` are the undo's own schema changes, or in a dry run those that it would take back."""
+    rows = extent(result.rows, changes)
     if result.status is UndoStatus.ALREADY_UNDONE:
         say("Already undone. Nothing changed.")
     elif dry_run:
-        say(f"Would undo {rows}. Nothing changed.")
+        size = f"{counted(len(changes), 'schema change')} and " if changes else ""
+        say(f"Would undo {size}{counted(result.rows, 'row')}. Nothing changed.")
     elif result.status is UndoStatus.COMPENSATING:
         say(("Compensating", "yellow"), f": {rows} undone, and a worker will do the rest.")
     elif result.status is UndoStatus.PARTIAL:
         say(("Partly undone", "yellow"), f": {rows}.")
     else:
         say(("Undone", "green"), f": {rows}.")
+    if result.handle:
+        schema_changes(changes[:_MOST_SCHEMA_CHANGES])
+        if (more := len(changes) - _MOST_SCHEMA_CHANGES) > 0:
+            say((f"  and {more:,} more; undodb show {result.handle} lists them", "dim"))
     if result.skipped:
         say(f"{'Would skip' if dry_run else 'Skipped'} {len(result.skipped):,}:")
         conflicts(result.skipped)
@@ -178,8 +200,17 @@ def _state(entry: Row) -> Part:
     return ("" if entry["undo_until"] else "erased", "red")
 
 
-def history(entries: Sequence[Row]) -> None:
-    """Two lines to an action, which leaves room for its whole handle in 80 columns."""
+def _gravest(changes: Sequence[str]) -> str:
+    """A migration's first statement says little of it, so name what it dropped."""
+    first = min(changes, key=lambda change: not change.startswith(("drops table ", "drops column ")))
+    return f"{first}, and {counted(len(changes) - 1, 'more change')}" if changes[1:] else first
+
+
+def history(entries: Sequence[Row], changes: Mapping[str, Sequence[str]]) -> None:
+    """Two lines to an action, which leaves room for its whole handle in 80 columns.
+
+    One that has schema `changes` under its handle gets a third.
+    """
     cells: list[list[Part]] = [
         [(entry["handle"], "cyan"), times.shown(entry["created_at"]), f"{entry['rows']:,}", _state(entry)]
         for entry in entries
@@ -191,6 +222,8 @@ def history(entries: Sequence[Row]) -> None:
         did = f"undo {entry['undoes']}" if entry["undoes"] else " ".join((entry["statement"] or "").split())
         say(*line)
         say(author, (shortened(did, max((width() or 240) - len(author), 41)), "dim"))
+        if found := changes.get(entry["handle"]):
+            schema_changes([_gravest(found)])
 
 
 def details(entry: Row) -> None:

@@ -66,6 +66,7 @@ class _Cast:
             result.print()
 
     def show(self, handle: str) -> None:
+        render.schema_changes(database.schema_changes(self.person, handle))
         changes = database.rows(self.person, "SELECT * FROM undodb.diff(%s::text)", [handle])
         render.diff(RowChange(**change) for change in changes)
 
@@ -82,7 +83,7 @@ def tell(dsn: str) -> None:
         say("It holds a small shop, with undodb installed on every table but page_views.")
         say(f"{_AGENT} is an agent on undodb.connect(); {_PERSON} is a person with plain SQL.")
         with closing(undodb.connect(dsn, actor=_AGENT, autocommit=True)) as agent:
-            scenes = (_rename, _cascade, _conflict, _approval, _history)
+            scenes = (_rename, _cascade, _drop, _conflict, _approval, _history)
             for number, scene in enumerate(scenes, 1):
                 say()
                 say((f"{number}. {scene.__doc__}", "bold underline"))
@@ -107,6 +108,13 @@ def _cascade(cast: _Cast) -> None:
     handle = cast.agent_runs(statement, brief=True)
     [(result,)] = cast.person_runs(f"SELECT undo('{handle}')")
     cast.show_undo(UndoResult(**result))
+
+
+def _drop(cast: _Cast) -> None:
+    """A dropped table comes back, with its rows and the keys that pointed at it"""
+    handle = cast.agent_runs("DROP TABLE products CASCADE")
+    cast.agent_undoes(handle)
+    cast.person_reads("SELECT * FROM products ORDER BY id")
 
 
 def _conflict(cast: _Cast) -> None:
@@ -139,4 +147,5 @@ def _approval(cast: _Cast) -> None:
 
 def _history(cast: _Cast) -> None:
     """The history says who did what"""
-    render.history(database.rows(cast.person, "SELECT * FROM undodb.history ORDER BY created_at"))
+    entries = database.rows(cast.person, "SELECT * FROM undodb.history ORDER BY created_at")
+    render.history(entries, database.schema_changes_of(cast.person, entries))

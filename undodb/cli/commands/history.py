@@ -3,9 +3,19 @@
 from typing import Annotated
 
 import typer
+from psycopg.errors import Diagnostic
 
 from undodb.cli import render, times
-from undodb.cli.database import Connection, Row, connect, full_handle, rows, value
+from undodb.cli.database import (
+    Connection,
+    Row,
+    connect,
+    full_handle,
+    rows,
+    schema_changes,
+    schema_changes_of,
+    value,
+)
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import KEY, Dsn, Json, Limit
@@ -15,6 +25,11 @@ from undodb.models import RowChange
 
 _FILTERS = {"actor": "actor = %(actor)s", "since": "created_at >= %(since)s"}
 _TOUCHES_TABLE = "handle IN (SELECT undodb._handles_touching(%(table)s::regclass))"
+_DROPS_TABLE = """EXISTS (
+    SELECT FROM undodb.schema_changes(handle) change, parse_ident(%(table)s) name
+    WHERE change IN (SELECT format('drops table %%I.%%I', schema, name[cardinality(name)])
+                     FROM unnest(CASE cardinality(name) WHEN 1 THEN current_schemas(false)::text[]
+                                 ELSE name[:1] END) schema))"""
 _RECENT = ("10 seconds", "5 minutes", "1 hour", "1 day")
 _HISTORY = "SELECT * FROM undodb.history WHERE {} ORDER BY created_at DESC LIMIT %(limit)s"
 _VERSIONS = """
@@ -43,13 +58,16 @@ def history(
     with connect(dsn) as conn, progress("Reading the history"):
         filters = {"actor": actor, "since": None if start is None else times.resolve(conn, start)}
         found = _newest(conn, filters, table, key, limit + 1 if limit else None)
-    shown = found[: limit or None]
+        shown = found[: limit or None]
+        changes = {} if as_json or key is not None else schema_changes_of(conn, shown)
     if as_json:
         emit(shown)
     elif not shown:
         say("No actions match." if actor or table or since else "No actions yet.")
+    elif key is None:
+        render.history(shown, changes)
     else:
-        (render.history if key is None else _versions)(shown)
+        _versions(shown)
     if len(found) > len(shown):
         say((f"These are the newest {limit:,}. Raise --limit for more; 0 shows all.", "dim"), err=True)
 
@@ -63,6 +81,10 @@ def _newest(
         versions = rows(conn, _VERSIONS.format(where), params)
         return [{name: item for name, item in row.items() if name != "ordinality"} for row in versions]
     if table is not None:
+        # Whoever misses a table asks for it by name, and needs the handle that dropped it.
+        is_gone = value(conn, "SELECT to_regclass(%s) IS NULL", [table])
+        if is_gone and (drops := rows(conn, _HISTORY.format(f"{where} AND {_DROPS_TABLE}"), params)):
+            return drops
         return rows(conn, _HISTORY.format(f"{where} AND {_TOUCHES_TABLE}"), params)
     # A security barrier hides the index from ORDER BY but not from a range, so try the recent past first.
     for span in _RECENT if limit else ():
@@ -87,12 +109,13 @@ def show(
     dsn: Dsn = None,
     as_json: Json = False,
 ) -> None:
-    """Show an action, its diff and the statements that would reverse it."""
+    """Show an action, its schema changes, its diff and the statements that would reverse it."""
     with connect(dsn) as conn:
         wanted = {"handle": full_handle(conn, handle), "limit": limit or None}
         changes = rows(conn, "SELECT * FROM undodb.diff(%(handle)s::text, %(limit)s)", wanted)
         inverse = [line for (line,) in conn.execute("SELECT undodb.inverse(%(handle)s, %(limit)s)", wanted)]
         actions = rows(conn, _ACTIONS, wanted)
+        reshaped = schema_changes(conn, str(wanted["handle"]))
     total = sum(action["rows"] for action in actions)
     if as_json:
         emit(
@@ -100,6 +123,7 @@ def show(
                 "handle": wanted["handle"],
                 "rows": total,
                 "actions": actions,
+                "schema_changes": reshaped,
                 "diff": changes,
                 "inverse": inverse,
             }
@@ -108,19 +132,24 @@ def show(
 
     for action in actions[: limit or None]:
         render.details(action)
-    if not changes:
+    if not changes and not reshaped:
         say("No rows are recorded under this handle.")
         return
     is_capped = total > len(changes)
-    say()
-    say(
-        ("Diff", "bold"),
-        f" (the first {len(changes):,} of {total:,} rows; --limit 0 shows all)" if is_capped else "",
-    )
-    render.diff(RowChange(**change) for change in changes)
+    if reshaped:
+        say()
+        say(("Schema", "bold"))
+        render.schema_changes(reshaped)
+    if changes:
+        say()
+        say(
+            ("Diff", "bold"),
+            f" (the first {len(changes):,} of {total:,} rows; --limit 0 shows all)" if is_capped else "",
+        )
+        render.diff(RowChange(**change) for change in changes)
     if inverse:
         say()
-        say(("Inverse", "bold"), f" (the first {len(inverse):,})" if is_capped else "")
+        say(("Inverse", "bold"), f" (the first {len(inverse):,})" if is_capped and not reshaped else "")
         for statement in inverse:
             say("  ", shortened(statement, _LONGEST_INVERSE) if limit else statement)
 
@@ -132,8 +161,18 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Erase a row from the history. Actions that touched it can no longer be undone."""
+    warnings = []
+
+    def note(notice: Diagnostic) -> None:
+        if notice.severity_nonlocalized == "WARNING":
+            warnings.append(notice.message_primary or "")
+
     with connect(dsn) as conn, progress("Searching the history"):
+        conn.add_notice_handler(note)
+        conn.execute("SET client_min_messages = warning")  # The role's own setting may hide them.
         erased = value(conn, "SELECT undodb.forget(%s::regclass, %s::jsonb)", [table, key])
+    for warning in warnings:
+        say(("Warning: ", "yellow"), warning, err=True)
     answer(
         as_json,
         {"erased": erased},

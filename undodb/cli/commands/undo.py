@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from undodb.cli import render, times
-from undodb.cli.database import Connection, connect, full_handle, value
+from undodb.cli.database import Connection, connect, full_handle, schema_changes, value
 from undodb.cli.failures import Failure, Status, sentence
 from undodb.cli.jsonio import emit
 from undodb.cli.options import Dsn, Json
@@ -43,6 +43,7 @@ def undo(
         raise Failure("Give either a handle, or --actor and --since. See: undodb undo --help", Status.USAGE)
     how = [on_conflict.value, dry_run]
     with connect(dsn) as conn:
+        target = None if handle is None else full_handle(conn, handle)
         try:
             if period:
                 start, end = (moment if moment is None else times.resolve(conn, moment) for moment in period)
@@ -50,14 +51,15 @@ def undo(
                     say(f"{actor}, from {times.shown(start)} to {times.shown(end) if end else 'now'}:")
                 result = _run(conn, "SELECT undodb.undo_since(%s, %s, %s, %s, %s)", [actor, start, end, *how])
             else:
-                call = [full_handle(conn, handle or ""), *how]
-                result = _run(conn, "SELECT undodb.undo(%s::text, %s, %s)", call, actor)
+                result = _run(conn, "SELECT undodb.undo(%s::text, %s, %s)", [target, *how], actor)
         except Conflict as conflict:
             raise _refused(conflict, on_conflict, as_json) from None
-    if as_json:
-        emit(result)
-        return
-    render.undone(result, dry_run=dry_run)
+        if as_json:
+            emit(result)
+            return
+        described = target if dry_run else result.handle
+        changes = schema_changes(conn, described) if described else []
+    render.undone(result, changes, dry_run=dry_run)
 
 
 def _period(since: str | None, until: str | None) -> tuple[times.Moment, times.Moment | None] | None:
@@ -98,8 +100,10 @@ def _refused(conflict: Conflict, on_conflict: OnConflict, as_json: bool) -> Fail
         OnConflict.FAIL: ", or pass --on-conflict skip or merge",
         OnConflict.MERGE: ", or pass --on-conflict skip",
     }
+    # No mode gets round a conflict in the schema, and there the server offers none.
+    choice = choices.get(on_conflict, "") if "'skip'" in str(conflict) else ""
     return Failure(
         f"Conflict in {render.located(first.table_name, first.key)}: {sentence(first.reason)}{others} "
-        f"Nothing was changed. Undo the later change first{choices.get(on_conflict, '')}.",
+        f"Nothing was changed. Undo the later change first{choice}.",
         Status.CONFLICT,
     )
