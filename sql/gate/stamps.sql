@@ -19,21 +19,33 @@ END $$;
 -- role decide what the names mean.
 CREATE OR REPLACE FUNCTION undodb._stamp(relations name[], functions name[], depth int) RETURNS bigint
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+  stamp bigint;
 BEGIN
+  -- Every scan in a query is set up whether it runs or not, so each depth has a query of its own.
   IF depth = 0 THEN
-    RETURN pg_catalog.hashtextextended(pg_catalog.concat(
+    stamp := pg_catalog.hash_record_extended((
       pg_catalog.current_schemas(true), current_user,
-      ARRAY(SELECT (oid, xmin, xmax, ctid) FROM pg_catalog.pg_class WHERE relname = ANY (relations)),
-      ARRAY(SELECT (xmin, xmax, ctid) FROM pg_catalog.pg_proc WHERE proname = ANY (functions)),
-      (SELECT oid FROM pg_catalog.pg_operator ORDER BY oid DESC LIMIT 1),
-      (SELECT oid FROM pg_catalog.pg_cast ORDER BY oid DESC LIMIT 1)), 0);
+      (SELECT oid FROM pg_catalog.pg_operator WHERE oid >= 16384 ORDER BY oid DESC LIMIT 1),
+      (SELECT oid FROM pg_catalog.pg_cast WHERE oid >= 16384 ORDER BY oid DESC LIMIT 1),
+      ARRAY(SELECT pg_catalog.hash_record_extended((oid, xmin, xmax, ctid), 0)
+            FROM pg_catalog.pg_class WHERE relname = ANY (relations))), 0);
+  ELSE
+    stamp := pg_catalog.hash_record_extended((
+      pg_catalog.current_schemas(true), current_user,
+      (SELECT oid FROM pg_catalog.pg_operator WHERE oid >= 16384 ORDER BY oid DESC LIMIT 1),
+      (SELECT oid FROM pg_catalog.pg_cast WHERE oid >= 16384 ORDER BY oid DESC LIMIT 1),
+      ARRAY(SELECT pg_catalog.hash_record_extended((
+                     oid, xmin, xmax, ctid, ARRAY(SELECT ARRAY[xmin, xmax] FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid),
+                     ARRAY(SELECT ARRAY[xmin, xmax] FROM pg_catalog.pg_attrdef WHERE adrelid = c.oid)), 0)
+            FROM pg_catalog.pg_class c WHERE relname = ANY (relations))), 0);
   END IF;
-  RETURN pg_catalog.hashtextextended(pg_catalog.concat(
-    undodb._stamp(relations, functions, 0),
-    ARRAY(SELECT (ARRAY(SELECT (xmin, xmax) FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid),
-                  ARRAY(SELECT (xmin, xmax) FROM pg_catalog.pg_attrdef WHERE adrelid = c.oid))
-          FROM pg_catalog.pg_class c WHERE relname = ANY (relations)),
-    CASE WHEN depth = 2 THEN undodb._deep_stamp(relations) END), 0);
+  IF pg_catalog.cardinality(functions) > 0 OR depth = 2 THEN
+    stamp := pg_catalog.hash_record_extended((
+      ARRAY(SELECT pg_catalog.hash_record_extended((xmin, xmax, ctid), 0) FROM pg_catalog.pg_proc WHERE proname = ANY (functions)),
+      CASE WHEN depth = 2 THEN undodb._deep_stamp(relations) END), stamp);
+  END IF;
+  RETURN stamp;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._stale() RETURNS boolean
