@@ -1,5 +1,8 @@
 """What the guard finds behind a statement's names, before it runs and as it runs."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import psycopg
 import pytest
 
@@ -334,3 +337,29 @@ def test_a_paused_actor_reads_and_does_not_write(either, dsn):
     assert conn.execute("SELECT count(*) FROM t").fetchone() == (4,)
     run(dsn, "SELECT undodb.resume('bot')")
     assert conn.execute("DELETE FROM child").action.rows == 2
+
+
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_a_pause_stops_a_keyed_write_that_is_under_way(agent, dsn, autocommit):
+    conn = agent(dsn, autocommit=autocommit)
+    with psycopg.connect(dsn) as blocker, ThreadPoolExecutor() as pool:
+        blocker.execute("SELECT FROM t FOR UPDATE; SELECT undodb.pause('bot')")
+        write = pool.submit(conn.execute, "UPDATE t SET n = 0 WHERE id = 1")
+        while not (write.done() or value(dsn, "SELECT pg_blocking_pids(%s)", [conn.info.backend_pid])):
+            time.sleep(0.01)
+        blocker.commit()
+        with pytest.raises(undodb.Refused, match="paused"):
+            write.result()
+    conn.commit()
+    assert value(dsn, "SELECT n FROM t WHERE id = 1") == 1
+
+
+def test_keyed_writes_follow_max_rows_as_it_changes(agent, dsn):
+    conn = agent(dsn)
+    statement, keys = "UPDATE t SET n = n + 1 WHERE id = %s", [[1], [2], [3]]
+    for _ in range(3):
+        (cursor := conn.cursor()).executemany(statement, keys)
+        assert [(each.table, each.updated) for each in cursor.action.preview.tables] == [("public.t", 3)]
+    run(dsn, "SELECT undodb.set_policy('max_rows', '2')")
+    assert "3 rows, and max_rows is 2" in held(cursor.executemany, statement, keys).reasons[0]
+    assert conn.execute("INSERT INTO t SELECT generate_series(10, 20)").action.rows == 11

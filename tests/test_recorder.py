@@ -206,3 +206,37 @@ def test_actions_get_different_ids(dsn):
         for _ in range(20):
             conn.execute("SELECT undodb.begin_action(); INSERT INTO numbered DEFAULT VALUES;" * 5)
     assert history(dsn, "rows") == [(1,)] * 100
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_session_follows_the_policy_and_its_roles_kind_as_they_change(dsn, new_role, isolation):
+    role = new_role()
+    run(dsn, f"GRANT INSERT ON child TO {role}")
+    with connect(as_role(dsn, role)) as conn:
+
+        def write():
+            conn.execute(f"BEGIN ISOLATION LEVEL {isolation}; INSERT INTO child VALUES (1); COMMIT")
+            return rows(
+                dsn,
+                """SELECT round(extract(epoch FROM undo_until - created_at) / 3600), is_confined
+                   FROM undodb.actions ORDER BY created_at DESC LIMIT 1""",
+            )[0]
+
+        assert [write() for _ in range(7)] == [(24, False)] * 7
+        run(dsn, "SELECT undodb.set_policy('undo_window', '2 hours')")
+        assert write() == (2, False)
+        run(dsn, "SELECT undodb.add_agent(%s)", [role])
+        assert write() == (2, True)
+
+        # A plan made under an old snapshot must not keep what that snapshot shows.
+        conn.execute(f"BEGIN ISOLATION LEVEL {isolation}; SELECT 1")
+        run(dsn, "SELECT undodb.remove_agent(%s), undodb.set_policy('undo_window', '3 hours')", [role])
+        conn.execute("INSERT INTO child VALUES (1); COMMIT")
+        assert write() == (3, False)
+
+
+def test_a_policy_that_was_rolled_back_is_forgotten(dsn):
+    with connect(dsn) as conn:
+        conn.execute("BEGIN; SELECT undodb.set_policy('undo_window', '0'); DELETE FROM child; ROLLBACK")
+        conn.execute("DELETE FROM child")
+    assert history(dsn, "undo_until > now() + '23 hours'") == [(True,)]

@@ -1,5 +1,8 @@
 -- The short way for a write whose reach is known and all recorded, such as an UPDATE by key. It only has to notice
 -- that something is amiss: it then raises UDX06, or the recorder raises UD004, and the wrapper goes the long way.
+--
+-- None of the application's code runs in such a write, so it is counted once, at its end. Only an agent role,
+-- which might never send that end, has each of its writes tallied as it is made.
 
 CREATE OR REPLACE FUNCTION undodb._go_the_long_way() RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -12,24 +15,48 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enab
 BEGIN
   IF length(actor_name) NOT BETWEEN 1 AND 200 OR undodb._keeps_one_snapshot() THEN
     PERFORM undodb._go_the_long_way();
-  ELSIF current_setting('undodb.action', true) <> '' THEN
-    PERFORM undodb._start_action(actor_name, statement_text, true);
-  ELSIF NOT undodb._start_first_action(actor_name, statement_text, true) THEN
-    PERFORM undodb._start_action(actor_name, statement_text, true);
+  ELSIF current_setting('undodb.action', true) <> ''
+        OR undodb._start_first_action(actor_name, statement_text, true, false) IS NULL THEN
+    PERFORM undodb._start_action(actor_name, statement_text, true, counts_itself => true);
   END IF;
 END $$;
 
--- [handle, transaction, undo_until, effects], or NULL if nothing changed.
-CREATE OR REPLACE FUNCTION undodb._finish_plain_write() RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+-- Has the open action watched from now on, with the rows that it has overwritten so far counted in.
+CREATE OR REPLACE FUNCTION undodb._start_watching() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  pointer text;
+BEGIN
+  UPDATE undodb.actions a SET is_watched = true, overwritten = a.overwritten + (
+    SELECT coalesce(sum(c.rows), 0) FROM undodb.changes c WHERE c.action = a.id AND c.op <> 'insert')
+  WHERE a.ctid = undodb._unchecked_address() AND NOT a.is_watched
+  RETURNING undodb._point_at(a.ctid) INTO pointer;
+END $$;
+
+-- [handle, transaction, undo_until, [[table, op, rows], ...]], or NULL if nothing changed. "goes_on" is false
+-- if the transaction commits next.
+CREATE OR REPLACE FUNCTION undodb._finish_plain_write(goes_on boolean) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
   result json;
   action undodb.actions;
 BEGIN
-  SELECT json_build_array(a.handle, a.transaction, a.undo_until, a.effects) INTO result FROM undodb.actions a
-  WHERE a.ctid = undodb._unchecked_address() AND a.xid = pg_current_xact_id() AND a.created_at >= now()
-    AND a.effects IS NOT NULL AND a.reasons IS NULL;
-  IF FOUND THEN
+  SELECT (
+    SELECT json_build_array(a.handle, a.transaction, a.undo_until, array_agg(ARRAY[
+             (SELECT l.relid::regclass::text FROM undodb.layouts l WHERE l.id = c.layout), c.op, c.rows::text]))
+    FROM undodb.changes c WHERE c.action = a.id
+    -- Within a transaction, a plan may not have heard of a new policy yet.
+    HAVING bool_and(c.op IN ('insert', 'update', 'delete'))
+       AND (a.is_watched OR a.overwritten + sum(c.rows) FILTER (WHERE c.op <> 'insert') <= coalesce(
+              CASE WHEN NOT goes_on THEN undodb._planned_max_rows() END, undodb._policy('max_rows')::bigint)) IS NOT FALSE)
+  INTO result FROM undodb.actions a
+  WHERE a.ctid = undodb._unchecked_address() AND undodb._takes_writes(a) AND a.reasons IS NULL
+    AND (NOT EXISTS (SELECT FROM undodb.pauses) OR undodb._is_unpaused(a.actor));
+  IF result IS NOT NULL THEN
+    IF goes_on THEN
+      PERFORM undodb._start_watching();
+    END IF;
     RETURN result;
   END IF;
   action := undodb._latest_action();

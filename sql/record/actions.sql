@@ -21,12 +21,14 @@ LANGUAGE sql STABLE AS $$
   SELECT action.is_open AND action.xid = pg_current_xact_id() AND action.created_at >= now()
 $$;
 
--- Derived and not drawn, so that a transaction whose settings were cleared still finds its actions.
+-- Derived and not drawn, so that a transaction whose settings were cleared still finds its actions. It is no
+-- secret, and sha256 would cost a small transaction 1% of its time.
 CREATE OR REPLACE FUNCTION undodb._transaction_handle() RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT encode(set_bit(set_bit(set_byte(substr(
-    sha256(xid8send(pg_current_xact_id()) || timestamptz_send(now()) || int4send(pg_backend_pid())),
-    1, 16), 6, 72), 71, 1), 70, 0), 'hex')::uuid::text
+  SELECT encode(set_byte(set_byte(
+    int8send(hashfloat8extended(date_part('epoch', now()), txid_current()))
+    || int8send(hashint8extended(txid_current(), hashtext(undodb._database_identity()))),
+    6, 72), 8, 128), 'hex')::uuid::text
 $$;
 
 -- No xid recurs for years, in which time the seconds above it have moved on. The database's own offset keeps
@@ -36,6 +38,12 @@ LANGUAGE sql STABLE AS $$
   SELECT ((date_part('epoch', now())::bigint + (step - 1700000000)) << 32) + txid_current() + hashtext(undodb._database_identity())
 $$;
 
+-- A statement with parameters seldom has a string, a comment or a number, and one search tells.
+CREATE OR REPLACE FUNCTION undodb._has_no_literals(statement text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT octet_length(statement) <= 1000 AND statement COLLATE "C" !~ $re$'|--|/\*|\$\D|(?:^|[^\w$])\d$re$
+$$;
+
 -- Keeps the longest start that is plain enough to take the literals out of with certainty, and drops the rest.
 CREATE OR REPLACE FUNCTION undodb._without_literals(statement text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -43,8 +51,7 @@ DECLARE
   whole text COLLATE "C";
   plain text COLLATE "C";
 BEGIN
-  -- A statement with parameters seldom has a string, a comment or a number, and one search tells.
-  IF octet_length(statement) <= 1000 AND statement COLLATE "C" !~ $re$'|--|/\*|\$\D|(?:^|[^\w$])\d$re$ THEN
+  IF undodb._has_no_literals(statement) THEN
     RETURN statement;
   END IF;
   whole := left(statement, 1000);
@@ -82,53 +89,48 @@ BEGIN
   RETURN action;
 END $$;
 
--- Starts the transaction's first action. False if it has one already.
-CREATE OR REPLACE FUNCTION undodb._start_first_action(actor_name text, statement_text text, guarded boolean) RETURNS boolean
-LANGUAGE plpgsql AS $$
+-- Starts the transaction's first action, and returns its address. NULL if it has one already.
+CREATE OR REPLACE FUNCTION undodb._start_first_action(actor_name text, statement_text text, guarded boolean, watched boolean)
+RETURNS tid LANGUAGE plpgsql AS $$
 DECLARE
-  confined boolean;
-  has_pauses boolean;
-  undo_window text;
-  pointer text;
+  confined boolean := coalesce(session_user = ANY (undodb._planned_agents()), undodb._has_kind(session_user, 'agent'));
+  address tid;
 BEGIN
-  SELECT EXISTS (SELECT FROM undodb.roles WHERE name = session_user::text COLLATE "default" AND kind = 'agent'),
-         EXISTS (SELECT FROM undodb.pauses), (SELECT value FROM undodb.settings WHERE name = 'undo_window')
-  INTO confined, has_pauses, undo_window;
-  IF has_pauses THEN
-    PERFORM undodb._require_unpaused(actor_name);
-  END IF;
   INSERT INTO undodb.actions AS a (id, transaction, step, actor, db_user, statement, undo_until, is_guarded, is_confined, is_watched)
   VALUES (undodb._action_id(1), undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
           CASE WHEN NOT confined THEN statement_text END,
-          clock_timestamp() + coalesce(undo_window, undodb._policy_default('undo_window'))::interval,
-          guarded, confined, confined OR guarded OR statement_text IS NULL)
+          clock_timestamp() + coalesce(undodb._planned_undo_window(), undodb._policy('undo_window')::interval),
+          guarded, confined, confined OR watched)
   ON CONFLICT (transaction, step) DO NOTHING
-  RETURNING undodb._point_at(a.ctid) INTO pointer;
-  RETURN FOUND;
+  RETURNING CASE WHEN NOT EXISTS (SELECT FROM undodb.pauses) OR undodb._is_unpaused(actor_name) THEN undodb._point_at(a.ctid) END
+  INTO address;
+  RETURN address;
 END $$;
 
--- The same for a write that nothing announced. Returns the action's address, or NULL if there is one already.
+-- The same for a write that nothing announced.
 CREATE OR REPLACE FUNCTION undodb._start_plain_action() RETURNS tid
 LANGUAGE sql AS $$
-  SELECT CASE WHEN undodb._start_first_action(NULL, undodb._without_literals(coalesce(current_query(), '')), false)
-              THEN undodb._unchecked_address() END
+  SELECT undodb._start_first_action(NULL, undodb._without_literals(coalesce(current_query(), '')), false, false)
 $$;
 
 -- Starts an action, and closes the one before it. A NULL statement is filled in by the first write.
-CREATE OR REPLACE FUNCTION undodb._start_action(actor_name text, statement_text text, guarded boolean) RETURNS void
+-- With "counts_itself", the caller answers for watching it.
+CREATE OR REPLACE FUNCTION undodb._start_action(actor_name text, statement_text text, guarded boolean,
+                                                counts_itself boolean DEFAULT false) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+  watched boolean := (guarded OR statement_text IS NULL) AND NOT counts_itself;
   previous undodb.actions;
   pointer text;
 BEGIN
   IF undodb._action_address() IS NULL THEN
-    IF undodb._start_first_action(actor_name, statement_text, guarded) THEN
+    IF undodb._start_first_action(actor_name, statement_text, guarded, watched) IS NOT NULL THEN
       RETURN;
     END IF;
   END IF;
   previous := undodb._latest_action();
   IF previous.id IS NULL THEN
-    PERFORM undodb._start_first_action(actor_name, statement_text, guarded);
+    PERFORM undodb._start_first_action(actor_name, statement_text, guarded, watched);
     RETURN;
   END IF;
 
@@ -140,7 +142,7 @@ BEGIN
   VALUES (undodb._action_id(previous.step + 1), previous.transaction, previous.step + 1, actor_name, session_user,
           CASE WHEN NOT previous.is_confined THEN statement_text END,
           clock_timestamp() + undodb._policy('undo_window')::interval, previous.task, previous.overwritten,
-          guarded OR previous.is_guarded, previous.is_confined, true)
+          guarded OR previous.is_guarded, previous.is_confined, previous.is_confined OR NOT counts_itself)
   RETURNING undodb._point_at(a.ctid) INTO pointer;
 END $$;
 

@@ -6,6 +6,14 @@ LANGUAGE sql AS $$
                                       'undodb.connect or undodb exec, which ask for approval.', reason))
 $$;
 
+-- _require_unpaused as a condition, for a query that has found some pause.
+CREATE OR REPLACE FUNCTION undodb._is_unpaused(actor_name text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._require_unpaused(actor_name);
+  RETURN true;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._too_many_rows(overwritten bigint) RETURNS text
 LANGUAGE sql STABLE AS $$
   SELECT format('the transaction deletes or overwrites %s rows, and max_rows is %s', overwritten, max_rows)

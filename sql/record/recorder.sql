@@ -36,6 +36,26 @@ BEGIN
   RETURN true;
 END $$;
 
+-- _start_plain_action and _store in one query, for the first row that an application's transaction writes.
+-- False, with nothing done, in any other case.
+CREATE OR REPLACE FUNCTION undodb._store_first(layout_id bigint, operation text, old_images text[], new_images text[],
+                                               query text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF session_user <> ALL (undodb._planned_agents()) THEN
+    WITH started AS (
+      INSERT INTO undodb.actions AS a (id, transaction, step, actor, db_user, statement, undo_until, is_confined, is_watched)
+      VALUES (undodb._action_id(1), undodb._transaction_handle(), 1, session_user, session_user,
+              CASE WHEN undodb._has_no_literals(query) THEN query ELSE undodb._without_literals(query) END,
+              clock_timestamp() + coalesce(undodb._planned_undo_window(), undodb._policy('undo_window')::interval), false, false)
+      ON CONFLICT (transaction, step) DO NOTHING
+      RETURNING a.id, undodb._point_at(a.ctid), EXISTS (SELECT FROM undodb.pauses) AND undodb._is_unpaused(NULL))
+    INSERT INTO undodb.changes (action, layout, op, rows, before, after)
+    SELECT id, layout_id, operation, 1, old_images, new_images FROM started;
+  END IF;
+  RETURN FOUND;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._close(source refcursor) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
@@ -144,13 +164,16 @@ BEGIN
 
   IF layout IS NOT NULL THEN
     IF address IS NULL THEN
+      IF undodb._store_first(layout, lower(TG_OP COLLATE "C"), old_images, new_images, coalesce(current_query(), '')) THEN
+        RETURN NEW;  -- is ignored, and unlike NULL is no expression to prepare
+      END IF;
       address := undodb._start_plain_action();
     END IF;
     INSERT INTO undodb.changes (action, layout, op, rows, before, after)
     SELECT a.id, layout, lower(TG_OP COLLATE "C"), 1, old_images, new_images FROM undodb.actions a
     WHERE a.ctid = address AND CASE WHEN undodb._takes_writes(a) THEN NOT a.is_watched OR undodb._tallied(TG_RELID, TG_OP, 1) END;
     IF FOUND THEN
-      RETURN NULL;
+      RETURN NEW;
     END IF;
   END IF;
 

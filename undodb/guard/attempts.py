@@ -28,7 +28,8 @@ _BEGIN_LOCKING_READ = b"SELECT" + _IF_FRESH
 _BEGIN_READ_OF_CODE = _READ_ONLY + b", undodb._begin_read()" + _IF_FRESH
 _BEGIN_PLAIN_WRITE = b"SELECT undodb._begin_plain_write($5, $6)" + _IF_FRESH
 _BEGIN_WRITE = b"SELECT undodb._begin_write($5, $6, $7)" + _IF_FRESH
-_FINISH_PLAIN_WRITE = Command(b"SELECT undodb._finish_plain_write()", is_own=True)
+_FINISH_LONE_WRITE = Command(b"SELECT undodb._finish_plain_write(false)", is_own=True)
+_FINISH_PLAIN_WRITE = Command(b"SELECT undodb._finish_plain_write(true)", is_own=True)
 _PREVIEW_WRITE = b"SELECT undodb._preview_write($1, $2)"
 _FINISH_WRITE = b"SELECT undodb._finish_write($1)"
 _FINISH_READ = Command(b"SELECT undodb._finish_read()", is_own=True)
@@ -51,6 +52,10 @@ class Spent(Error, code="UDX05", name="UNDODB_APPROVAL_SPENT"):
 
 class NotPlain(Error, code="UDX06", name="UNDODB_NOT_PLAIN"):
     """The write needs the checks that the short way leaves out."""
+
+
+_NOT_A_READ = (psycopg.errors.ReadOnlySqlTransaction,)
+_NOT_PLAIN = (NotPlain, ApprovalRequired, *_NOT_A_READ)
 
 
 class Held(Exception):
@@ -127,26 +132,32 @@ def _briefly(
         raise
 
 
-def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[Outcome | None]:
-    """None if it turned out to write."""
-    calls_code = plan.reach.calls_code
-    query = _BEGIN_READ_OF_CODE if calls_code else _BEGIN_LOCKING_READ if plan.reach.locks else _BEGIN_READ
-    first, last = Command(query, plan.check, is_own=True), _FINISH_READ if calls_code else None
-    results = yield from _briefly(conn, call, first, last, (psycopg.errors.ReadOnlySqlTransaction,))
-    return None if results is None else Outcome(results[:-1] if calls_code else results)
+def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
+    """The body's results, or None if it turned out to write."""
+    if plan.reach.calls_code:
+        return _read_with_code(conn, call, plan)
+    query = _BEGIN_LOCKING_READ if plan.reach.locks else _BEGIN_READ
+    return _briefly(conn, call, Command(query, plan.check, is_own=True), None, _NOT_A_READ)
 
 
-def write_plainly(conn: AnyConnection, call: Call, plan: Plan, actor: str | None) -> PQGen[Outcome | None]:
-    """None if it has to go the long way: see sql/gate/plain_writes.sql."""
-    names = [actor and actor.encode(plan.encoding), call.shape.script.redacted.encode(plan.encoding)]
-    first = Command(_BEGIN_PLAIN_WRITE, [*plan.check, *names], is_own=True)  # type: ignore[list-item]
-    objections = (NotPlain, ApprovalRequired, psycopg.errors.ReadOnlySqlTransaction)
-    if (results := (yield from _briefly(conn, call, first, _FINISH_PLAIN_WRITE, objections))) is None:
-        return None
-    if (found := wire.answer(conn, results.pop())) is None:
-        return Outcome(results)
-    verdict = dict(zip(("handle", "transaction", "undo_until", "effects"), found, strict=True))
-    return Outcome(results, verdict | {"tier": "reversible"})
+def _read_with_code(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
+    first = Command(_BEGIN_READ_OF_CODE, plan.check, is_own=True)
+    results = yield from _briefly(conn, call, first, _FINISH_READ, _NOT_A_READ)
+    return None if results is None else results[:-1]
+
+
+def write_plainly(
+    conn: AnyConnection, call: Call, plan: Plan, actor: str | None
+) -> PQGen[list[PGresult] | None]:
+    """The body's results and then the report, or None to go the long way: see sql/gate/plain_writes.sql."""
+    encoding = plan.encoding
+    params = (
+        *plan.check,
+        actor.encode(encoding) if actor else None,
+        call.shape.script.redacted.encode(encoding),
+    )
+    last = _FINISH_LONE_WRITE if is_idle(conn) else _FINISH_PLAIN_WRITE
+    return _briefly(conn, call, Command(_BEGIN_PLAIN_WRITE, params, is_own=True), last, _NOT_PLAIN)
 
 
 @dataclass

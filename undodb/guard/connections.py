@@ -64,8 +64,8 @@ class _Guarded(BaseConnection[Row]):
     def _undo(self, handle: str | UUID, on_conflict: str, dry_run: bool) -> Flow[UndoResult]:
         self._check_connection_ok()
         command = wire.own(self, _UNDO, _identifier(handle), on_conflict, bool(dry_run))
-        [result], action = yield from self._guard.execute(self, Call.of(self, [command]))
-        yield from self._guard.announce(action)
+        [result], make_action = yield from self._guard.execute(self, Call.of(self, [command]))
+        yield from self._guard.announce(make_action() if make_action else None)
         return UndoResult(**wire.answer(self, result))
 
     def _flow_for(self, awaited: object, timeout: float | None) -> Flow[Any] | None:
@@ -143,7 +143,7 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
     def execute(
         self, query: Query, params: Params | None = None, *, prepare: bool | None = None, binary: bool = False
     ) -> Cursor[Row]:
-        return cast(Cursor[Row], self.cursor(binary=binary)).execute(query, params, prepare=prepare)
+        return cast("Cursor[Row]", self.cursor(binary=binary)).execute(query, params, prepare=prepare)
 
     def preview(self, query: Query, params: Params | None = None) -> Preview:
         """What the call would do. Changes nothing."""
@@ -157,7 +157,7 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
 
     def run_approved(self, request_id: str | UUID) -> Cursor[Row]:
         """Run the call that a person has approved."""
-        cursor = cast(Cursor[Row], self.cursor())
+        cursor = cast("Cursor[Row]", self.cursor())
         self._run(cursors.run_approved(cursor, _identifier(request_id)))
         return cursor
 
@@ -231,7 +231,7 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
     async def execute(
         self, query: Query, params: Params | None = None, *, prepare: bool | None = None, binary: bool = False
     ) -> AsyncCursor[Row]:
-        cursor = cast(AsyncCursor[Row], self.cursor(binary=binary))
+        cursor = cast("AsyncCursor[Row]", self.cursor(binary=binary))
         return await cursor.execute(query, params, prepare=prepare)
 
     async def preview(self, query: Query, params: Params | None = None) -> Preview:
@@ -243,7 +243,7 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
         return await self._run(self._undo(handle, on_conflict, dry_run))
 
     async def run_approved(self, request_id: str | UUID) -> AsyncCursor[Row]:
-        cursor = cast(AsyncCursor[Row], self.cursor())
+        cursor = cast("AsyncCursor[Row]", self.cursor())
         await self._run(cursors.run_approved(cursor, _identifier(request_id)))
         return cursor
 

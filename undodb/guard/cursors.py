@@ -3,7 +3,7 @@
 They override private hooks of psycopg, which is why pyproject.toml bounds its version.
 """
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
@@ -40,7 +40,7 @@ def _reset(cursor: AnyCursor, query: Query | None) -> None:
         cursor._last_query = None
         cursor._tx = adapt.Transformer(cursor)
     if isinstance(cursor, _Guarded):
-        cursor.action = None
+        cursor._action = None
 
 
 def make_call(
@@ -69,9 +69,14 @@ def _command(cursor: AnyCursor, converted: Any, prepare: bool | None, binary: bo
 
 def deliver(cursor: AnyCursor, done: Done) -> Flow[None]:
     cursor._set_results(done.results)
+    if done.make_action is None:
+        return
+    guard = cursor._conn._guard
+    action = done.make_action() if guard.on_action else done.make_action
     if isinstance(cursor, _Guarded):
-        cursor.action = done.action
-    yield from cursor._conn._guard.announce(done.action)
+        cursor._action = action
+    if not callable(action):
+        yield from guard.announce(action)
 
 
 def execute(
@@ -93,8 +98,14 @@ def run_approved(cursor: AnyCursor, request_id: str) -> Flow[None]:
 
 
 class _Guarded(BaseCursor[Any, Row]):
-    action: Action | None = None
-    """The last call's action, or None if it changed nothing."""
+    _action: Action | Callable[[], Action] | None = None
+
+    @property
+    def action(self) -> Action | None:
+        """The last call's action, or None if it changed nothing."""
+        if callable(self._action):
+            self._action = self._action()
+        return self._action
 
     def _start_query(self, query: Query | None = None) -> PQGen[None]:
         """Reached only from psycopg's own stream, COPY and DECLARE, once the guard has let them through."""
@@ -164,7 +175,7 @@ class _Guarded(BaseCursor[Any, Row]):
     def _finish_copy(self, write: Write | None) -> Flow[None]:
         self._select_current_result(0)
         if write:
-            self.action = yield from self._conn._guard.finish_copy(write)
+            self._action = yield from self._conn._guard.finish_copy(write)
             yield from self._conn._guard.announce(self.action)
 
     def _vouch_for_declare(self, query: Query, params: Params | None) -> Flow[None]:

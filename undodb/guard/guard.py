@@ -25,7 +25,8 @@ _USABLE_APPROVAL = b"SELECT pg_catalog.to_jsonb(undodb._usable_approval($1, $2))
 
 class Done(NamedTuple):
     results: list[PGresult]
-    action: Action | None = None
+    make_action: Callable[[], Action] | None = None
+    """Building the models is a good part of a small write's cost, so it waits until someone asks."""
 
 
 @dataclass
@@ -57,13 +58,13 @@ class Guard:
         if is_implicit:
             yield wire.exchange(conn, [attempts.TRANSACTION.opening])
         try:
-            results, action = yield from self._settle(conn, call, self._attempt, approval)
+            results, make_action = yield from self._settle(conn, call, self._attempt, approval)
         except psycopg.Error as error:
             if is_implicit or (was_idle and isinstance(error, Error)):
                 yield attempts.discard(conn, attempts.TRANSACTION)
             raise
         trailing = yield wire.exchange(conn, call.trailing)
-        return Done([*leading, *results, *trailing], None if shape.rolls_back else action)
+        return Done([*leading, *results, *trailing], None if shape.rolls_back else make_action)
 
     def announce(self, action: Action | None) -> Flow[None]:
         if action and self.on_action:
@@ -220,14 +221,12 @@ class Guard:
     def _attempt(
         self, conn: AnyConnection, call: Call, plan: Plan, approval: dict[str, Any] | None
     ) -> Flow[Done]:
-        if approval is None and plan.is_read and (outcome := (yield attempts.read(conn, call, plan))):
-            return Done(outcome.results)
-        if approval is None and plan.is_plain_write and call.shape.is_repeatable:
-            outcome = yield attempts.write_plainly(conn, call, plan, self.actor)
-            if outcome:
-                return Done(
-                    outcome.results, outcome.verdict and verdicts.action(call.shape, plan, outcome.verdict)
-                )
+        if approval is None and plan.is_read and (results := (yield attempts.read(conn, call, plan))):
+            return Done(results)
+        is_plain = approval is None and plan.is_plain_write and call.shape.is_repeatable
+        if is_plain and (results := (yield attempts.write_plainly(conn, call, plan, self.actor))):
+            report = results.pop().get_value(0, 0)
+            return Done(results, report and partial(verdicts.plain_action, call.shape, plan, report))
         write = Write(conn, call, plan, self.actor, approval)
         outcome, sample = None, []
         if approval and _runs_alone(call, plan):
@@ -240,7 +239,9 @@ class Guard:
                 raise Held(verdict)
             sample = verdict["sample"]
         results, verdict = outcome or (yield write.run())
-        return Done(results, verdict and verdicts.action(call.shape, plan, {"sample": sample} | verdict))
+        if not verdict:
+            return Done(results)
+        return Done(results, partial(verdicts.action, call.shape, plan, {"sample": sample} | verdict))
 
 
 def start(conn: AnyConnection) -> Flow[None]:

@@ -1,5 +1,6 @@
 """Turns what SQL reports about a write into the models that callers get."""
 
+import json
 from typing import Any
 
 from undodb.guard.calls import Shape
@@ -7,6 +8,8 @@ from undodb.guard.plans import Plan
 from undodb.models import Action, Preview, TableEffect, Tier
 
 Verdict = dict[str, Any]
+
+_OPS = ("insert", "update", "delete")
 
 
 def unrehearsed(shape: Shape, plan: Plan) -> Preview:
@@ -55,6 +58,16 @@ def action(shape: Shape, plan: Plan, verdict: Verdict) -> Action:
         preview=shown,
         undo_until=verdict["undo_until"],
     )
+
+
+def plain_action(shape: Shape, plan: Plan, report: bytes) -> Action:
+    """From what `undodb._finish_plain_write` returns."""
+    handle, transaction, undo_until, changes = json.loads(report.decode(plan.encoding))
+    effects: dict[str, list[int]] = {}
+    for table, op, rows in changes:
+        effects.setdefault(table, [0, 0, 0])[_OPS.index(op)] += int(rows)
+    verdict = {"handle": handle, "transaction": transaction, "undo_until": undo_until, "effects": effects}
+    return action(shape, plan, verdict | {"tier": Tier.REVERSIBLE})
 
 
 def _reasons(shape: Shape, found: list[str] | tuple[str, ...]) -> list[str]:

@@ -111,7 +111,14 @@ def _send(conn: AnyConnection, command: Command, *, prepare: bool) -> tuple[Any,
         # psycopg drops all its prepared statements when it sees a ROLLBACK, which a dry run should not cost.
         pgconn.send_query_params(query, params)
         return None, Prepare.NO, _UNCACHED
-    state, name = conn._prepared.get(cached, wanted if prepare else False)
+    prepared = conn._prepared
+    may_prepare = prepare and wanted is not False and prepared.prepare_threshold is not None
+    # The usual case, in one look at psycopg's cache where its own methods take three.
+    if may_prepare and (name := prepared._names.get(key := (query, types))):
+        prepared._names.move_to_end(key)
+        pgconn.send_query_prepared(name, params, formats, result_format)
+        return None, Prepare.YES, name
+    state, name = prepared.get(cached, wanted if prepare else False)
     if params and len(params) > 65535:
         state = (
             Prepare.NO
@@ -122,7 +129,7 @@ def _send(conn: AnyConnection, command: Command, *, prepare: bool) -> tuple[Any,
         if state is Prepare.SHOULD:
             pgconn.send_prepare(name, query, types or None)
         pgconn.send_query_prepared(name, params, formats, result_format)
-    return conn._prepared.maybe_add_to_cache(cached, state, name), state, name
+    return prepared.maybe_add_to_cache(cached, state, name), state, name
 
 
 def _receive(
