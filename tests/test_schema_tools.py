@@ -72,6 +72,8 @@ def succeed(folder, dsn, *arguments):
 @pytest.mark.parametrize("together", [True, False], ids=["one transaction", "several"])
 def test_a_reset_from_psql(server, installed, statements, together):
     dsn = installed(LIBRARY)
+    # pg_dump 14 leaves out the privileges that initdb gave, but only on the schema that initdb made.
+    run(dsn, "DELETE FROM pg_init_privs WHERE objoid = 'public'::regnamespace")
     before = exact_dump(server, dsn)
     commands = ["; ".join(statements)] if together else statements
     psql(server, dsn, "", *(f"--command={command}" for command in commands))
