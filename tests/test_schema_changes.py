@@ -305,3 +305,12 @@ def test_ddl_works_where_a_restore_left_out_the_privileges(dsn, new_role):
     run(dsn, f"REVOKE ALL ON SCHEMA undodb FROM PUBLIC; CREATE SCHEMA s AUTHORIZATION {role}")
     run(as_role(dsn, role), "CREATE TABLE s.t (id int); DROP TABLE s.t")
     assert value(dsn, "SELECT tier FROM undodb.history") == "irreversible"
+
+
+def test_a_migration_may_widen_before_its_drop_and_retype_after(server, dsn):
+    before = loose_dump(server, dsn)
+    with psycopg.connect(dsn) as conn:
+        for change in ("ALTER id TYPE bigint", "DROP note", "ALTER price TYPE int"):
+            conn.execute(f"ALTER TABLE t {change}")
+    undo(dsn, value(dsn, LATEST))
+    assert loose_dump(server, dsn) == before

@@ -60,7 +60,10 @@ BEGIN
      OR (words[1] <> 'create' AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
     RETURN false;
   END IF;
-  PERFORM undodb._begin_statement(words, path, false);
+  -- Retyped values are copied only for a transaction that is known to drop something.
+  PERFORM undodb._begin_statement(words, path, undodb._may_retype_a_column(words) AND (
+    current_query() ~* '\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)'
+    OR EXISTS (SELECT FROM undodb.changes WHERE action = (SELECT (undodb._latest_action()).id) AND op = 'schema')));
   RETURN true;
 EXCEPTION
   WHEN lock_not_available OR deadlock_detected OR SQLSTATE 'UD005' THEN

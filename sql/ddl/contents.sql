@@ -16,7 +16,7 @@ BEGIN
     RETURN;
   END IF;
   SELECT array_agg(after ->> 'own_name') FILTER (WHERE before IS NULL),
-         array_agg(after ->> 'own_name') FILTER (WHERE before IS NOT NULL AND NOT undodb._is_retyped_in_place(before, after, old_file))
+         array_agg(after ->> 'own_name') FILTER (WHERE before IS NOT NULL AND NOT before ? 'keeps_values')
   INTO added, retyped FROM undodb._each_difference(differences)
   WHERE kind = 'column' AND (after ->> 'root_oid')::oid = rel AND after ->> 'own_name' = ANY (stored) AND NOT is_renamed;
 

@@ -68,6 +68,13 @@ BEGIN
   RETURN (SELECT v.fields FROM pg_temp.undodb_values v WHERE v.relid OPERATOR(pg_catalog.=) rel AND v.place OPERATOR(pg_catalog.=) row_place);
 END $$;
 
+-- SQL for an array of some of the "fields" of an image, each put through a template.
+CREATE OR REPLACE FUNCTION undodb._fields_sql(places int[], template text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT format('ARRAY[%s]::text[]', string_agg(format(template, format('fields[%s]', place)), ', ' ORDER BY n))
+  FROM unnest(places) WITH ORDINALITY p (place, n)
+$$;
+
 -- Pairs one table's rows with the saved ones, into undodb_values.
 CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.changes, rel oid, columns text[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -76,27 +83,29 @@ DECLARE
   saved undodb.layouts := undodb._saved_layout(step, table_name);
   spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
   telling text[] := undodb._telling_columns(saved.key_columns, spared);
-  telling_places int[] := undodb._places(saved, telling);
-  places int[] := undodb._places(saved, columns);
   resume text := undodb._lift_row_security(rel);
   has_strays boolean;
 BEGIN
   IF saved.table_id <> undodb._table_id(rel) THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('%s is not the table that the values came from', table_name);
   END IF;
-  WITH pairs AS MATERIALIZED (
-    SELECT live.place, old.image
-    FROM (SELECT format('(%s,%s)', id >> 16, id & 65535)::tid AS place, value COLLATE "C" AS known_by,
-                 row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
-          FROM undodb._as_owner(rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name))) live
-    FULL JOIN (SELECT known_by, undodb._rearrange(image, places, '{}') AS image, row_number() OVER (PARTITION BY known_by) AS copy
-               FROM (SELECT image, undodb._rearrange(image, telling_places, '{}') COLLATE "C" AS known_by
-                     FROM (SELECT unnest(before) FROM undodb._saved_changes(step, table_name)) images (image)) keyed) old USING (known_by, copy)
-  ), stored AS (
-    INSERT INTO pg_temp.undodb_values SELECT rel, place, ARRAY(SELECT undodb._unquote(f) FROM unnest(undodb._fields(image)) f)
-    FROM pairs WHERE place IS NOT NULL AND image IS NOT NULL
-  )
-  SELECT bool_or(place IS NULL) AND bool_or(image IS NULL) INTO has_strays FROM pairs;
+  EXECUTE format($query$
+    WITH pairs AS MATERIALIZED (
+      SELECT live.id, old.fields
+      FROM (SELECT id, value COLLATE "C" AS known_by, row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
+            FROM undodb._as_owner($1, $2)) live
+      FULL JOIN (SELECT *, row_number() OVER (PARTITION BY known_by) AS copy
+                 FROM (SELECT undodb._from_fields(%s) COLLATE "C" AS known_by, %s AS fields
+                       FROM (SELECT undodb._fields(unnest(before)) AS fields FROM undodb._saved_changes($3, $4) OFFSET 0) images
+                       OFFSET 0) keyed) old USING (known_by, copy)
+    ), stored AS (
+      INSERT INTO pg_temp.undodb_values SELECT $1, format('(%%s,%%s)', id >> 16, id & 65535)::tid, fields
+      FROM pairs WHERE id IS NOT NULL AND fields IS NOT NULL ORDER BY id
+    )
+    SELECT bool_or(id IS NULL) AND bool_or(fields IS NULL) FROM pairs$query$,
+    undodb._fields_sql(undodb._places(saved, telling), '%s'), undodb._fields_sql(undodb._places(saved, columns), 'undodb._unquote(%s)'))
+  INTO has_strays
+  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name), step, table_name;
   PERFORM undodb._own_ddl(resume);
   IF has_strays AND telling IS DISTINCT FROM nullif(saved.key_columns, '{}') THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('rows of %s have changed, and it has no key to tell which values were theirs', table_name);
@@ -105,7 +114,15 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._place_number(place tid) RETURNS bigint
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT (p[0]::bigint << 16) + p[1]::bigint FROM pg_catalog.point_in(pg_catalog.tidout(place)) p
+  SELECT ((pg_catalog.point_in(pg_catalog.tidout(place)))[0]::bigint << 16) + (pg_catalog.point_in(pg_catalog.tidout(place)))[1]::bigint
+$$;
+
+-- A newer row gets the column's default. On a table with children, Postgres fails on an IS NULL in USING.
+CREATE OR REPLACE FUNCTION undodb._restored_value_sql(part jsonb, n bigint) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN part ? 'default' THEN format('CASE WHEN pg_catalog.num_nulls(undodb._saved_values(tableoid, ctid)) = 1 THEN (%s)::%s ELSE %s END',
+                                                part ->> 'default', part ->> 'cast', saved) ELSE saved END
+  FROM format('(undodb._saved_values(tableoid, ctid))[%s]::%s', n, part ->> 'cast') saved
 $$;
 
 -- Brings back the dropped and retyped columns of a table and its children. Rewriting the table fires no trigger.
@@ -125,14 +142,18 @@ BEGIN
   ANALYZE pg_temp.undodb_values (relid, place);
   EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s', (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
 
-  -- Added as text, a column needs no value until the rewrite gives it one. On a table with children, Postgres
-  -- fails on an IS NULL in USING.
+  IF (SELECT id FROM undodb._as_role((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel), (
+        SELECT 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM pg_temp.undodb_values WHERE ' || string_agg(
+          format('pg_catalog.concat(fields[%s]::%s) COLLATE "C" <> fields[%1$s]', n, p ->> 'cast'), ' OR ')
+        FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n)), true, undodb._search_path(rel))) > 0 THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a value would not come back exactly as it was';
+  END IF;
+
+  -- Added as text, a column needs no value until the rewrite gives it one.
   PERFORM undodb._as_owner(rel, concat_ws('; ',
     'ALTER TABLE ' || table_name || string_agg(format(' ADD %I pg_catalog.text', p ->> 'own_name'), ',' ORDER BY n) FILTER (WHERE p ? 'is_gone'),
-    'ALTER TABLE ' || table_name || string_agg(format(
-      ' ALTER %1$I TYPE %2$s USING CASE WHEN pg_catalog.num_nulls(undodb._saved_values(tableoid, ctid)) = 1 THEN (%3$s)::%4$s
-         ELSE undodb._checked_value((undodb._saved_values(tableoid, ctid))[%5$s]::%4$s, (undodb._saved_values(tableoid, ctid))[%5$s]) END',
-      p ->> 'own_name', p ->> 'type', coalesce(p ->> 'default', 'NULL'), p ->> 'cast', n), ',' ORDER BY n)), false)
+    'ALTER TABLE ' || table_name || string_agg(format(' ALTER %I TYPE %s USING %s', p ->> 'own_name', p ->> 'type',
+                                                      undodb._restored_value_sql(p, n)), ',' ORDER BY n)), false)
   FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n);
   DROP TABLE pg_temp.undodb_values;
   PERFORM undodb._renumber_layouts(saved, member) FROM unnest(family) member, undodb._saved_layout(step, member::regclass::text) saved;

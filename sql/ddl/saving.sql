@@ -111,10 +111,16 @@ EXCEPTION WHEN insufficient_privilege THEN
   RETURN NULL;
 END $$;
 
--- A change of type that left the stored values alone, and that its reverse can be trusted to leave alone too.
-CREATE OR REPLACE FUNCTION undodb._is_retyped_in_place(before jsonb, after jsonb, old_file bigint) RETURNS boolean
+-- Marks the changes of type that kept every value, and so need no saved rows: those that left the table's file
+-- alone, and a plain widening of an integer.
+CREATE OR REPLACE FUNCTION undodb._mark_kept_values(differences jsonb, files jsonb, may_compute boolean) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
-  SELECT undodb._types_agree(before ->> 'base', after ->> 'base') AND old_file = pg_relation_filenode((after ->> 'root_oid')::oid)::bigint
+  SELECT coalesce(jsonb_agg(CASE WHEN undodb._types_agree(d -> 'before' ->> 'base', d -> 'after' ->> 'base') AND (
+             (files -> rel::text)::bigint = pg_relation_filenode(rel)::bigint
+             OR NOT may_compute AND array_position(widths, d -> 'before' ->> 'cast') < array_position(widths, d -> 'after' ->> 'cast'))
+           THEN jsonb_set(d, '{before,keeps_values}', 'true') ELSE d END ORDER BY n), '[]')
+  FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
+       LATERAL (VALUES ((d -> 'after' ->> 'root_oid')::oid, '{smallint,integer,bigint,numeric}'::text[])) known (rel, widths)
 $$;
 
 -- The tables whose stored values the differences took away: whole ("drop"), or in some columns ("alter").
@@ -124,8 +130,7 @@ LANGUAGE sql STABLE AS $$
   FROM undodb._each_difference(differences)
   WHERE files ? (part ->> 'root_oid') AND NOT is_renamed AND before IS NOT NULL AND CASE kind
     WHEN 'table' THEN after IS NULL
-    WHEN 'column' THEN NOT before @> '{"is_generated": true}' AND fate IS NULL
-                       AND (after IS NULL OR NOT undodb._is_retyped_in_place(before, after, (files -> (part ->> 'root_oid'))::bigint))
+    WHEN 'column' THEN NOT before @> '{"is_generated": true}' AND fate IS NULL AND NOT before ? 'keeps_values'
     ELSE false END
   GROUP BY 1
 $$;

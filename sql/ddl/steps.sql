@@ -91,11 +91,13 @@ BEGIN
 END $$;
 
 -- Returns the differences. A step that has none is taken away.
-CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes, checks_author boolean DEFAULT true) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  differences jsonb := undodb._differences(step.detail -> 'parts', undodb._parts(undodb._roots_after(step.detail)), checks_author);
   in_undo boolean := step.detail -> 'open' ? 'names';
+  differences jsonb := undodb._mark_kept_values(
+    undodb._differences(step.detail -> 'parts', undodb._parts(undodb._roots_after(step.detail)), true),
+    step.detail -> 'files', in_undo OR step.detail -> 'open' -> 'words' ? 'using');
   obstacles text[] := ARRAY(SELECT undodb._unmakeable(differences));
 BEGIN
   obstacles := obstacles || array_remove(ARRAY(

@@ -30,7 +30,7 @@ BEGIN
   PERFORM undodb._renumber_layouts(saved, rel) FROM unnest(restored) rel, undodb._saved_layout(step, rel::regclass::text) saved;
   PERFORM undodb._refit(relid, mode) FROM (SELECT DISTINCT m.* FROM unnest(restored) rel, undodb._misfits(rel, true, true) m) misfits;
   PERFORM undodb._attach(rel, undodb._recording_mode(rel), undodb._table_id(rel), before ->> 'path')
-  FROM undodb._each_difference(differences), to_regclass(CASE WHEN kind = 'table' THEN undodb._root_name(before) END) rel
+  FROM undodb._each_difference(differences), to_regclass(CASE WHEN kind = 'table' AND after IS NULL THEN undodb._root_name(before) END) rel
   WHERE rel = ANY (restored) AND undodb._recording_mode(rel) IS NOT NULL AND undodb._search_path(rel) <> before ->> 'path';
 END $$;
 
@@ -69,6 +69,6 @@ BEGIN
     PERFORM undodb._schema_conflict(undodb._root_name(coalesce(differences -> 0 -> 'before', differences -> 0 -> 'after')), failure);
   END IF;
   PERFORM undodb._track_restored(step, differences);
-  PERFORM undodb._require_step_reversed(differences, undodb._end_step(own, true), undodb._parts(undodb._scope(undodb._roots_named(names), 0)));
+  PERFORM undodb._require_step_reversed(differences, undodb._end_step(own), undodb._parts(undodb._scope(undodb._roots_named(names), 0)));
   PERFORM set_config('undodb.own_ddl', outer_state, true);
 END $$;
