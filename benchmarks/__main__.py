@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import time
 
 from benchmarks.lab import SETTINGS, Lab
 from benchmarks.report import Row, table
@@ -29,10 +30,12 @@ def main() -> None:
         lab = Lab(server, quick=arguments.quick)
         for name in arguments.names or NAMES:
             print(f"Measuring {name}.", file=sys.stderr)
+            start = time.monotonic()
             for row in importlib.import_module(f"benchmarks.{name}").run(lab):
                 print(f"  {row.measure}: {row.figure or 'not measured'}", file=sys.stderr)
                 rows.append(row)
             lab.clear()
+            print(f"  That took {time.monotonic() - start:.0f} s.", file=sys.stderr)
         print(lab.describe(), table(rows, verdicts=not lab.quick), *lab.notes, sep="\n\n")
 
 

@@ -44,18 +44,14 @@ def run(lab: Lab) -> Iterator[Row]:
     undoer = lab.connect(databases(lab, 1, UNDODB)[UNDODB])
     _update_and_undo(undoer, rows)  # Like the others, it has made its plans before the first round.
     variants = {name: partial(update, conn, rows) for name, conn in conns.items()}
-    ours = {name: variants[name] for name in (UNTRACKED, UNDODB)}
-    times = lab.interleave({**ours, UNDO: partial(_update_and_undo, undoer, rows)}, 7, "ms")
-    # The peers take ten times as long, so they get rounds of their own, and fewer.
-    theirs = lab.interleave({name: variants[name] for name in conns if name != UNDODB}, 2, "ms")
+    variants[UNDO] = partial(_update_and_undo, undoer, rows)
+    times = lab.interleave(variants, 7, "ms", fewer={UNDO: 3, **dict.fromkeys(PEERS, 1)})
 
     title = f"UPDATE of {rows:,} rows"
     yield Row(f"{title}: untracked", times[UNTRACKED])
     yield Row(f"{title}: undodb / untracked", times[UNDODB] / times[UNTRACKED], at_most=1.7)
     for peer in PEERS:
-        yield Row(
-            f"{title}: {peer} / untracked", theirs[peer] / theirs[UNTRACKED] if peer in theirs else None
-        )
+        yield Row(f"{title}: {peer} / untracked", times[peer] / times[UNTRACKED] if peer in times else None)
     yield Row(f"{title}: its undo / the untracked UPDATE", times[UNDO] / times[UNTRACKED], at_most=7)
     for name in (UNDODB, *PEERS):
         yield Row(f"{title}: history on disk, {name}", sizes.get(name))

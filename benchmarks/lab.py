@@ -69,13 +69,22 @@ class Lab:
         return result.stdout
 
     def interleave(
-        self, variants: Mapping[str, Callable[[], float]], rounds: int, unit: str = ""
+        self,
+        variants: Mapping[str, Callable[[], float]],
+        rounds: int,
+        unit: str = "",
+        *,
+        fewer: Mapping[str, int] | None = None,
     ) -> dict[str, Figure]:
-        """Measure every variant once a round, in a new order each time."""
+        """Measure every variant once a round, in a new order each time.
+
+        `fewer` gives the number of rounds for variants that are slow, and far from any target.
+        """
         samples: dict[str, list[float]] = {name: [] for name in variants}
         order = random.Random(0)
-        for _ in range(min(rounds, 3) if self.quick else rounds):
-            for name in order.sample(list(variants), len(variants)):
+        for number in range(min(rounds, 3) if self.quick else rounds):
+            names = [name for name in variants if number < (fewer or {}).get(name, rounds)]
+            for name in order.sample(names, len(names)):
                 samples[name].append(variants[name]())
         return {name: Figure(values, unit) for name, values in samples.items()}
 

@@ -17,8 +17,11 @@ class Figure:
         return statistics.median(self.samples)
 
     def __truediv__(self, other: "Figure") -> "Figure":
-        """Divides round by round, which cancels whatever slowed the whole machine in that round."""
-        return Figure([ours / theirs for ours, theirs in zip(self.samples, other.samples, strict=True)])
+        """Divides round by round, which cancels whatever slowed the whole machine in that round.
+
+        Only the rounds that both took part in count.
+        """
+        return Figure([ours / theirs for ours, theirs in zip(self.samples, other.samples, strict=False)])
 
     def __str__(self) -> str:
         text = f"{_number(self.median)} {self.unit}".rstrip()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.lab import Lab
-from benchmarks.recorders import PEERS, UNDODB, UNTRACKED, databases
+from benchmarks.recorders import AUDIT, PEERS, UNDODB, UNTRACKED, databases
 from benchmarks.report import Row
 
 SCALE = 4  # One branch for each client.
@@ -30,7 +30,7 @@ def run(lab: Lab) -> Iterator[Row]:
     for clients, rounds, targets in ((1, 7, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 3, {})):
         title = f"TPC-B, {clients} client{'s' * (clients > 1)}"
         variants = {name: partial(_throughput, lab, dsn, clients) for name, dsn in dsns.items()}
-        rates = lab.interleave(variants, rounds, "tps")
+        rates = lab.interleave(variants, rounds, "tps", fewer={AUDIT: 2})
         yield Row(f"{title}: untracked", rates[UNTRACKED])
         for name in (UNDODB, EXEMPT, *PEERS):
             share = rates[name] / rates[UNTRACKED] if name in rates else None
