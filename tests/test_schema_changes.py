@@ -33,7 +33,12 @@ def dsn(installed):
         ("DROP TABLE child", "DELETE FROM t", "foreign key"),
         ("ALTER TABLE t DROP note", "ALTER TABLE t ADD note int", "has been taken"),
         ("ALTER TABLE child DROP kind", "UPDATE child SET t_id = 2", "no key"),
+        ("ALTER TABLE t DROP note", "UPDATE t SET id = 9 WHERE id = 2", "keys of"),
+        ("ALTER TABLE t DROP note", "DROP TABLE child; ALTER TABLE t ALTER id TYPE char(4)", "keys of"),
+        ("ALTER TABLE t ALTER price TYPE int", "ALTER TABLE t RENAME id TO key", "renamed"),
         ("ALTER TABLE t RENAME TO u", "CREATE TABLE t ()", "has been taken"),
+        ("ALTER TABLE child RENAME TO u", "DROP TABLE u; CREATE TABLE u ()", "another table"),
+        ("CREATE VIEW v AS SELECT (1 + 2) * 3 AS n", "CREATE OR REPLACE VIEW v AS SELECT 1 + 2 * 3 AS n", "changed since"),
         ("CREATE TABLE u (id int)", "INSERT INTO u VALUES (1)", "rows have changed"),
         ("CREATE TABLE u AS TABLE t", "UPDATE u SET n = 9", "rows have changed"),
         ("CREATE TABLE u (id int)", "CREATE INDEX ON u (id)", "added later"),
@@ -69,12 +74,12 @@ def test_later_work_beside_a_column_is_kept(agent, dsn):
     run(
         dsn,
         "UPDATE t SET n = 9, code = 'new' WHERE id = 1;"
-        "DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 3)",
+        "DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (2, 3)",
     )
     conn.undo(handle)
     assert rows(dsn, "SELECT id, n, note, code FROM t ORDER BY id") == [
         (1, 9, "one", "new"),
-        (3, 3, None, None),
+        (2, 3, None, None),
     ]
 
 
@@ -314,3 +319,32 @@ def test_a_migration_may_widen_before_its_drop_and_retype_after(server, dsn):
             conn.execute(f"ALTER TABLE t {change}")
     undo(dsn, value(dsn, LATEST))
     assert loose_dump(server, dsn) == before
+
+
+def test_an_operator_rescues_what_was_saved(dsn):
+    before = rows(dsn, "TABLE child")
+    handle = act(dsn, "ALTER TYPE colour ADD VALUE 'blue'; DROP TABLE child, loose")
+    with pytest.raises(undodb.NotUndoable, match="skip"):
+        undo(dsn, handle)
+    result = undo(dsn, handle, "skip")
+    assert (result["status"], result["rows"], len(result["skipped"])) == ("partial", 1, 2)
+    assert (rows(dsn, "TABLE child"), rows(dsn, "TABLE loose")) == (before, [])
+
+
+def test_a_restarted_sequence_is_moved_forward_again(dsn):
+    run(dsn, "CREATE SEQUENCE s; SELECT setval('s', 7)")
+    undo(dsn, act(dsn, "ALTER SEQUENCE s RESTART; SAVEPOINT a; DROP TABLE loose; ROLLBACK TO a; DROP TABLE child"))
+    assert value(dsn, "SELECT nextval('s')") == 8
+
+
+def test_only_the_table_that_goes_is_locked_and_copied(dsn):
+    run(dsn, "CREATE SCHEMA child; CREATE TABLE child.t (id int); CREATE RULE r AS ON DELETE TO loose DO NOTHING")
+    with psycopg.connect(dsn) as reader, psycopg.connect(dsn, options="-c lock_timeout=5s") as conn:
+        reader.execute("SELECT FROM t, child")
+        conn.execute("DROP TABLE child.t; CREATE TEMP TABLE t (); DROP TABLE t")
+        reader.rollback()
+        inserted = "SELECT pg_stat_get_xact_tuples_inserted('undodb.changes'::regclass)"
+        for statement in ("ALTER TABLE t DROP IF EXISTS x, ALTER id DROP IDENTITY IF EXISTS", "DROP RULE IF EXISTS r ON t"):
+            [(earlier,)] = conn.execute(inserted)
+            conn.execute(statement)
+            assert conn.execute(inserted).fetchone() == (earlier + 1,)  # the step alone

@@ -30,7 +30,8 @@ BEGIN
     SELECT CASE
       WHEN fate = 'created' AND after ? 'is_incidental' THEN NULL
       WHEN after IS NOT NULL AND NOT by_name ? (after ->> 'name') THEN format('%s has been dropped or renamed since', after ->> 'name')
-      WHEN NOT is_renamed AND undodb._gist(after) <> undodb._gist(by_name -> (after ->> 'name')) AND after IS NOT NULL
+      WHEN after -> 'table_id' <> by_name -> (after ->> 'name') -> 'table_id' THEN 'another table has taken its name'
+      WHEN NOT is_renamed AND after -> 'gist' <> by_name -> (after ->> 'name') -> 'gist'
         THEN format('%s has been changed since', after ->> 'name')
       WHEN by_name ? (before ->> 'name') AND NOT made ? (before ->> 'name')
            AND NOT coalesce(undodb._may_stand_in(by_name -> (main ->> 'name'), main) AND fate = 'dropped', false)
@@ -65,7 +66,7 @@ BEGIN
     UNION ALL
     SELECT before, format('%s was added later, and would be lost', before ->> 'name') FROM undodb._each_difference(undone)
     WHERE before IS NOT NULL AND NOT made ? (before ->> 'name') AND NOT (before ? 'is_incidental' AND after IS NULL)
-      AND undodb._gist(before) IS DISTINCT FROM (SELECT undodb._gist(p) FROM jsonb_extract_path(by_name, before ->> 'name') p WHERE p IS NOT NULL)
+      AND (NOT by_name ? (before ->> 'name') OR undodb._gist(before) <> undodb._gist(by_name -> (before ->> 'name')))
   ) found (part, reason) LIMIT 1;
   IF FOUND THEN
     PERFORM undodb._schema_conflict(obstacle.object, obstacle.reason);

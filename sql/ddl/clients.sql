@@ -17,6 +17,10 @@ BEGIN
           FROM jsonb_array_elements(undodb._ddl_statements(current_query())) WITH ORDINALITY e (s, n) GROUP BY 1) kinds (kind, statements)
     WHERE kind IS NOT NULL;
   END IF;
+  -- A rollback inside the text takes the count back too, so any of its drops may be the one.
+  IF command LIKE 'drop %' AND current_query() ~* '\mrollback\M' THEN
+    RETURN nullif(ARRAY(SELECT jsonb_array_elements_text(s) FROM jsonb_array_elements(state -> 'statements' -> command) s), '{}');
+  END IF;
   seen := coalesce((state -> 'seen' -> command)::int, 0);
   PERFORM set_config('undodb.script', jsonb_set(state, ARRAY['seen', command], to_jsonb(seen + 1))::text, false);
   RETURN nullif(undodb._text_array(coalesce(state -> 'statements' -> command -> seen, state -> 'statements' -> command -> -1)), '{}');
@@ -45,13 +49,22 @@ LANGUAGE sql STABLE AS $$
       OR current_query() ~* '\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)'
 $$;
 
+-- The wrapper judges its own DDL, and so does an undo that is running.
+CREATE OR REPLACE FUNCTION undodb._makes_its_own_steps() RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  action undodb.actions := undodb._latest_action();
+BEGIN
+  RETURN (action.is_guarded OR (action.is_undo AND action.is_open)) IS TRUE;
+END $$;
+
 -- Returns whether it opened a step.
 CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[]) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
   words text[];
 BEGIN
-  IF NOT undodb._is_worth_noting(tag) OR (undodb._latest_action()).is_guarded THEN
+  IF NOT undodb._is_worth_noting(tag) OR undodb._makes_its_own_steps() THEN
     RETURN false;
   END IF;
   words := undodb._starting_statement(tag, context);
@@ -61,7 +74,7 @@ BEGIN
     RETURN false;
   END IF;
   -- Retyped values are copied only for a transaction that is known to drop something.
-  PERFORM undodb._begin_statement(words, path, undodb._may_retype_a_column(words) AND (
+  PERFORM undodb._begin_statement(words, path, (
     current_query() ~* '\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)'
     OR EXISTS (SELECT FROM undodb.changes WHERE action = (SELECT (undodb._latest_action()).id) AND op = 'schema')));
   RETURN true;
@@ -156,7 +169,7 @@ BEGIN
       WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped WHERE object_type = 'trigger' AND address_names[3] LIKE 'undodb\_truncate%')
       WHEN 'table column' THEN undodb._table_id(objid) IS NOT NULL ELSE false END
   LOOP
-    EXIT WHEN (undodb._latest_action()).is_guarded;
+    EXIT WHEN undodb._makes_its_own_steps();
     step := undodb._unclosed_step((undodb._latest_action()).id);
     IF step.detail -> 'roots' @> jsonb_build_array(undodb._root('pg_class', gone.objid)) THEN
       UPDATE undodb.changes SET detail = detail || '{"drops_tracked": true}' WHERE action = step.action AND id = step.id AND NOT detail ? 'drops_tracked';

@@ -60,4 +60,6 @@ BEGIN
       PERFORM undodb._schema_conflict(noted."table", noted.what);
     END IF;
   END LOOP;
+EXCEPTION WHEN undefined_column OR undefined_table THEN
+  PERFORM undodb._schema_conflict(noted."table", 'it or its columns have been renamed or dropped since');
 END $$;

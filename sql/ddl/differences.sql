@@ -36,7 +36,8 @@ BEGIN
       FULL JOIN jsonb_array_elements(later) WITH ORDINALITY a (part, n) ON a.part ->> 'key' = b.part ->> 'key'
     ), marked AS MATERIALIZED (
       SELECT *, before ->> 'own_name' <> after ->> 'own_name' OR coalesce(before -> 'namespace' <> after -> 'namespace', false) AS is_renamed,
-             before IS NULL OR after IS NULL OR before ->> 'gist' IS DISTINCT FROM after ->> 'gist' AS is_changed,
+             before IS NULL OR after IS NULL OR before ->> 'gist' IS DISTINCT FROM after ->> 'gist'
+               OR before -> 'restarted' IS DISTINCT FROM after -> 'restarted' AS is_changed,
              (either ->> 'class')::oid AS class, (either ->> 'root_oid')::oid AS id
       FROM pairs
     ), own AS MATERIALIZED (

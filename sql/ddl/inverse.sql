@@ -34,7 +34,7 @@ LANGUAGE sql STABLE AS $$
              THEN (after ->> 'move') || quote_ident(before ->> 'schema') ELSE (after ->> 'rename') || quote_ident(before ->> 'own_name') END)
     FROM d WHERE is_renamed AND NOT is_inherited AND NOT (part @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
     UNION ALL
-    SELECT 1, -rank, -n, after || jsonb_build_object('sql', after ->> 'unmake') FROM d
+    SELECT 1, -rank, -n, after || jsonb_build_object('sql', after ->> 'unmake', 'removes', true) FROM d
     WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT is_derived AND NOT after @> '{"is_parents": true}'
       AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND (before IS NULL OR NOT (before ? 'reset' OR kind = 'column'))
     UNION ALL
@@ -57,8 +57,12 @@ LANGUAGE sql STABLE AS $$
     SELECT 2, 35, n, before || jsonb_build_object('task', 'rows', 'table', undodb._root_name(before)) FROM d
     WHERE after IS NULL AND before @> '{"holds_rows": true}'
     UNION ALL
-    SELECT 2, 44, n, before || jsonb_build_object('sql', format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1))
-    FROM d, jsonb_extract_path(detail, 'sequences_at', before ->> 'name') state WHERE after IS NULL AND kind = 'sequence' AND jsonb_typeof(state) = 'array'
+    SELECT 2, 44, n, before || jsonb_build_object('sql', concat(
+             format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1),
+             -- One that is still there is never wound back.
+             CASE WHEN after IS NOT NULL THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before), state -> 0, state -> 1) END))
+    FROM d, jsonb_extract_path(detail, 'sequences_at', before ->> 'name') state
+    WHERE kind = 'sequence' AND jsonb_typeof(state) = 'array' AND NOT is_renamed AND (after IS NULL OR before ->> 'reset' NOT LIKE '% INCREMENT -%')
   ) commands (phase, rank, n, command)
   WHERE command ? 'task' OR command ->> 'sql' IS NOT NULL ORDER BY phase, rank, n
 $$;
@@ -97,8 +101,8 @@ BEGIN
 END $$;
 
 -- The ranks give a good order but cannot give a perfect one: a function may use a view that uses a function.
--- What fails is tried again for as long as others succeed. Returns the first failure that remains, or NULL.
-CREATE OR REPLACE FUNCTION undodb._run_commands(step undodb.changes, commands jsonb[]) RETURNS text
+-- What fails is tried again for as long as others succeed. A failure that remains is a conflict.
+CREATE OR REPLACE FUNCTION undodb._run_commands(step undodb.changes, commands jsonb[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   command jsonb;
@@ -117,12 +121,14 @@ BEGIN
         END IF;
         postponed := postponed || command;
         -- Other messages can quote values that the caller may not see.
-        failure := coalesce(failure, format('%s cannot be put back: %s', command ->> 'name', CASE
+        failure := coalesce(failure, format('%s cannot be %s: %s', command ->> 'name', CASE WHEN command ? 'removes' THEN 'removed' ELSE 'put back' END, CASE
           WHEN left(SQLSTATE, 2) IN ('0A', '23', '2B', '3F', '42', '55', 'UD') THEN SQLERRM ELSE undodb._old_values_rejected(SQLSTATE) END));
       END;
     END LOOP;
     EXIT WHEN cardinality(postponed) IN (0, cardinality(commands));
     commands := postponed;
   END LOOP;
-  RETURN failure;
+  IF failure IS NOT NULL THEN
+    PERFORM undodb._schema_conflict(coalesce(postponed[1] ->> 'table', undodb._root_name(postponed[1])), failure);
+  END IF;
 END $$;

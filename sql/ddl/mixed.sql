@@ -9,6 +9,35 @@ LANGUAGE sql AS $$
   SELECT count(*) FROM flipped
 $$;
 
+-- Whether all that makes the action irreversible is known to lie in some of its steps. Leaving those out, an
+-- operator can still get a dropped table back.
+CREATE OR REPLACE FUNCTION undodb._is_rescuable(action undodb.actions) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT NOT action.is_erased AND action.tier = 'irreversible'
+     AND EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_rescuable.action.id AND op IN ('drop', 'alter') AND rows > 0)
+     AND action.reasons <@ ARRAY(SELECT jsonb_array_elements_text(detail -> 'obstacles') FROM undodb.changes c
+                                 WHERE c.action = _is_rescuable.action.id AND op = 'schema')
+$$;
+
+-- A step with obstacles is left as it is, unless it dropped tables: those that were not saved come back empty.
+CREATE OR REPLACE FUNCTION undodb._rescue_step(step undodb.changes, undo_id bigint) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  differences jsonb := step.detail -> 'differences';
+BEGIN
+  IF coalesce(step.detail -> 'obstacles', '[]') = '[]' THEN
+    PERFORM undodb._undo_step(step, undo_id);
+    RETURN '[]';
+  END IF;
+  IF step.detail -> 'altered' = '[]' AND EXISTS (SELECT FROM undodb._each_difference(differences) WHERE kind = 'table' AND after IS NULL) THEN
+    step.detail := jsonb_set(step.detail, '{differences}', (
+      SELECT jsonb_agg(differences -> (n::int - 1) ORDER BY n) FROM undodb._each_difference(differences)
+      WHERE coalesce(main, part) ? 'make' AND (part ? 'make' OR part @> '{"is_derived": true}')));
+    PERFORM undodb._undo_step(step, undo_id);
+  END IF;
+  RETURN (SELECT jsonb_agg(jsonb_build_object('reason', obstacle)) FROM jsonb_array_elements(step.detail -> 'obstacles') obstacle);
+END $$;
+
 -- Goes newest first. The row undo takes all the changes of the
 -- actions that it is given, so it is shown one stretch of writes at a time.
 CREATE OR REPLACE FUNCTION undodb._reverse_with_steps(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
@@ -33,7 +62,7 @@ BEGIN
     END IF;
     EXIT WHEN step.id IS NULL;
     step.action := ~step.action;
-    PERFORM undodb._undo_step(step, undo_id);
+    skipped := skipped || undodb._rescue_step(step, undo_id);
     newer := step.id;
   END LOOP;
   PERFORM undodb._flip_changes(hidden);

@@ -5,7 +5,7 @@
 --   rank      parts are made in rising order, and unmade in falling order
 --   make, unmake, and reset (where a changed part can be set back in place)
 --   gist      what is compared; by default, make
---   schema, root, owner, path    of its root
+--   schema, root, owner, table_id    of its root
 
 CREATE OR REPLACE FUNCTION undodb._part(kind text, key text, name text, rank int, make text, unmake text, extra jsonb DEFAULT '{}')
 RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
@@ -82,6 +82,7 @@ BEGIN
   CASE class::regclass::text
     WHEN 'pg_class' THEN
       RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', relname, 'owner', pg_get_userbyid(relowner))
+                          || (SELECT jsonb_strip_nulls(jsonb_build_object('table_id', undodb._table_id(id))))
       FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, undodb._relation_parts(c) part WHERE c.oid = id;
     WHEN 'pg_type' THEN
       RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', typname, 'owner', pg_get_userbyid(typowner))
@@ -106,6 +107,6 @@ CREATE OR REPLACE FUNCTION undodb._parts(roots jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on
 SET plan_cache_mode = force_generic_plan SET jit = off /* pinned settings */ AS $$
 BEGIN
-  RETURN (SELECT coalesce(jsonb_agg(part || jsonb_build_object('class', class::bigint, 'root_oid', id::bigint) ORDER BY id), '[]')
-          FROM undodb._each_root(roots), undodb._parts_of_root(class, id) part);
+  RETURN (SELECT coalesce(jsonb_agg(part || jsonb_build_object('class', class::bigint, 'root_oid', id::bigint) ORDER BY id, n), '[]')
+          FROM undodb._each_root(roots), undodb._parts_of_root(class, id) WITH ORDINALITY parts (part, n));
 END $$;

@@ -3,6 +3,7 @@
 --   is_inherited  Postgres makes and unmakes it along with its parent's
 --   is_link       it ties the table to another, so it is unmade even if the table is about to go
 --   is_parents    it goes with its parent's, but is made by itself
+--   restarted     a number that changes when a sequence is restarted
 --   is_derived    it comes and goes with a view's query
 --   is_incidental a later change to it is no reason to keep its object
 
@@ -20,7 +21,8 @@ BEGIN
   SELECT attrelid::regclass AS rel, attname, deptype, CASE attidentity WHEN 'a' THEN 'ALWAYS' ELSE 'BY DEFAULT' END AS generated INTO holder
   FROM pg_depend JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
   WHERE classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = 'pg_class'::regclass AND deptype IN ('a', 'i');
-  main := main || jsonb_build_object('reset', format('ALTER SEQUENCE %s AS %s %s', name, type_name, options), 'follows_table', FOUND);
+  main := main || jsonb_build_object('reset', format('ALTER SEQUENCE %s AS %s %s', name, type_name, options), 'follows_table', FOUND,
+                                     'restarted', c.relfilenode::bigint);
   IF holder.deptype = 'i' THEN
     RETURN NEXT undodb._part('sequence', c.oid::text, name, 42,
       format('ALTER TABLE %s ALTER %I ADD GENERATED %s AS IDENTITY (SEQUENCE NAME %s %s)', holder.rel, holder.attname, holder.generated, name, options),
@@ -51,7 +53,7 @@ BEGIN
       WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND (attislocal OR c.relispartition)), tail) END,
     'DROP TABLE ' || name, main || jsonb_build_object(
       'gist', head || tail, 'holds_rows', c.relkind = 'r', 'is_heir', parents IS NOT NULL AND NOT c.relispartition,
-      'table_id', undodb._table_id(c.oid), 'path', undodb._search_path(c.oid), 'file', c.relfilenode::bigint));
+      'path', undodb._search_path(c.oid), 'file', c.relfilenode::bigint));
   IF c.relispartition THEN
     RETURN NEXT undodb._part('partition', c.oid::text, name, 55,
                              format('ALTER TABLE %s ATTACH PARTITION %s %s', parents, name, pg_get_expr(c.relpartbound, c.oid)),

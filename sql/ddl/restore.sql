@@ -75,6 +75,16 @@ LANGUAGE sql IMMUTABLE AS $$
   FROM unnest(places) WITH ORDINALITY p (place, n)
 $$;
 
+-- The keys that were given to rows after a step: by an insert, or by an update that changed them.
+CREATE OR REPLACE FUNCTION undodb._keys_given_since(step undodb.changes, rel oid, key_columns text[]) RETURNS TABLE (op text, key text)
+LANGUAGE sql STABLE AS $$
+  SELECT c.op, given
+  FROM undodb._layouts_of(rel) l, undodb._places(l, key_columns) places, undodb.actions a, undodb.changes c,
+       unnest(c.before, c.after) images (before, after), undodb._rearrange(images.after, places, '{}') given
+  WHERE key_columns <> '{}' AND images.after IS NOT NULL AND NOT a.is_undo AND a.undone_by IS NULL AND c.action = a.id AND c.id > step.id AND c.layout = l.id
+    AND (c.op = 'insert' OR c.op = 'update' AND given <> undodb._rearrange(images.before, places, '{}'))
+$$;
+
 -- Pairs one table's rows with the saved ones, into undodb_values.
 CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.changes, rel oid, columns text[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -84,16 +94,23 @@ DECLARE
   spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
   telling text[] := undodb._telling_columns(saved.key_columns, spared);
   resume text := undodb._lift_row_security(rel);
+  key_columns text[] := CASE WHEN telling = saved.key_columns THEN telling ELSE '{}' END;
   has_strays boolean;
 BEGIN
   IF saved.table_id <> undodb._table_id(rel) THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('%s is not the table that the values came from', table_name);
   END IF;
+  IF EXISTS (SELECT FROM jsonb_array_elements(saved.columns) was JOIN jsonb_array_elements(undodb._columns(rel)) now ON now -> 'name' = was -> 'name'
+             WHERE was ->> 'name' = ANY (telling) AND NOT undodb._types_agree(was ->> 'base', now ->> 'base'))
+     OR EXISTS (SELECT FROM undodb._keys_given_since(step, rel, key_columns) WHERE op = 'update') THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
+  END IF;
   EXECUTE format($query$
     WITH pairs AS MATERIALIZED (
       SELECT live.id, old.fields
       FROM (SELECT id, value COLLATE "C" AS known_by, row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
-            FROM undodb._as_owner($1, $2)) live
+            FROM undodb._as_owner($1, $2)
+            WHERE NOT EXISTS (SELECT FROM undodb._keys_given_since($3, $1, $5) WHERE key COLLATE "C" = value)) live
       FULL JOIN (SELECT *, row_number() OVER (PARTITION BY known_by) AS copy
                  FROM (SELECT undodb._from_fields(%s) COLLATE "C" AS known_by, %s AS fields
                        FROM (SELECT undodb._fields(unnest(before)) AS fields FROM undodb._saved_changes($3, $4) OFFSET 0) images
@@ -105,10 +122,11 @@ BEGIN
     SELECT bool_or(id IS NULL) AND bool_or(fields IS NULL) FROM pairs$query$,
     undodb._fields_sql(undodb._places(saved, telling), '%s'), undodb._fields_sql(undodb._places(saved, columns), 'undodb._unquote(%s)'))
   INTO has_strays
-  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name), step, table_name;
+  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name), step, table_name, key_columns;
   PERFORM undodb._own_ddl(resume);
-  IF has_strays AND telling IS DISTINCT FROM nullif(saved.key_columns, '{}') THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('rows of %s have changed, and it has no key to tell which values were theirs', table_name);
+  -- Rows that the history shows to be new are left out above, so a stray on each side may be one row that has changed.
+  IF has_strays THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('rows of %s have changed, and there is no key to tell which values were theirs', table_name);
   END IF;
 END $$;
 

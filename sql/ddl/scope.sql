@@ -11,32 +11,45 @@ LANGUAGE sql IMMUTABLE ROWS 5 AS $$
   SELECT DISTINCT class, oid FROM jsonb_to_recordset(roots) r (class oid, oid oid)
 $$;
 
--- The objects that have one of these names, in one of these schemas, with their owners.
-CREATE OR REPLACE FUNCTION undodb._objects_named(names name[], schemas name[]) RETURNS TABLE (class oid, id oid, owner oid, namespace oid)
+-- The objects that have this name, with their owners. "schema_name" is NULL for a schema or an extension.
+CREATE OR REPLACE FUNCTION undodb._objects_named(wanted name) RETURNS TABLE (class oid, id oid, owner oid, namespace oid, schema_name name)
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-  searched oid[] := ARRAY(SELECT oid FROM pg_namespace WHERE nspname = ANY (schemas) AND undodb._is_user_schema(nspname));
 BEGIN
   RETURN QUERY
-  SELECT tableoid, oid, nspowner, oid FROM pg_namespace WHERE nspname = ANY (names) AND undodb._is_user_schema(nspname)
-  UNION ALL
-  SELECT tableoid, oid, relowner, relnamespace FROM pg_class WHERE relname = ANY (names) AND relnamespace = ANY (searched)
-  UNION ALL
-  SELECT tableoid, oid, typowner, typnamespace FROM pg_type WHERE typname = ANY (names) AND typnamespace = ANY (searched)
-  UNION ALL
-  SELECT tableoid, oid, proowner, pronamespace FROM pg_proc WHERE proname = ANY (names) AND pronamespace = ANY (searched)
-  UNION ALL
-  SELECT tableoid, oid, extowner, extnamespace FROM pg_extension WHERE extname = ANY (names) AND extname NOT IN ('undodb', 'plpgsql');
+  SELECT o.class, o.id, o.owner, n.oid, CASE WHEN is_in_schema THEN n.nspname END FROM (
+    SELECT tableoid, oid, nspowner, oid, false FROM pg_namespace WHERE nspname = wanted
+    UNION ALL
+    SELECT tableoid, oid, relowner, relnamespace, true FROM pg_class WHERE relname = wanted
+    UNION ALL
+    SELECT tableoid, oid, typowner, typnamespace, true FROM pg_type WHERE typname = wanted
+    UNION ALL
+    SELECT tableoid, oid, proowner, pronamespace, true FROM pg_proc WHERE proname = wanted
+    UNION ALL
+    SELECT tableoid, oid, extowner, extnamespace, false FROM pg_extension WHERE extname = wanted
+  ) o (class, id, owner, namespace, is_in_schema) JOIN pg_namespace n ON n.oid = o.namespace
+  WHERE undodb._is_user_schema(n.nspname);
 END $$;
 
--- Those that the words may mean, and that the caller could drop.
-CREATE OR REPLACE FUNCTION undodb._objects_in(words text[], path name[]) RETURNS jsonb
-LANGUAGE sql STABLE AS $$
-  SELECT coalesce(jsonb_agg(undodb._root(o.class, o.id)), '[]')
-  FROM (SELECT ARRAY(SELECT DISTINCT undodb._as_name(word) FROM unnest(words) word)) w (names),
-       undodb._objects_named(names, path || names) o JOIN pg_namespace n ON n.oid = o.namespace
-  WHERE pg_has_role(session_user, o.owner, 'MEMBER') OR pg_has_role(session_user, n.nspowner, 'MEMBER')
-$$;
+-- Those that the words may mean, and that the caller could drop. With a class given, only a whole dotted name counts.
+CREATE OR REPLACE FUNCTION undodb._objects_in(words text[], path name[], only_class regclass DEFAULT NULL) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(DISTINCT undodb._root(class, id)), '[]') FROM (
+      SELECT o.*, array_position(path, schema_name) AS place,
+             min(array_position(path, schema_name)) OVER (PARTITION BY qualifier, name, class) AS nearest, qualifier, name
+      FROM (SELECT DISTINCT CASE WHEN words[n - 1] = '.' THEN undodb._as_name(words[n - 2]) END, undodb._as_name(word)
+            FROM unnest(words) WITH ORDINALITY w (word, n)
+            WHERE word NOT IN ('.', ',', '(', ')') AND (only_class IS NULL OR words[n + 1] IS DISTINCT FROM '.')) named (qualifier, name),
+           undodb._objects_named(name) o
+      WHERE class = coalesce(only_class, class)) found
+    WHERE CASE WHEN qualifier IS NOT NULL THEN schema_name = qualifier
+               WHEN class = 'pg_class'::regclass THEN place = nearest AND NOT (only_class IS NOT NULL AND EXISTS (
+                 SELECT FROM pg_class WHERE relname = name AND relnamespace = pg_my_temp_schema()))
+               ELSE schema_name IS NULL OR place IS NOT NULL END
+      AND (pg_has_role(session_user, owner, 'MEMBER')
+           OR pg_has_role(session_user, (SELECT nspowner FROM pg_namespace WHERE oid = namespace), 'MEMBER')));
+END $$;
 
 -- All that dropping these objects takes with it. "column_number" is 0 for a whole object.
 CREATE OR REPLACE FUNCTION undodb._doomed(objects jsonb, cascades boolean) RETURNS TABLE (class oid, id oid, column_number int)

@@ -34,18 +34,19 @@ LANGUAGE plpgsql AS $$
 DECLARE
   objects jsonb := undodb._objects_in(words, path);
   is_drop boolean := words[1] = 'drop';
-  reshapes boolean := undodb._may_drop_a_column(words) OR undodb._may_retype_a_column(words);
-  -- A schema's name is usually there only to qualify another.
-  targets jsonb := (SELECT coalesce(jsonb_agg(o), '[]') FROM jsonb_array_elements(undodb._objects_in(undodb._target_words(words), path)) o
-                    WHERE ((o ->> 'class')::oid = 'pg_namespace'::regclass) = (words[2] = 'schema'));
+  targets jsonb := CASE WHEN words[1] IN ('drop', 'alter') AND undodb._target_class(words) IS NOT NULL
+                        THEN undodb._objects_in(undodb._target_words(words), path, undodb._target_class(words)) ELSE '[]' END;
+  drops_a_column boolean := EXISTS (SELECT FROM undodb._each_root(targets) JOIN pg_attribute ON attrelid = id
+                                    WHERE attname = ANY (undodb._dropped_names(words)));
+  retypes boolean := undodb._may_retype_a_column(words);
   saved_tables oid[];
 BEGIN
   IF is_drop THEN
     saved_tables := ARRAY(SELECT id FROM undodb._doomed(targets, 'cascade' = ANY (words)) WHERE class = 'pg_class'::regclass);
-  ELSIF undodb._may_drop_a_column(words) OR (reshapes AND saves_retyped) THEN
+  ELSIF drops_a_column OR (retypes AND saves_retyped) THEN
     saved_tables := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(targets, 1)) WHERE class = 'pg_class'::regclass);
   END IF;
-  IF is_drop OR (words[1] = 'alter' AND (reshapes OR 'cascade' = ANY (words))) THEN
+  IF is_drop OR (words[1] = 'alter' AND (drops_a_column OR retypes OR 'cascade' = ANY (words))) THEN
     objects := objects || undodb._scope(targets, 2) || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
   ELSIF words[1] = 'alter' OR undodb._command(words) IN ('create index', 'create trigger') THEN
     objects := objects || undodb._scope(CASE WHEN words[1] = 'alter' THEN targets ELSE objects END, 1);
@@ -95,12 +96,17 @@ CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   in_undo boolean := step.detail -> 'open' ? 'names';
-  differences jsonb := undodb._mark_kept_values(
-    undodb._differences(step.detail -> 'parts', undodb._parts(undodb._roots_after(step.detail)), true),
-    step.detail -> 'files', in_undo OR step.detail -> 'open' -> 'words' ? 'using');
-  obstacles text[] := ARRAY(SELECT undodb._unmakeable(differences));
+  roots jsonb := undodb._roots_after(step.detail);
+  differences jsonb;
+  obstacles text[];
 BEGIN
-  obstacles := obstacles || array_remove(ARRAY(
+  IF step.op = 'schema' AND NOT in_undo THEN  -- there may be no event trigger to track a new table
+    PERFORM undodb._cover_if_wanted(id, false) FROM undodb._each_root(roots) JOIN pg_class c ON c.oid = id
+    WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p') AND NOT step.detail -> 'roots' @> jsonb_build_array(undodb._root(class, id));
+  END IF;
+  differences := undodb._mark_kept_values(undodb._differences(step.detail -> 'parts', undodb._parts(roots), true),
+                                          step.detail -> 'files', in_undo OR step.detail -> 'open' -> 'words' ? 'using');
+  obstacles := ARRAY(SELECT undodb._unmakeable(differences)) || array_remove(ARRAY(
     SELECT undodb._keep_saved(step, rel, op) FROM undodb._losses(differences, step.detail -> 'files')), NULL);
   DELETE FROM undodb.changes WHERE action = step.action AND id > step.id AND op = 'saved';
   IF differences = '[]' THEN
@@ -108,8 +114,6 @@ BEGIN
     RETURN differences;
   END IF;
 
-  PERFORM undodb._cover_if_wanted((after ->> 'root_oid')::oid, false) FROM undodb._each_difference(differences)
-  WHERE kind = 'table' AND before IS NULL AND NOT in_undo AND step.op = 'schema';
   UPDATE undodb.changes SET detail = jsonb_build_object(
     'differences', differences, 'obstacles', obstacles, 'sequences_at', step.detail -> 'sequences_at',
     'unsaved', ARRAY(SELECT value ->> 'name' FROM jsonb_each(step.detail -> 'saved') WHERE value ? 'obstacle'),

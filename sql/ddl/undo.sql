@@ -5,8 +5,8 @@
 CREATE OR REPLACE FUNCTION undodb._roots_named(names jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
   SELECT coalesce(jsonb_agg(undodb._root(class, id)), '[]')
-  FROM jsonb_array_elements(names) named, undodb._objects_named(ARRAY[named ->> 1]::name[], ARRAY[named ->> 0]::name[])
-  WHERE (named ->> 0 IS NULL) = (class IN ('pg_namespace'::regclass, 'pg_extension'::regclass))
+  FROM jsonb_array_elements(names) named, undodb._objects_named((named ->> 1)::name)
+  WHERE schema_name::text IS NOT DISTINCT FROM named ->> 0
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._root_names(parts jsonb[]) RETURNS jsonb
@@ -43,7 +43,6 @@ DECLARE
   tables oid[] := ARRAY(SELECT c.oid FROM undodb._each_root(undodb._roots_named(names)) JOIN pg_class c ON c.oid = id
                         WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p'));
   own undodb.changes;
-  failure text;
 BEGIN
   IF differences IS NULL THEN
     PERFORM undodb._fail('UD007', 'The statement is still running, or was cut off, so what it changed is not known. Look at the table''s indexes.');
@@ -64,10 +63,7 @@ BEGIN
           WHERE kind IN ('table', 'column') AND after IS NOT NULL AND NOT is_renamed),
     jsonb_build_object('names', names));
   own := undodb._unclosed_step(undo_id);
-  failure := undodb._run_commands(step, ARRAY(SELECT undodb._inverse_commands(step.detail || jsonb_build_object('differences', differences))));
-  IF failure IS NOT NULL THEN
-    PERFORM undodb._schema_conflict(undodb._root_name(coalesce(differences -> 0 -> 'before', differences -> 0 -> 'after')), failure);
-  END IF;
+  PERFORM undodb._run_commands(step, ARRAY(SELECT undodb._inverse_commands(step.detail || jsonb_build_object('differences', differences))));
   PERFORM undodb._track_restored(step, differences);
   PERFORM undodb._require_step_reversed(differences, undodb._end_step(own), undodb._parts(undodb._scope(undodb._roots_named(names), 0)));
   PERFORM set_config('undodb.own_ddl', outer_state, true);

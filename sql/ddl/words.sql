@@ -53,11 +53,23 @@ BEGIN
   RETURN rest[1:CASE WHEN rest[2] <> '.' THEN 1 WHEN rest[4] <> '.' THEN 3 ELSE 5 END];
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._may_drop_a_column(words text[]) RETURNS boolean
+-- The words that follow each DROP [COLUMN] [IF EXISTS] in an ALTER TABLE.
+CREATE OR REPLACE FUNCTION undodb._dropped_names(words text[]) RETURNS name[]
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT words[1:2] = '{alter,table}' AND EXISTS (
-    SELECT FROM unnest(array_positions(words, 'drop')) n
-    WHERE words[n + 1] NOT IN ('constraint', 'default', 'not'))
+  SELECT ARRAY(
+    SELECT undodb._as_name(words[CASE WHEN words[next:next + 1] = '{if,exists}' THEN next + 2 ELSE next END])
+    FROM unnest(array_positions(words, 'drop')) n, LATERAL (SELECT n + CASE words[n + 1] WHEN 'column' THEN 2 ELSE 1 END) after_it (next)
+    WHERE words[1:2] = '{alter,table}' AND words[n + 1] NOT IN ('constraint', 'default', 'not'))
+$$;
+
+-- The catalog that holds what a DROP or an ALTER is aimed at, where that can hold rows or take some with it.
+CREATE OR REPLACE FUNCTION undodb._target_class(words text[]) RETURNS regclass
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN words[2] IN ('table', 'view', 'materialized', 'foreign', 'sequence', 'index') THEN 'pg_class'
+              WHEN words[2] IN ('type', 'domain') THEN 'pg_type'
+              WHEN words[2] IN ('function', 'procedure', 'routine', 'aggregate') THEN 'pg_proc'
+              WHEN words[2] = 'schema' THEN 'pg_namespace'
+              WHEN words[2] = 'extension' THEN 'pg_extension' END::regclass
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._may_retype_a_column(words text[]) RETURNS boolean

@@ -107,7 +107,7 @@ BEGIN
   -- A row that had to be deleted and inserted again still counts once.
   written := least(undodb._row_count(ARRAY[undo.id]), undodb._row_count(ids));
   IF EXISTS (SELECT FROM undodb.changes WHERE action = ANY (ids) AND op = 'schema') THEN
-    written := undodb._row_count(ids) - jsonb_array_length(skipped);  -- a restore is not recorded row by row
+    written := undodb._row_count(ids) - jsonb_array_length(jsonb_path_query_array(skipped, '$.table_name'));  -- a restore is not recorded row by row
   END IF;
   IF dry_run OR (skipped <> '[]' AND NOT EXISTS (SELECT FROM undodb.changes WHERE action = undo.id)) THEN
     RAISE SQLSTATE 'UDX02';
@@ -145,13 +145,15 @@ BEGIN
 
   FOR action IN SELECT * FROM undodb._in_effect(handles) LOOP
     obstacle := undodb._why_not_undoable(action, is_operator);
-    IF obstacle.code IS NULL THEN
+    IF obstacle.code IS NULL OR (on_conflict = 'skip' AND is_operator AND undodb._is_rescuable(action)) THEN
       chosen := chosen || action.handle;
     ELSIF named IS NULL THEN
       left_out := left_out || jsonb_build_object('handle', action.handle, 'reason', obstacle.reason);
     ELSE
       PERFORM undodb._fail(obstacle.code, format('%s cannot be undone, because %s. %s', named, obstacle.reason, CASE obstacle.code
-        WHEN 'UD002' THEN 'An operator can still undo it.' ELSE 'Repair the data by hand, or from a backup.' END));
+        WHEN 'UD002' THEN 'An operator can still undo it.'
+        WHEN CASE WHEN undodb._is_rescuable(action) THEN 'UD007' END THEN 'An operator can bring back the rest with on_conflict ''skip''.'
+        ELSE 'Repair the data by hand, or from a backup.' END));
     END IF;
   END LOOP;
 
