@@ -38,7 +38,11 @@ def dsn(installed):
         ("ALTER TABLE t ALTER price TYPE int", "ALTER TABLE t RENAME id TO key", "renamed"),
         ("ALTER TABLE t RENAME TO u", "CREATE TABLE t ()", "has been taken"),
         ("ALTER TABLE child RENAME TO u", "DROP TABLE u; CREATE TABLE u ()", "another table"),
-        ("CREATE VIEW v AS SELECT (1 + 2) * 3 AS n", "CREATE OR REPLACE VIEW v AS SELECT 1 + 2 * 3 AS n", "changed since"),
+        (
+            "CREATE VIEW v AS SELECT (1 + 2) * 3 AS n",
+            "CREATE OR REPLACE VIEW v AS SELECT 1 + 2 * 3 AS n",
+            "changed since",
+        ),
         ("CREATE TABLE u (id int)", "INSERT INTO u VALUES (1)", "rows have changed"),
         ("CREATE TABLE u AS TABLE t", "UPDATE u SET n = 9", "rows have changed"),
         ("CREATE TABLE u (id int)", "CREATE INDEX ON u (id)", "added later"),
@@ -110,7 +114,9 @@ def test_a_check_that_postgres_prints_anew_is_no_obstacle(agent, dsn):
     run(dsn, "ALTER TABLE child ADD CONSTRAINT nested CHECK (t_id BETWEEN 0 AND 9 AND kind <> '')")
     conn = agent(dsn)
     conn.undo(conn.execute("DROP TABLE child").action.handle)
-    assert "kind" in value(dsn, "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conname = 'nested'")
+    assert "kind" in value(
+        dsn, "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conname = 'nested'"
+    )
 
 
 def test_previews_and_history_say_what_goes(agent, dsn):
@@ -148,6 +154,12 @@ def test_previews_and_history_say_what_goes(agent, dsn):
             "tried, and failed",
         ),
         ("", "ALTER TYPE colour ADD VALUE 'blue'", "does not take back"),
+        ("", "CREATE TABLE information_schema.u ()", "does not know how"),
+        ("", "DROP TABLE child, information_schema.sql_parts", "own catalog"),
+        ("", "COMMENT ON TYPE t IS 'its row type'", "does not know how"),
+        ("CREATE TYPE pair AS (a int)", "ALTER TABLE pair RENAME a TO b", "does not know how"),
+        ("CREATE TYPE pair AS (a int)", "COMMENT ON COLUMN pair.a IS 'x'", "does not know how"),
+        ("CREATE EXTENSION citext", "ALTER TYPE citext RENAME TO word", "does not know how"),
         ("", "GRANT ALL ON t TO PUBLIC", "does not take back"),
         ("", "ALTER TABLE t DISABLE ROW LEVEL SECURITY", "does not take back"),
         ("", r'DROP TABLE U&"\0063hild"', "does not take back"),
@@ -189,6 +201,12 @@ def test_a_change_that_changes_nothing_has_no_action(agent, dsn):
     with pytest.raises(psycopg.errors.DependentObjectsStillExist):
         conn.execute("DROP TABLE t")
     assert value(dsn, "SELECT count(*) FROM undodb.history") == 0
+    for statement in (
+        "COMMENT ON TABLE t IS 'x'",
+        "ALTER TABLE t ALTER n SET DEFAULT 1",
+        "CREATE OR REPLACE VIEW v AS TABLE t",
+    ):
+        assert [conn.execute(statement).action is None for _ in range(2)] == [False, True]
 
 
 def test_concurrently(server, either, dsn):
@@ -333,18 +351,48 @@ def test_an_operator_rescues_what_was_saved(dsn):
 
 def test_a_restarted_sequence_is_moved_forward_again(dsn):
     run(dsn, "CREATE SEQUENCE s; SELECT setval('s', 7)")
-    undo(dsn, act(dsn, "ALTER SEQUENCE s RESTART; SAVEPOINT a; DROP TABLE loose; ROLLBACK TO a; DROP TABLE child"))
+    undo(
+        dsn,
+        act(dsn, "ALTER SEQUENCE s RESTART; SAVEPOINT a; DROP TABLE loose; ROLLBACK TO a; DROP TABLE child"),
+    )
     assert value(dsn, "SELECT nextval('s')") == 8
 
 
 def test_only_the_table_that_goes_is_locked_and_copied(dsn):
-    run(dsn, "CREATE SCHEMA child; CREATE TABLE child.t (id int); CREATE RULE r AS ON DELETE TO loose DO NOTHING")
+    run(
+        dsn,
+        "CREATE SCHEMA child; CREATE TABLE child.t (id int); CREATE RULE r AS ON DELETE TO loose DO NOTHING",
+    )
     with psycopg.connect(dsn) as reader, psycopg.connect(dsn, options="-c lock_timeout=5s") as conn:
         reader.execute("SELECT FROM t, child")
         conn.execute("DROP TABLE child.t; CREATE TEMP TABLE t (); DROP TABLE t")
         reader.rollback()
         inserted = "SELECT pg_stat_get_xact_tuples_inserted('undodb.changes'::regclass)"
-        for statement in ("ALTER TABLE t DROP IF EXISTS x, ALTER id DROP IDENTITY IF EXISTS", "DROP RULE IF EXISTS r ON t"):
+        for statement in (
+            "ALTER TABLE t DROP IF EXISTS x, ALTER id DROP IDENTITY IF EXISTS",
+            "DROP RULE IF EXISTS r ON t",
+        ):
             [(earlier,)] = conn.execute(inserted)
             conn.execute(statement)
             assert conn.execute(inserted).fetchone() == (earlier + 1,)  # the step alone
+
+
+def test_a_dump_that_cleans_up_first_has_its_drop_saved(server, dsn):
+    stale = dump(server, dsn, "--table=child", "--clean", "--if-exists")
+    run(dsn, "UPDATE child SET kind = 'b'")
+    psql(server, dsn, stale)
+    saved = "SELECT before ->> 'kind' FROM undodb.history, undodb.diff(handle) WHERE op = 'delete'"
+    assert rows(dsn, saved) == [("b",)]
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        "DROP FUNCTION undodb.purge",
+        "ALTER TABLE undodb.changes DROP before CASCADE",
+        "DROP INDEX undodb.actions_created_at",
+    ],
+)
+def test_undodbs_own_objects_stay(dsn, drop):
+    with pytest.raises(undodb.Refused, match="uninstall"):
+        run(dsn, drop)

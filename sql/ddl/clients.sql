@@ -44,10 +44,11 @@ END $$;
 
 -- A statement that is its own whole transaction, and drops nothing, can never be part of an action worth keeping.
 CREATE OR REPLACE FUNCTION undodb._is_worth_noting(tag text) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT tag LIKE 'DROP %' OR (NOT undodb._is_restoring() AND statement_timestamp() <> transaction_timestamp())
-      OR current_query() ~* '\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)'
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN tag LIKE 'DROP %' OR (NOT undodb._is_restoring() AND statement_timestamp() <> transaction_timestamp())
+      OR current_query() ~* '\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)';
+END $$;
 
 -- The wrapper judges its own DDL, and so does an undo that is running.
 CREATE OR REPLACE FUNCTION undodb._makes_its_own_steps() RETURNS boolean
@@ -60,7 +61,8 @@ END $$;
 
 -- Returns whether it opened a step.
 CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[]) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+/* pinned settings */ AS $$
 DECLARE
   words text[];
 BEGIN
@@ -70,7 +72,7 @@ BEGIN
   words := undodb._starting_statement(tag, context);
   -- CONCURRENTLY must be the first thing that its transaction writes.
   IF words IS NULL OR words[2:3] && '{temp,temporary}' OR 'concurrently' = ANY (words)
-     OR (words[1] <> 'create' AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
+     OR (words[1] NOT IN ('create', 'select') AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
     RETURN false;
   END IF;
   -- Retyped values are copied only for a transaction that is known to drop something.
@@ -108,7 +110,8 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._close_client_step() RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+/* pinned settings */ AS $$
 DECLARE
   step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
   drops_tracked boolean := step.detail ? 'drops_tracked';

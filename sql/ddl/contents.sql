@@ -36,12 +36,14 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._contents(differences jsonb, files jsonb, in_undo boolean) RETURNS jsonb
-LANGUAGE sql AS $$
-  SELECT coalesce(jsonb_agg(found), '[]')
-  FROM (SELECT DISTINCT (after ->> 'root_oid')::oid FROM undodb._each_difference(differences)
-        WHERE kind IN ('table', 'column') AND NOT is_renamed) changed (rel)
-  JOIN pg_class c ON c.oid = rel AND c.relkind = 'r', undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) found
-$$;
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(noted), '[]')
+    FROM (SELECT DISTINCT (after ->> 'root_oid')::oid FROM undodb._each_difference(differences)
+          WHERE kind IN ('table', 'column') AND NOT is_renamed) changed (rel)
+    JOIN pg_class c ON c.oid = rel AND c.relkind = 'r', undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) noted);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._require_contents(contents jsonb) RETURNS void
 LANGUAGE plpgsql AS $$

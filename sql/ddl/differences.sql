@@ -79,9 +79,11 @@ $$;
 
 -- The differences that no command can take back.
 CREATE OR REPLACE FUNCTION undodb._unmakeable(differences jsonb) RETURNS SETOF text
-LANGUAGE sql IMMUTABLE AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN QUERY
   SELECT format('undodb cannot bring back %s as it was', before ->> 'name') FROM undodb._each_difference(differences)
   WHERE before IS NOT NULL AND NOT is_renamed AND NOT part @> '{"is_derived": true}'
     AND (NOT before ? 'make' OR (after IS NOT NULL AND ((before ? 'is_main' AND NOT before ? 'reset')
-                                                        OR (kind = 'column' AND before -> 'is_generated' <> after -> 'is_generated'))))
-$$;
+                                                        OR (kind = 'column' AND before -> 'is_generated' <> after -> 'is_generated'))));
+END $$;

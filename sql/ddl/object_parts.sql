@@ -19,14 +19,17 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._collate_sql(collation_id oid, type_id oid) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN collation_id <> typcollation THEN ' COLLATE ' || collation_id::regcollation ELSE '' END FROM pg_type WHERE oid = type_id
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT CASE WHEN collation_id <> typcollation THEN ' COLLATE ' || collation_id::regcollation ELSE '' END FROM pg_type WHERE oid = type_id);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._type_sql(a pg_attribute) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT format_type(a.atttypid, a.atttypmod) || undodb._collate_sql(a.attcollation, a.atttypid)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN format_type(a.atttypid, a.atttypmod) || undodb._collate_sql(a.attcollation, a.atttypid);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._type_parts(t pg_type) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$

@@ -4,14 +4,17 @@
 --   name      what stays the same through a restore, such as "index public.unpaid"
 --   rank      parts are made in rising order, and unmade in falling order
 --   make, unmake, and reset (where a changed part can be set back in place)
+--   caveat    how it would differ once made again; the wrapper then asks a person
 --   gist      what is compared; by default, make
 --   schema, root, owner, table_id    of its root
+-- The small functions here are PL/pgSQL, which keeps its plans: they run for every part of every statement.
 
 CREATE OR REPLACE FUNCTION undodb._part(kind text, key text, name text, rank int, make text, unmake text, extra jsonb DEFAULT '{}')
-RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
-  SELECT jsonb_strip_nulls(jsonb_build_object('kind', kind, 'key', kind || ' ' || key, 'name', kind || ' ' || name, 'rank', rank,
-                                              'make', make, 'unmake', unmake, 'gist', make) || extra)
-$$;
+RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN jsonb_strip_nulls(jsonb_build_object('kind', kind, 'key', kind || ' ' || key, 'name', kind || ' ' || name, 'rank', rank,
+                                              'make', make, 'unmake', unmake, 'gist', make) || extra);
+END $$;
 
 -- An expression that is printed, parsed and printed again can have its casts and brackets in other places.
 CREATE OR REPLACE FUNCTION undodb._gist(part jsonb) RETURNS text
@@ -20,7 +23,9 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._comment_part(class regclass, id oid, sub int, object text) RETURNS SETOF jsonb
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
   SELECT undodb._part('comment on', concat_ws('/', class, id, sub), object, 85, format('COMMENT ON %s IS %L', object, description),
                       format('COMMENT ON %s IS NULL', object), '{"is_incidental": true}')
   FROM pg_description WHERE objoid = id AND classoid = class AND objsubid = sub
@@ -28,8 +33,8 @@ LANGUAGE sql STABLE AS $$
   SELECT undodb._part('security label on', concat_ws('/', class, id, sub, provider), object, 85,
                       format('SECURITY LABEL FOR %I ON %s IS %L', provider, object, label),
                       format('SECURITY LABEL FOR %I ON %s IS NULL', provider, object))
-  FROM pg_seclabel WHERE objoid = id AND classoid = class AND objsubid = sub
-$$;
+  FROM pg_seclabel WHERE objoid = id AND classoid = class AND objsubid = sub;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._grantee(role_id oid) RETURNS text
 LANGUAGE sql STABLE AS $$
@@ -38,23 +43,29 @@ $$;
 
 -- "template" takes the privilege and the grantee. The order of the grants is kept, since pg_dump shows it.
 CREATE OR REPLACE FUNCTION undodb._grants_sql(acl aclitem[], template text) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT string_agg(format(template, privilege_type, undodb._grantee(grantee))
-                    || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END, '; ' ORDER BY ordinality)
-  FROM aclexplode(nullif(acl, '{}')) WITH ORDINALITY
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT string_agg(format(template, privilege_type, undodb._grantee(grantee))
+                      || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END, '; ' ORDER BY ordinality)
+    FROM aclexplode(nullif(acl, '{}')) WITH ORDINALITY);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._grantees(acl aclitem[]) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT string_agg(DISTINCT undodb._grantee(grantee), ', ') FROM aclexplode(nullif(acl, '{}'))
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT string_agg(DISTINCT undodb._grantee(grantee), ', ') FROM aclexplode(nullif(acl, '{}')));
+END $$;
 
 -- Who granted a privilege is left out: a restore grants all of them as the owner.
 CREATE OR REPLACE FUNCTION undodb._acl_gist(acl aclitem[]) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT coalesce(string_agg(DISTINCT concat_ws(' ', undodb._grantee(grantee), privilege_type, is_grantable), ', '), '')
-  FROM aclexplode(nullif(acl, '{}'))
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(string_agg(DISTINCT concat_ws(' ', undodb._grantee(grantee), privilege_type, is_grantable), ', '), '')
+    FROM aclexplode(nullif(acl, '{}')));
+END $$;
 
 -- The comment, owner and privileges of a root. "granted" is how GRANT names it.
 CREATE OR REPLACE FUNCTION undodb._common_parts(class regclass, id oid, object text, granted text, owner oid, acl aclitem[], acl_kind "char")
@@ -68,13 +79,15 @@ BEGIN
   RETURN NEXT undodb._part('privileges on', class || '/' || id, object, 90, coalesce(
     undodb._grants_sql(effective, 'GRANT %s ON ' || replace(granted, '%', '%%') || ' TO %s'), ''), NULL,
     jsonb_build_object('gist', undodb._acl_gist(effective), 'granted', granted, 'grantees', undodb._grantees(effective),
+                       'caveat', (SELECT 'the owner would grant what another role has granted' FROM aclexplode(nullif(acl, '{}')) WHERE grantor <> owner LIMIT 1),
                        'is_default', acl IS NULL, 'is_incidental', true, 'by_installer', true));
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._renamable(command text, own_name name) RETURNS jsonb
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT jsonb_build_object('rename', command, 'own_name', own_name)
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN jsonb_build_object('rename', command, 'own_name', own_name);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._parts_of_root(class oid, id oid) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$

@@ -86,7 +86,7 @@ BEGIN
     WHEN 'm' THEN
       RETURN NEXT undodb._part('materialized view', c.oid::text, name, 66,
                                format('CREATE %s AS %s WITH %s DATA', object, query, CASE WHEN NOT c.relispopulated THEN 'NO' END),
-                               'DROP ' || object, main || jsonb_build_object('is_refreshed', c.relispopulated));
+                               'DROP ' || object, main || jsonb_build_object('caveat', CASE WHEN c.relispopulated THEN 'it would be filled anew' END));
     WHEN 'f' THEN
       RETURN NEXT undodb._part('foreign table', c.oid::text, name, 30, NULL, 'DROP ' || object, main);
     ELSE

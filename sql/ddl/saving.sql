@@ -90,13 +90,26 @@ EXCEPTION
     RETURN saved || jsonb_build_object('obstacle', format('reading it failed (SQLSTATE %s)', SQLSTATE));
 END $$;
 
+-- A dump that cleans up first drops the recorder's triggers just before their table.
+CREATE OR REPLACE FUNCTION undodb._track_again(tables oid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._attach(relid, mode, l.table_id)
+  FROM unnest(tables) rel, undodb._misfits(rel, true) m, LATERAL (SELECT table_id FROM undodb.layouts WHERE origin = undodb._origin(rel) LIMIT 1) l
+  WHERE m.relid = rel AND mode IN ('statement', 'row');
+END $$;
+
 -- oid -> what _save_table says of it.
 CREATE OR REPLACE FUNCTION undodb._save_tables(tables oid[]) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   holding oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r' AND relpersistence <> 't' ORDER BY oid);
-  total_bytes numeric := (SELECT sum(pg_table_size(rel)) FROM unnest(holding) rel WHERE undodb._table_id(rel) IS NOT NULL);
+  total_bytes numeric;
 BEGIN
+  IF undodb._is_restoring() THEN
+    PERFORM undodb._track_again(holding);
+  END IF;
+  total_bytes := (SELECT sum(pg_table_size(rel)) FROM unnest(holding) rel WHERE undodb._table_id(rel) IS NOT NULL);
   RETURN (SELECT coalesce(jsonb_object_agg(rel, undodb._save_table(rel, total_bytes)), '{}') FROM unnest(holding) rel);
 END $$;
 
@@ -114,14 +127,16 @@ END $$;
 -- Marks the changes of type that kept every value, and so need no saved rows: those that left the table's file
 -- alone, and a plain widening of an integer.
 CREATE OR REPLACE FUNCTION undodb._mark_kept_values(differences jsonb, files jsonb, may_compute boolean) RETURNS jsonb
-LANGUAGE sql STABLE AS $$
-  SELECT coalesce(jsonb_agg(CASE WHEN undodb._types_agree(d -> 'before' ->> 'base', d -> 'after' ->> 'base') AND (
-             (files -> rel::text)::bigint = pg_relation_filenode(rel)::bigint
-             OR NOT may_compute AND array_position(widths, d -> 'before' ->> 'cast') < array_position(widths, d -> 'after' ->> 'cast'))
-           THEN jsonb_set(d, '{before,keeps_values}', 'true') ELSE d END ORDER BY n), '[]')
-  FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
-       LATERAL (VALUES ((d -> 'after' ->> 'root_oid')::oid, '{smallint,integer,bigint,numeric}'::text[])) known (rel, widths)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(CASE WHEN undodb._types_agree(d -> 'before' ->> 'base', d -> 'after' ->> 'base') AND (
+               (files -> rel::text)::bigint = pg_relation_filenode(rel)::bigint
+               OR NOT may_compute AND array_position(widths, d -> 'before' ->> 'cast') < array_position(widths, d -> 'after' ->> 'cast'))
+             THEN jsonb_set(d, '{before,keeps_values}', 'true') ELSE d END ORDER BY n), '[]')
+    FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
+         LATERAL (VALUES ((d -> 'after' ->> 'root_oid')::oid, '{smallint,integer,bigint,numeric}'::text[])) known (rel, widths));
+END $$;
 
 -- The tables whose stored values the differences took away: whole ("drop"), or in some columns ("alter").
 CREATE OR REPLACE FUNCTION undodb._losses(differences jsonb, files jsonb) RETURNS TABLE (rel oid, op text, columns text[])

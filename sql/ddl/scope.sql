@@ -2,9 +2,10 @@
 -- written as {class, oid}. Indexes, constraints, columns and the like are parts of their table's root.
 
 CREATE OR REPLACE FUNCTION undodb._root(class regclass, id oid) RETURNS jsonb
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT jsonb_build_object('class', class::oid::bigint, 'oid', id::bigint)
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN jsonb_build_object('class', class::oid::bigint, 'oid', id::bigint);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._each_root(roots jsonb) RETURNS TABLE (class oid, id oid)
 LANGUAGE sql IMMUTABLE ROWS 5 AS $$

@@ -128,9 +128,10 @@ END $$;
 
 -- The newest step of an action that has not been closed.
 CREATE OR REPLACE FUNCTION undodb._unclosed_step(action_id bigint) RETURNS undodb.changes
-LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.changes WHERE action = action_id AND layout = 0 AND detail ? 'open' ORDER BY id DESC LIMIT 1
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT c FROM undodb.changes c WHERE action = action_id AND layout = 0 AND detail ? 'open' ORDER BY id DESC LIMIT 1);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._schema_changes(action_id bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$

@@ -2,26 +2,34 @@
 -- Each OFFSET 0 keeps the planner from flattening a lateral UNION, which it gets wrong.
 
 CREATE OR REPLACE FUNCTION undodb._column_definition(a pg_attribute) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT format('%I %s', a.attname, undodb._type_sql(a)) || coalesce((
-    SELECT format(' GENERATED ALWAYS AS (%s) %s', pg_get_expr(adbin, adrelid), CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END)
-    FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated <> ''), '')
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT format('%I %s', a.attname, undodb._type_sql(a)) || coalesce((
+      SELECT format(' GENERATED ALWAYS AS (%s) %s', pg_get_expr(adbin, adrelid), CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END)
+      FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated <> ''), ''));
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._default_sql(a pg_attribute) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated = ''
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated = '');
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._options_sql(options text[], prefix text DEFAULT '', with_values boolean DEFAULT true) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT string_agg(concat(prefix, quote_ident(option_name), CASE WHEN with_values THEN '=' || quote_literal(option_value) END), ', ')
-  FROM pg_options_to_table(options)
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN (
+    SELECT string_agg(concat(prefix, quote_ident(option_name), CASE WHEN with_values THEN '=' || quote_literal(option_value) END), ', ')
+    FROM pg_options_to_table(options));
+END $$;
 
 -- Storage options and tablespace, of a table or an index.
 CREATE OR REPLACE FUNCTION undodb._storage_parts(c pg_class, object text, rank int) RETURNS SETOF jsonb
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
   SELECT undodb._part(prefix || 'options of', c.oid::text, object, rank,
                       format('ALTER %s SET (%s)', object, undodb._options_sql(options, prefix)),
                       format('ALTER %s RESET (%s)', object, undodb._options_sql(options, prefix, false)))
@@ -32,8 +40,8 @@ LANGUAGE sql STABLE AS $$
                       format('ALTER %s SET TABLESPACE %I', object, (
                         SELECT usual.spcname FROM pg_database JOIN pg_tablespace usual ON usual.oid = dattablespace
                         WHERE datname = current_database())))
-  FROM pg_tablespace WHERE oid = c.reltablespace
-$$;
+  FROM pg_tablespace WHERE oid = c.reltablespace;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._column_parts(c pg_class) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
@@ -97,11 +105,11 @@ BEGIN
     SELECT undodb._part('constraint', k.oid::text, named, CASE contype WHEN 'n' THEN 41 WHEN 'c' THEN 45 WHEN 'f' THEN 60 ELSE 54 - depth END,
                         format('ALTER TABLE %s ADD CONSTRAINT %I %s', name, conname, pg_get_constraintdef(k.oid)),
                         format('ALTER TABLE %s DROP CONSTRAINT %I', name, conname),
-                        jsonb_build_object('oid', k.oid::bigint, 'is_link', contype = 'f', 'is_parents', conparentid <> 0,
+                        jsonb_build_object('oid', CASE WHEN contype <> 'f' THEN conindid::bigint END, 'is_link', contype = 'f', 'is_parents', conparentid <> 0,
                                            'is_inherited', coninhcount > 0 AND contype IN ('c', 'n'))
                         || undodb._renamable(format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', name, conname), conname))
     UNION ALL
-    SELECT undodb._comment_part('pg_constraint', k.oid, 0, 'CONSTRAINT ' || named) OFFSET 0) parts (part)
+    SELECT undodb._comment_part('pg_constraint', k.oid, 0, 'CONSTRAINT ' || named) || jsonb_build_object('oid', k.oid::bigint) OFFSET 0) parts (part)
   WHERE conrelid = c.oid AND contype <> 't' AND (contype <> 'f' OR conparentid = 0);
 
   RETURN QUERY
@@ -110,7 +118,8 @@ BEGIN
        LATERAL (
     SELECT undodb._part('index', x.oid::text, x.oid::regclass::text, CASE c.relkind WHEN 'm' THEN 67 ELSE 54 - depth END,
                         replace(pg_get_indexdef(x.oid), format(' ON ONLY %s USING ', name), format(' ON %s USING ', name)), 'DROP ' || object,
-                        jsonb_build_object('oid', x.oid::bigint, 'is_parents', x.relispartition)
+                        jsonb_build_object('oid', x.oid::bigint, 'is_parents', x.relispartition,
+                                           'caveat', CASE WHEN NOT indisvalid THEN 'it is invalid, and would be built whole' END)
                         || undodb._renamable(format('ALTER %s RENAME TO ', object), x.relname)) WHERE NOT is_key
     UNION ALL
     SELECT stored FROM undodb._storage_parts(x, object, 75) stored WHERE is_key OR stored ->> 'kind' = 'tablespace of'
@@ -128,10 +137,11 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._firing_sql(name text, kind text, own_name name, state "char") RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT format('ALTER TABLE ONLY %s %s %s %I', name, CASE state WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS'
-                                                                  WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END, kind, own_name)
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN format('ALTER TABLE ONLY %s %s %s %I', name, CASE state WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS'
+                                                                  WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END, kind, own_name);
+END $$;
 
 -- Triggers, rules, row security, statistics and publications.
 CREATE OR REPLACE FUNCTION undodb._behaviour_parts(c pg_class) RETURNS SETOF jsonb
@@ -175,7 +185,8 @@ BEGIN
     SELECT undodb._part('statistics', s.oid::text, named, 75, concat(
              pg_get_statisticsobjdef(s.oid), format('; ALTER STATISTICS %s SET STATISTICS %s', named, coalesce(stxstattarget, -1))),
            -- Its columns are printed in the table's order, which a restore can change.
-           'DROP STATISTICS ' || named, jsonb_build_object('gist', (
+           'DROP STATISTICS ' || named, jsonb_build_object(
+             'caveat', CASE WHEN stxowner <> c.relowner THEN 'it would pass to the table''s owner' END, 'gist', (
              SELECT string_agg(word, ' ' ORDER BY word) FROM regexp_split_to_table(pg_get_statisticsobjdef(s.oid), ',? ') word)))
     UNION ALL
     SELECT undodb._comment_part('pg_statistic_ext', s.oid, 0, 'STATISTICS ' || named) OFFSET 0) parts (part)

@@ -18,17 +18,19 @@ BEGIN
       FROM (SELECT m[1] AS word, n, count(*) FILTER (WHERE m[1] = ';') OVER (ORDER BY n) AS number
             FROM regexp_matches(script, token, 'g') WITH ORDINALITY found (m, n)) numbered
       WHERE word !~ $re$^(?:[-/$;'0-9]|[eE]')$re$ GROUP BY number) statements
-    WHERE words[1] IN ('create', 'alter', 'drop', 'comment', 'grant', 'revoke'));
+    WHERE words[1] IN ('create', 'alter', 'drop', 'comment', 'grant', 'revoke') OR (words[1] = 'select' AND 'into' = ANY (words)));
 END $$;
 
 -- The first words of the command tag that Postgres gives the statement.
 CREATE OR REPLACE FUNCTION undodb._command(words text[]) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN words[1] IN ('comment', 'grant', 'revoke') THEN words[1] ELSE words[1] || ' ' || (
-    SELECT word FROM unnest(words[2:7]) WITH ORDINALITY w (word, n)
-    WHERE word NOT IN ('or', 'replace', 'unique', 'unlogged', 'global', 'local', 'temp', 'temporary', 'recursive', 'constraint')
-    ORDER BY n LIMIT 1) END
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN (
+    SELECT CASE WHEN words[1] IN ('comment', 'grant', 'revoke') THEN words[1] WHEN words[1] = 'select' THEN 'select into' ELSE words[1] || ' ' || (
+      SELECT word FROM unnest(words[2:7]) WITH ORDINALITY w (word, n)
+      WHERE word NOT IN ('or', 'replace', 'unique', 'unlogged', 'global', 'local', 'temp', 'temporary', 'recursive', 'constraint')
+      ORDER BY n LIMIT 1) END);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._as_name(word text) RETURNS name
 LANGUAGE sql IMMUTABLE AS $$
@@ -55,12 +57,14 @@ END $$;
 
 -- The words that follow each DROP [COLUMN] [IF EXISTS] in an ALTER TABLE.
 CREATE OR REPLACE FUNCTION undodb._dropped_names(words text[]) RETURNS name[]
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT ARRAY(
-    SELECT undodb._as_name(words[CASE WHEN words[next:next + 1] = '{if,exists}' THEN next + 2 ELSE next END])
-    FROM unnest(array_positions(words, 'drop')) n, LATERAL (SELECT n + CASE words[n + 1] WHEN 'column' THEN 2 ELSE 1 END) after_it (next)
-    WHERE words[1:2] = '{alter,table}' AND words[n + 1] NOT IN ('constraint', 'default', 'not'))
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN (
+    SELECT ARRAY(
+      SELECT undodb._as_name(words[CASE WHEN words[next:next + 1] = '{if,exists}' THEN next + 2 ELSE next END])
+      FROM unnest(array_positions(words, 'drop')) n, LATERAL (SELECT n + CASE words[n + 1] WHEN 'column' THEN 2 ELSE 1 END) after_it (next)
+      WHERE words[1:2] = '{alter,table}' AND words[n + 1] NOT IN ('constraint', 'default', 'not')));
+END $$;
 
 -- The catalog that holds what a DROP or an ALTER is aimed at, where that can hold rows or take some with it.
 CREATE OR REPLACE FUNCTION undodb._target_class(words text[]) RETURNS regclass
@@ -73,7 +77,9 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._may_retype_a_column(words text[]) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT words[1:2] = '{alter,table}' AND EXISTS (
-    SELECT FROM unnest(array_positions(words, 'type')) n WHERE words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data')
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN (
+    SELECT words[1:2] = '{alter,table}' AND EXISTS (
+      SELECT FROM unnest(array_positions(words, 'type')) n WHERE words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data'));
+END $$;

@@ -1,16 +1,50 @@
 -- What the wrapper calls around a schema change, and the rehearsal that earns it the name reversible.
 
+-- This changes whenever the backend writes to the catalog. NULL if nothing is counted.
+CREATE OR REPLACE FUNCTION undodb._catalog_writes() RETURNS text
+LANGUAGE sql AS $$
+  SELECT sum(n)::text FROM pg_class, unnest(undodb._write_counts(oid)) n
+  WHERE oid < 16384 AND relkind = 'r' AND current_setting('track_counts')::boolean
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._names_a_temporary_table(words text[]) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM unnest(CASE words[1] WHEN 'alter' THEN undodb._target_words(words) ELSE words END) word
+                 JOIN pg_class ON relname = undodb._as_name(word) AND relnamespace = pg_my_temp_schema())
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._open_step(words text[], path name[]) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+/* pinned settings */ AS $$
 BEGIN
-  IF (undodb._latest_action()).is_provisional AND NOT current_setting('transaction_read_only')::boolean THEN
-    PERFORM undodb._begin_statement(words, path, true);
+  IF (undodb._latest_action()).is_provisional IS NOT TRUE OR current_setting('transaction_read_only')::boolean THEN
+    RETURN;
   END IF;
+  IF words[1] = 'drop' AND EXISTS (
+       SELECT FROM unnest(words) word, undodb._as_name(word) name
+       WHERE name = 'information_schema' OR EXISTS (SELECT FROM pg_class WHERE relname = name AND relnamespace = 'pg_catalog'::regnamespace)) THEN
+    PERFORM undodb._mark_irreversible('it drops a part of Postgres''s own catalog');
+  END IF;
+  PERFORM undodb._begin_statement(words, path, true);
+  PERFORM set_config('undodb.catalog_writes', CASE WHEN undodb._names_a_temporary_table(words) THEN 'expected'
+                                                   ELSE undodb._catalog_writes() END, true);
 END $$;
 
+-- Whether the statement may write a described relation's catalog rows again, just as they were.
+CREATE OR REPLACE FUNCTION undodb._may_repeat_itself(step undodb.changes) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT (undodb._command(words) IN ('alter table', 'create view') AND NOT words && '{rename,schema}'
+          OR words[1] = 'comment' AND words[3] IN ('table', 'view', 'column', 'index', 'constraint'))
+     AND EXISTS (SELECT FROM undodb._each_root(step.detail -> 'roots') WHERE class = 'pg_class'::regclass)
+  FROM undodb._text_array(step.detail -> 'open' -> 'words') words
+$$;
+
+-- A statement that wrote to the catalog and shows no difference has changed something that no part describes.
 CREATE OR REPLACE FUNCTION undodb._close_step() RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+/* pinned settings */ AS $$
 DECLARE
+  wrote boolean := (current_setting('undodb.catalog_writes', true) IN ('expected', undodb._catalog_writes())) IS NOT TRUE;
   step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
   differences jsonb;
 BEGIN
@@ -18,13 +52,18 @@ BEGIN
     RETURN;
   END IF;
   differences := undodb._end_step(step);
-  PERFORM undodb._mark_irreversible(format('%s would be filled anew, and its rows could differ', before ->> 'name'))
-  FROM undodb._each_difference(differences) WHERE before @> '{"is_refreshed": true}' AND after IS NULL;
+  IF differences = '[]' AND wrote
+     AND NOT (undodb._may_repeat_itself(step) AND undodb._differences(step.detail -> 'parts', undodb._parts(step.detail -> 'roots'), false) = '[]') THEN
+    PERFORM undodb._mark_irreversible('it changes an object that undodb does not know how to take back');
+  END IF;
+  PERFORM undodb._mark_irreversible(format('%s would not come back the same: %s', before ->> 'name', before ->> 'caveat'))
+  FROM undodb._each_difference(differences) WHERE before ? 'caveat' AND after IS NULL;
 END $$;
 
 -- For CREATE or DROP INDEX CONCURRENTLY, whose step was opened in an earlier transaction. NULL if nothing changed.
 CREATE OR REPLACE FUNCTION undodb._close_concurrent_step(action_handle text) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+/* pinned settings */ AS $$
 DECLARE
   action_id bigint := (SELECT id FROM undodb.actions WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
   step undodb.changes := undodb._unclosed_step(action_id);
@@ -60,9 +99,11 @@ BEGIN
   END IF;
 END $$;
 
+-- A change that is held for its size is rehearsed once it has been approved.
 CREATE OR REPLACE FUNCTION undodb._needs_rehearsal() RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT a.is_provisional AND a.tier = 'reversible' AND EXISTS (SELECT FROM undodb.changes WHERE action = a.id AND op = 'schema')
+  SELECT a.is_provisional AND a.tier = 'reversible' AND undodb._excess(a) IS NULL
+     AND EXISTS (SELECT FROM undodb.changes WHERE action = a.id AND op = 'schema')
   FROM undodb._latest_action() a
 $$;
 

@@ -192,9 +192,10 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._text_array(list jsonb) RETURNS text[]
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT ARRAY(SELECT jsonb_array_elements_text(list))
-$$;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN ARRAY(SELECT jsonb_array_elements_text(list));
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._has_counts(request_id text) RETURNS boolean
 LANGUAGE sql STABLE AS $$

@@ -98,8 +98,7 @@ BEGIN
   EXECUTE FUNCTION undodb._after_trigger();
   CREATE EVENT TRIGGER undodb_keep_schema ON ddl_command_start WHEN TAG IN ('DROP SCHEMA')
   EXECUTE FUNCTION undodb._keep_history();
-  CREATE EVENT TRIGGER undodb_keep_tables ON sql_drop WHEN TAG IN ('DROP TABLE', 'DROP VIEW', 'DROP SEQUENCE')
-  EXECUTE FUNCTION undodb._keep_history();
+  CREATE EVENT TRIGGER undodb_keep_objects ON sql_drop EXECUTE FUNCTION undodb._keep_history();
   PERFORM undodb._watch_drops();
 EXCEPTION WHEN insufficient_privilege THEN
   NULL;  -- undodb.status() says what that leaves uncovered

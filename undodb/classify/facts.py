@@ -129,7 +129,7 @@ class Script:
     def lasting_schema_changes(self) -> list[str]:
         """Those that undodb does not try to take back."""
         return [
-            reason
+            reason + (" inside DO; send it as a statement of its own" if each.command == "DO" else "")
             for each in self.statements
             if not each.is_restorable
             for reason in each.facts.schema_changes
