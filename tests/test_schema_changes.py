@@ -396,3 +396,19 @@ def test_a_dump_that_cleans_up_first_has_its_drop_saved(server, dsn):
 def test_undodbs_own_objects_stay(dsn, drop):
     with pytest.raises(undodb.Refused, match="uninstall"):
         run(dsn, drop)
+
+
+def test_a_row_newer_than_a_dropped_serial_column_gets_the_next_value(agent, dsn):
+    run(dsn, "ALTER TABLE t ADD ticket serial UNIQUE")
+    handle = agent(dsn).execute("ALTER TABLE t DROP ticket").action.handle
+    run(dsn, "INSERT INTO t VALUES (3)")
+    undo(dsn, handle)
+    assert rows(dsn, "SELECT ticket FROM t ORDER BY id") == [(1,), (2,), (3,)]
+
+
+def test_a_row_of_a_dropped_table_can_be_forgotten(server, dsn):
+    handle = act(dsn, "DROP TABLE t CASCADE")
+    assert value(dsn, "SELECT undodb.forget(undodb.dropped_table('t'), %s)", ['{"id": 2}']) == 1
+    assert [row in dump(server, dsn) for row in ("1,1,one", "2,2,two")] == [True, False]
+    with pytest.raises(undodb.NotUndoable):
+        undo(dsn, handle)

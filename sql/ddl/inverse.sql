@@ -57,7 +57,7 @@ LANGUAGE sql STABLE AS $$
     SELECT 2, 35, n, before || jsonb_build_object('task', 'rows', 'table', undodb._root_name(before)) FROM d
     WHERE after IS NULL AND before @> '{"holds_rows": true}'
     UNION ALL
-    SELECT 2, 44, n, before || jsonb_build_object('sql', concat(
+    SELECT 2, rank + 1, n, before || jsonb_build_object('sql', concat(
              format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1),
              -- One that is still there is never wound back.
              CASE WHEN after IS NOT NULL THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before), state -> 0, state -> 1) END))

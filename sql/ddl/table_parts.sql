@@ -102,7 +102,9 @@ DECLARE
 BEGIN
   RETURN QUERY
   SELECT part FROM pg_constraint k, format('%I ON %s', conname, name) named, LATERAL (
-    SELECT undodb._part('constraint', k.oid::text, named, CASE contype WHEN 'n' THEN 41 WHEN 'c' THEN 45 WHEN 'f' THEN 60 ELSE 54 - depth END,
+    -- A change of type makes a NOT NULL anew, which is no difference.
+    SELECT undodb._part('constraint', CASE contype WHEN 'n' THEN c.oid || '/' || conkey[1] ELSE k.oid::text END, named,
+                        CASE contype WHEN 'n' THEN 41 WHEN 'c' THEN 45 WHEN 'f' THEN 60 ELSE 54 - depth END,
                         format('ALTER TABLE %s ADD CONSTRAINT %I %s', name, conname, pg_get_constraintdef(k.oid)),
                         format('ALTER TABLE %s DROP CONSTRAINT %I', name, conname),
                         jsonb_build_object('oid', CASE WHEN contype <> 'f' THEN conindid::bigint END, 'is_link', contype = 'f', 'is_parents', conparentid <> 0,

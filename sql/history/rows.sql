@@ -47,7 +47,7 @@ BEGIN
 END $$;
 
 -- The layouts in which the table's rows can be found: its own, its children's, and those of earlier tables of
--- the same names.
+-- the same names. The OID may be that of a dropped table.
 CREATE OR REPLACE FUNCTION undodb._layouts_holding(rel oid) RETURNS SETOF undodb.layouts
 LANGUAGE sql STABLE AS $$
   WITH tree AS MATERIALIZED (
@@ -55,6 +55,9 @@ LANGUAGE sql STABLE AS $$
     WHERE undodb._home(rel) IN (SELECT relid FROM undodb._with_ancestors(kin)))
   SELECT * FROM undodb.layouts WHERE table_id IN (
     SELECT id FROM tree
+    UNION
+    SELECT l.table_id FROM undodb.layouts gone JOIN undodb.layouts l USING (table_name)
+    WHERE gone.relid = rel AND NOT EXISTS (SELECT FROM pg_class WHERE oid = rel)
     UNION
     SELECT l.table_id FROM undodb.layouts l JOIN tree ON tree.name = l.table_name
     WHERE CASE WHEN l.table_id IS DISTINCT FROM tree.id THEN undodb._layout_table(l) IS NULL END)
@@ -96,7 +99,7 @@ BEGIN
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
   FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
        undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
-  WHERE (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
+  WHERE p.op <> 'alter' AND (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
     SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')
   ORDER BY p.id, p.n;
 END $$;
@@ -154,7 +157,9 @@ BEGIN
   PERFORM undodb._require_operator('erase history');
   -- One at a time, since erasing moves the images that another has just located. No writer needs this lock.
   LOCK TABLE undodb.scopes IN SHARE UPDATE EXCLUSIVE MODE;
-  keys := ARRAY[undodb._printed_key(tbl, row_key)];
+  keys := ARRAY[CASE WHEN EXISTS (SELECT FROM pg_class WHERE oid = tbl) OR jsonb_typeof(row_key) IS DISTINCT FROM 'object'
+                          OR NOT EXISTS (SELECT FROM undodb._layouts_holding(tbl))
+                     THEN undodb._printed_key(tbl, row_key) ELSE (SELECT jsonb_object_agg(key, value) FROM jsonb_each_text(row_key)) END];
   WHILE done < cardinality(keys) LOOP
     done := done + 1;
     step := undodb._erase_key(tbl, keys[done]);
@@ -173,6 +178,14 @@ BEGIN
                              UNION SELECT table_name FROM undodb._layouts_holding(tbl));
   RETURN total;
 END $$;
+
+-- Stands for a table that no longer exists, in a call of forget. NULL unless the name means just one.
+CREATE OR REPLACE FUNCTION undodb.dropped_table(name text) RETURNS regclass
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT (array_agg(relid ORDER BY id DESC))[1]::regclass FROM undodb.layouts l
+  WHERE parse_ident(name) IN (parse_ident(table_name), (parse_ident(table_name))[2:]) AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)
+  HAVING count(DISTINCT table_name) = 1
+$$;
 
 -- The handles of the caller's actions that changed a table.
 CREATE OR REPLACE FUNCTION undodb._handles_touching(tbl regclass) RETURNS SETOF text

@@ -134,7 +134,7 @@ BEGIN
   IF NOT EXISTS (SELECT FROM undodb.changes WHERE action = ANY (ids) AND detail IS NOT NULL) THEN
     RETURN;
   END IF;
-  PERFORM setval(s.sequence_id, least(greatest(wanted, q.seqmin), q.seqmax)::bigint, wanted NOT BETWEEN q.seqmin AND q.seqmax)
+  PERFORM setval(s.sequence_id, least(greatest(wanted - q.seqincrement, q.seqmin), q.seqmax)::bigint)
   FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout,
        undodb._layout_table(l) rel, undodb._column_pairs(l, rel) p,
        LATERAL (SELECT (c.detail -> 'sequences' -> (p.old ->> 'number'))::numeric) saved (wanted),

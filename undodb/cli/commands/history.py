@@ -39,6 +39,8 @@ _VERSIONS = """
 _ACTIONS = "SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction) ORDER BY created_at"
 _LONGEST_INVERSE = 1000
 
+_DROPPED_TABLE = "SELECT CASE WHEN to_regclass(%s) IS NULL THEN undodb.dropped_table(%s)::text END"
+
 
 def history(
     actor: Annotated[str | None, typer.Option(metavar="NAME", help="Only this actor's actions.")] = None,
@@ -170,7 +172,8 @@ def forget(
     with connect(dsn) as conn, progress("Searching the history"):
         conn.add_notice_handler(note)
         conn.execute("SET client_min_messages = warning")  # The role's own setting may hide them.
-        erased = value(conn, "SELECT undodb.forget(%s::regclass, %s::jsonb)", [table, key])
+        dropped = value(conn, _DROPPED_TABLE, [table, table])
+        erased = value(conn, "SELECT undodb.forget(%s::regclass, %s::jsonb)", [dropped or table, key])
     for warning in warnings:
         say(("Warning: ", "yellow"), warning, err=True)
     answer(
