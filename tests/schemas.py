@@ -9,7 +9,7 @@ _ROWS = """
     SELECT format('SELECT textin(record_out(ROW(%s))) FROM ONLY %s ORDER BY 1',
                   string_agg(quote_ident(attname), ',' ORDER BY attname), attrelid::regclass)
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind = 'r' AND attnum > 0 AND NOT attisdropped 
+    WHERE relkind = 'r' AND attnum > 0 AND NOT attisdropped
       AND nspname !~ '^(pg_|undodb$|information_schema$)'
     GROUP BY attrelid
 """

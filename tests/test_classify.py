@@ -199,11 +199,10 @@ def test_refusal(sql: str) -> None:
 @pytest.mark.parametrize("sql", [case["sql"] for case in TOOL_STATEMENTS], ids=lambda sql: sql[:40])
 def test_what_tools_send(sql: str) -> None:
     verb = sql.split()[0].upper()
+    changing = ("CREATE", "ALTER", "DROP", "COMMENT", "INSERT", "UPDATE", "DELETE", "TRUNCATE")
     if "ADD VALUE" in sql or sql.startswith("SELECT setval("):
         expected = Tier.IRREVERSIBLE
-    elif verb in ("CREATE", "ALTER", "DROP", "COMMENT"):
-        expected = Tier.REVERSIBLE
-    elif verb in ("INSERT", "UPDATE", "DELETE", "TRUNCATE") or "(DELETE FROM" in sql:
+    elif verb in changing or "(DELETE FROM" in sql:
         expected = Tier.REVERSIBLE
     else:
         expected = Tier.SAFE
