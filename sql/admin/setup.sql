@@ -5,14 +5,16 @@ CREATE OR REPLACE FUNCTION undodb._is_entry_point(function_name name) RETURNS bo
 LANGUAGE sql IMMUTABLE AS $$
   SELECT function_name !~ '^_' OR function_name IN (
     -- called by public functions, views and triggers, or as a table's owner
-    '_caller_is_operator', '_fire_deferred', '_is_recorded_session', '_qualified_image', '_request_status', '_set_allowance',
-    '_shown_request', '_undo_handle', '_undo_period', '_write_locked_tables',
-    '_checked_value', '_close_client_step', '_fail_rehearsal', '_needs_rehearsal', '_open_client_step', '_place_number', '_saved_values',
+    '_caller_is_operator', '_checked_value', '_close_client_step', '_fail_rehearsal', '_fire_deferred',
+    '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number', '_qualified_image',
+    '_request_status', '_saved_values', '_set_allowance', '_shown_request', '_undo_handle', '_undo_period',
+    '_write_locked_tables',
     -- called by the Python package
-    '_close_concurrent_step', '_close_step', '_open_step', '_rehearse_undo',
-    '_approved_call', '_begin_read', '_begin_write', '_cover_new', '_deep_stamp', '_describe', '_finish_read', '_finish_write',
-    '_format_version', '_handles_touching', '_prepare_uninstall', '_preview_write', '_rehearse_deferred', '_request_approval',
-    '_spend_approval', '_stamp', '_stale', '_is_fresh', '_begin_plain_write', '_finish_plain_write', '_transaction_ids_held', '_usable_approval', '_version')
+    '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
+    '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
+    '_format_version', '_handles_touching', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write',
+    '_rehearse_deferred', '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp',
+    '_transaction_ids_held', '_usable_approval', '_version')
 $$;
 
 -- Starts from nothing, since default privileges may have opened the new objects to anyone.

@@ -6,9 +6,23 @@ LANGUAGE sql AS $$
                       jsonb_build_array(jsonb_build_object('table_name', object, 'reason', reason))::text)
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._parts_by_name(parts jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT coalesce(jsonb_object_agg(p ->> 'name', p), '{}') FROM jsonb_array_elements(parts) p);
+END $$;
+
+-- The names of the parts "before" or "after" a step, as the keys of an object.
+CREATE OR REPLACE FUNCTION undodb._names_on_side(differences jsonb, side text) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT coalesce(jsonb_object_agg(d -> side ->> 'name', true), '{}')
+          FROM jsonb_array_elements(differences) d WHERE d ? side);
+END $$;
+
 -- A reset drops a schema and makes it again, often in two transactions. The new one may stand in for the old while
 -- it holds nothing but the bare undo.
-CREATE OR REPLACE FUNCTION undodb._may_stand_in(present jsonb, wanted jsonb) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._may_stand_in(present jsonb) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT CASE present ->> 'kind'
     WHEN 'schema' THEN NOT EXISTS (
@@ -18,13 +32,26 @@ LANGUAGE sql STABLE AS $$
     ELSE false END
 $$;
 
+-- A dropped root that has a stand-in is not made again, and its other parts count as changed into the stand-in's.
+CREATE OR REPLACE FUNCTION undodb._with_stand_ins(differences jsonb, by_name jsonb, made jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(CASE WHEN stand_in IS NULL THEN d ELSE d || jsonb_build_object('after', stand_in) END
+                              ORDER BY n), '[]')
+    FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
+         LATERAL (SELECT CASE WHEN NOT d ? 'after' AND NOT made ? (d -> 'before' ->> 'name')
+                              THEN by_name -> (d -> 'before' ->> 'name') END) s (stand_in)
+    WHERE stand_in IS NULL OR NOT stand_in ? 'is_main');
+END $$;
+
 -- Raises if later work is in the way. Returns the differences to take back, given what stands in for dropped objects.
 CREATE OR REPLACE FUNCTION undodb._require_step_untouched(differences jsonb, present jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   obstacle record;
-  by_name jsonb := (SELECT coalesce(jsonb_object_agg(p ->> 'name', p), '{}') FROM jsonb_array_elements(present) p);
-  made jsonb := (SELECT coalesce(jsonb_object_agg(after ->> 'name', true), '{}') FROM undodb._each_difference(differences) WHERE after IS NOT NULL);
+  by_name jsonb := undodb._parts_by_name(present);
+  made jsonb := undodb._names_on_side(differences, 'after');
 BEGIN
   SELECT undodb._root_name(part) AS object, reason INTO obstacle FROM undodb._each_difference(differences), LATERAL (
     SELECT CASE
@@ -34,17 +61,14 @@ BEGIN
       WHEN NOT is_renamed AND after -> 'gist' <> by_name -> (after ->> 'name') -> 'gist'
         THEN format('%s has been changed since', after ->> 'name')
       WHEN by_name ? (before ->> 'name') AND NOT made ? (before ->> 'name')
-           AND NOT coalesce(undodb._may_stand_in(by_name -> (main ->> 'name'), main) AND fate = 'dropped', false)
+           AND NOT coalesce(undodb._may_stand_in(by_name -> (main ->> 'name')) AND fate = 'dropped', false)
         THEN format('the name of %s has been taken', before ->> 'name')
     END) judged (reason)
   WHERE reason IS NOT NULL ORDER BY (part ? 'is_main') DESC, n LIMIT 1;
   IF FOUND THEN
     PERFORM undodb._schema_conflict(obstacle.object, obstacle.reason);
   END IF;
-  RETURN (SELECT coalesce(jsonb_agg(CASE WHEN stand_in IS NULL THEN d ELSE d || jsonb_build_object('after', stand_in) END ORDER BY n), '[]')
-          FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
-               LATERAL (SELECT CASE WHEN NOT d ? 'after' AND NOT made ? (d -> 'before' ->> 'name') THEN by_name -> (d -> 'before' ->> 'name') END) s (stand_in)
-          WHERE stand_in IS NULL OR NOT stand_in ? 'is_main');
+  RETURN undodb._with_stand_ins(differences, by_name, made);
 END $$;
 
 -- Raises unless all that the step took is back, and the undo took nothing but what the step made.
@@ -52,9 +76,9 @@ CREATE OR REPLACE FUNCTION undodb._require_step_reversed(differences jsonb, undo
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   obstacle record;
-  by_name jsonb := (SELECT coalesce(jsonb_object_agg(p ->> 'name', p), '{}') FROM jsonb_array_elements(present) p);
-  made jsonb := (SELECT coalesce(jsonb_object_agg(after ->> 'name', true), '{}') FROM undodb._each_difference(differences) WHERE after IS NOT NULL);
-  taken jsonb := (SELECT coalesce(jsonb_object_agg(before ->> 'name', true), '{}') FROM undodb._each_difference(differences) WHERE before IS NOT NULL);
+  by_name jsonb := undodb._parts_by_name(present);
+  made jsonb := undodb._names_on_side(differences, 'after');
+  taken jsonb := undodb._names_on_side(differences, 'before');
 BEGIN
   SELECT undodb._root_name(part) AS object, reason INTO obstacle FROM (
     SELECT before, format('%s would not come back as it was', before ->> 'name') FROM undodb._each_difference(differences)

@@ -45,6 +45,15 @@ BEGIN
     JOIN pg_class c ON c.oid = rel AND c.relkind = 'r', undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) noted);
 END $$;
 
+-- Whether any row holds something other than this constant, which may be NULL.
+CREATE OR REPLACE FUNCTION undodb._has_other_values(rel oid, column_name text, constant text) RETURNS boolean
+LANGUAGE sql AS $$
+  SELECT undodb._ask_table(rel, format(
+    'pg_catalog.bool_or(pg_catalog.num_nonnulls(t.%1$I) = 1 '
+    'AND pg_catalog.concat(t.%1$I) COLLATE "C" IS DISTINCT FROM %2$L OR pg_catalog.num_nulls(t.%1$I, %2$L) = 1)',
+    column_name, constant))::boolean
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._require_contents(contents jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -57,8 +66,7 @@ BEGIN
       PERFORM undodb._fail('UD005', 'This undo drops stored values, so it must see the newest rows. Run it at READ COMMITTED.');
     END IF;
     IF (CASE WHEN noted.digest IS NOT NULL THEN undodb._digest_rows(rel, noted.columns) <> noted.digest
-            ELSE undodb._ask_table(rel, format('pg_catalog.bool_or(pg_catalog.num_nonnulls(t.%1$I) = 1 AND pg_catalog.concat(t.%1$I) COLLATE "C" IS DISTINCT FROM %2$L
-                                                OR pg_catalog.num_nulls(t.%1$I, %2$L) = 1)', noted.columns[1], noted.constant))::boolean END) THEN
+             ELSE undodb._has_other_values(rel, noted.columns[1], noted.constant) END) THEN
       PERFORM undodb._schema_conflict(noted."table", noted.what);
     END IF;
   END LOOP;

@@ -21,13 +21,33 @@ BEGIN
   RETURN written_by IS NOT NULL AND undodb._is_own_row(written_by);
 END $$;
 
+-- The objects on which this backend holds a stronger lock than reading or writing rows takes.
+CREATE OR REPLACE FUNCTION undodb._locked_for_ddl() RETURNS oid[]
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN ARRAY(SELECT coalesce(relation, objid) FROM pg_locks
+               WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object')
+                 AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'));
+END $$;
+
+-- A move to another schema counts. NULL, not false, for a part that has no name of its own or lacks a side.
+CREATE OR REPLACE FUNCTION undodb._is_renamed(before jsonb, after jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT before ->> 'own_name' <> after ->> 'own_name' OR coalesce(before -> 'namespace' <> after -> 'namespace', false)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._is_changed(before jsonb, after jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT before IS NULL OR after IS NULL OR before ->> 'gist' IS DISTINCT FROM after ->> 'gist'
+      OR before -> 'restarted' IS DISTINCT FROM after -> 'restarted'
+$$;
+
 -- Another session's DDL may commit between the two lists. A root is this statement's work only if this
 -- transaction has locked it, or has written its row.
 CREATE OR REPLACE FUNCTION undodb._differences(earlier jsonb, later jsonb, checks_author boolean) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  locked oid[] := ARRAY(SELECT coalesce(relation, objid) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object')
-                        AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'));
+  locked oid[] := undodb._locked_for_ddl();
 BEGIN
   RETURN (
     WITH pairs AS MATERIALIZED (
@@ -35,9 +55,7 @@ BEGIN
       FROM jsonb_array_elements(earlier) WITH ORDINALITY b (part, n)
       FULL JOIN jsonb_array_elements(later) WITH ORDINALITY a (part, n) ON a.part ->> 'key' = b.part ->> 'key'
     ), marked AS MATERIALIZED (
-      SELECT *, before ->> 'own_name' <> after ->> 'own_name' OR coalesce(before -> 'namespace' <> after -> 'namespace', false) AS is_renamed,
-             before IS NULL OR after IS NULL OR before ->> 'gist' IS DISTINCT FROM after ->> 'gist'
-               OR before -> 'restarted' IS DISTINCT FROM after -> 'restarted' AS is_changed,
+      SELECT *, undodb._is_renamed(before, after) AS is_renamed, undodb._is_changed(before, after) AS is_changed,
              (either ->> 'class')::oid AS class, (either ->> 'root_oid')::oid AS id
       FROM pairs
     ), own AS MATERIALIZED (
@@ -51,7 +69,8 @@ BEGIN
     FROM found WHERE CASE WHEN EXISTS (SELECT FROM found WHERE is_renamed) THEN is_renamed ELSE is_changed END);
 END $$;
 
--- "fate" is what became of the part's root: dropped, created or NULL.
+-- "fate" is what became of the part's root: dropped, created or NULL. "main" is the root's main part, if that
+-- is among the differences.
 CREATE OR REPLACE FUNCTION undodb._each_difference(differences jsonb)
 RETURNS TABLE (n bigint, before jsonb, after jsonb, part jsonb, kind text, is_renamed boolean, fate text, main jsonb)
 LANGUAGE sql IMMUTABLE AS $$

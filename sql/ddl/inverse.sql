@@ -1,10 +1,5 @@
 -- The commands that take a step back, and running them.
 
-CREATE OR REPLACE FUNCTION undodb._root_name(part jsonb) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT concat(quote_ident(part ->> 'schema') || '.', quote_ident(part ->> 'root'))
-$$;
-
 -- A new object may get privileges by default, so all who could have any lose them first.
 CREATE OR REPLACE FUNCTION undodb._regrant_sql(before jsonb, after jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
@@ -22,7 +17,33 @@ LANGUAGE sql IMMUTABLE AS $$
               ELSE replace(definition, '''::character varying])::text[]', '''::character varying]::character varying[])::text[]') END
 $$;
 
--- Each command has its SQL, or a "task" for undodb._run_command. First what the step made is unmade, then what it took is made.
+CREATE OR REPLACE FUNCTION undodb._rename_back_sql(before jsonb, after jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN before -> 'namespace' <> after -> 'namespace'
+              THEN (after ->> 'move') || quote_ident(before ->> 'schema')
+              ELSE (after ->> 'rename') || quote_ident(before ->> 'own_name') END
+$$;
+
+-- Makes a part again, or resets it if it is still there.
+CREATE OR REPLACE FUNCTION undodb._remake_sql(kind text, before jsonb, after jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN kind = 'privileges on' THEN undodb._regrant_sql(before, after)
+              WHEN after IS NOT NULL AND before ? 'reset' THEN undodb._reparsable(before ->> 'reset', kind)
+              ELSE undodb._reparsable(before ->> 'make', kind) END
+$$;
+
+-- "state" is [last_value, is_called]. A sequence that is still there is never wound back.
+CREATE OR REPLACE FUNCTION undodb._setval_sql(before jsonb, after jsonb, state jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT concat(
+    format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1),
+    CASE WHEN after IS NOT NULL
+      THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before), state -> 0, state -> 1)
+    END)
+$$;
+
+-- Each command has its SQL, or a "task" for undodb._run_command. There are three phases: renames are taken back (0),
+-- what the step made is unmade (1), and what it took is made (2). The ranks are listed in parts.sql.
 CREATE OR REPLACE FUNCTION undodb._inverse_commands(detail jsonb) RETURNS SETOF jsonb
 LANGUAGE sql STABLE AS $$
   WITH d AS MATERIALIZED (
@@ -30,37 +51,39 @@ LANGUAGE sql STABLE AS $$
            kind = 'column' AND fate IS NULL AND NOT part @> '{"is_generated": true}' AS has_values
     FROM undodb._each_difference(detail -> 'differences'))
   SELECT command FROM (
-    SELECT 0, 0, n, after || jsonb_build_object('sql', CASE WHEN before -> 'namespace' <> after -> 'namespace'
-             THEN (after ->> 'move') || quote_ident(before ->> 'schema') ELSE (after ->> 'rename') || quote_ident(before ->> 'own_name') END)
+    -- Old names and schemas.
+    SELECT 0, 0, n, after || jsonb_build_object('sql', undodb._rename_back_sql(before, after))
     FROM d WHERE is_renamed AND NOT is_inherited AND NOT (part @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
     UNION ALL
+    -- Parts that the step made or changed, unless they go with something else or can be reset.
     SELECT 1, -rank, -n, after || jsonb_build_object('sql', after ->> 'unmake', 'removes', true) FROM d
     WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT is_derived AND NOT after @> '{"is_parents": true}'
       AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND (before IS NULL OR NOT (before ? 'reset' OR kind = 'column'))
     UNION ALL
-    SELECT 2, rank, n, before || jsonb_build_object('sql', CASE WHEN kind = 'privileges on' THEN undodb._regrant_sql(before, after)
-                                                                ELSE undodb._reparsable(before ->> CASE WHEN after IS NOT NULL AND before ? 'reset'
-                                                                                                        THEN 'reset' ELSE 'make' END, kind) END)
+    -- Parts that it dropped or changed, unless they come with something else or hold values.
+    SELECT 2, rank, n, before || jsonb_build_object('sql', undodb._remake_sql(kind, before, after))
     FROM d WHERE NOT is_renamed AND before IS NOT NULL AND NOT is_derived AND NOT has_values
       AND NOT (kind = 'column' AND (fate IS NOT NULL OR after IS NOT NULL)) AND (kind <> 'owner of' OR fate IS NULL OR main ->> 'kind' = 'schema')
       AND (NOT is_inherited OR (fate = 'dropped' AND NOT main @> '{"is_heir": true}'))
     UNION ALL
-    SELECT 2, 32, min(n), jsonb_build_object('task', 'columns', 'name', 'the columns of ' || undodb._root_name(before), 'table', undodb._root_name(before),
-             'parts', jsonb_agg(before || CASE WHEN after IS NULL THEN '{"is_gone": true}' ELSE '{}' END::jsonb ORDER BY n))
+    -- Columns whose values were saved, all of a table's at once.
+    SELECT 2, 32, min(n), jsonb_build_object(
+      'task', 'columns', 'name', 'the columns of ' || undodb._root_name(before), 'table', undodb._root_name(before),
+      'parts', jsonb_agg(before || CASE WHEN after IS NULL THEN '{"is_gone": true}' ELSE '{}' END::jsonb ORDER BY n))
     FROM d WHERE NOT is_renamed AND has_values AND NOT is_inherited AND NOT is_derived AND before IS NOT NULL
       AND (after IS NULL OR detail -> 'altered' ? (before ->> 'own_name')) GROUP BY undodb._root_name(before)
     UNION ALL
+    -- Columns whose change of type kept every value.
     SELECT 2, 32, n, before || jsonb_build_object('task', 'retype', 'table', undodb._root_name(before)) FROM d
     WHERE NOT is_renamed AND kind = 'column' AND NOT is_inherited AND NOT is_derived AND before IS NOT NULL AND after IS NOT NULL
       AND NOT detail -> 'altered' ? (before ->> 'own_name')
     UNION ALL
+    -- The rows of dropped tables.
     SELECT 2, 35, n, before || jsonb_build_object('task', 'rows', 'table', undodb._root_name(before)) FROM d
     WHERE after IS NULL AND before @> '{"holds_rows": true}'
     UNION ALL
-    SELECT 2, rank + 1, n, before || jsonb_build_object('sql', concat(
-             format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1),
-             -- One that is still there is never wound back.
-             CASE WHEN after IS NOT NULL THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before), state -> 0, state -> 1) END))
+    -- Where each sequence stood.
+    SELECT 2, rank + 1, n, before || jsonb_build_object('sql', undodb._setval_sql(before, after, state))
     FROM d, jsonb_extract_path(detail, 'sequences_at', before ->> 'name') state
     WHERE kind = 'sequence' AND jsonb_typeof(state) = 'array' AND NOT is_renamed AND (after IS NULL OR before ->> 'reset' NOT LIKE '% INCREMENT -%')
   ) commands (phase, rank, n, command)
@@ -121,8 +144,10 @@ BEGIN
         END IF;
         postponed := postponed || command;
         -- Other messages can quote values that the caller may not see.
-        failure := coalesce(failure, format('%s cannot be %s: %s', command ->> 'name', CASE WHEN command ? 'removes' THEN 'removed' ELSE 'put back' END, CASE
-          WHEN left(SQLSTATE, 2) IN ('0A', '23', '2B', '3F', '42', '55', 'UD') THEN SQLERRM ELSE undodb._old_values_rejected(SQLSTATE) END));
+        failure := coalesce(failure, format(
+          '%s cannot be %s: %s', command ->> 'name', CASE WHEN command ? 'removes' THEN 'removed' ELSE 'put back' END,
+          CASE WHEN left(SQLSTATE, 2) IN ('0A', '23', '2B', '3F', '42', '55', 'UD') THEN SQLERRM
+               ELSE undodb._old_values_rejected(SQLSTATE) END));
       END;
     END LOOP;
     EXIT WHEN cardinality(postponed) IN (0, cardinality(commands));

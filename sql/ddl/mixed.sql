@@ -38,8 +38,8 @@ BEGIN
   RETURN (SELECT jsonb_agg(jsonb_build_object('reason', obstacle)) FROM jsonb_array_elements(step.detail -> 'obstacles') obstacle);
 END $$;
 
--- Goes newest first. The row undo takes all the changes of the
--- actions that it is given, so it is shown one stretch of writes at a time.
+-- Goes newest first. The row undo takes all the changes of the actions that it is given, so it is shown one stretch of
+-- writes at a time.
 CREATE OR REPLACE FUNCTION undodb._reverse_with_steps(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE

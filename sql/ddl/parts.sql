@@ -7,6 +7,30 @@
 --   caveat    how it would differ once made again; the wrapper then asks a person
 --   gist      what is compared; by default, make
 --   schema, root, owner, table_id    of its root
+-- and may have:
+--   is_main        it stands for the root itself
+--   is_inherited   Postgres makes and unmakes it along with its parent's
+--   is_parents     it goes with its parent's, but is made by itself
+--   is_link        it ties the table to another, so it is unmade even if the table is about to go
+--   is_derived     it comes and goes with a view's query
+--   is_incidental  a later change to it is no reason to keep its object
+--   by_installer   the installer runs its SQL, in place of the root's owner
+--   restarted      a number that changes when a sequence is restarted
+--
+-- The ranks:
+--    0 an unknown object          33 table and column settings    65 view
+--    1 schema                     35 (the saved rows)             66 materialized view
+--    5 owner                      40 default                      67 its storage and indexes
+--   15 extension                  41 NOT NULL                     70 trigger, rule, policy, a view's default
+--   20 type                       42 identity sequence            72 state of a trigger or rule
+--   22 valid domain constraint    43 a sequence's column          75 index settings, clustering, statistics
+--   25 function                   45 check, NOT VALID domain's    80 row security, replica identity
+--   28 sequence                   54 key, index; one less for     85 comment, security label
+--   30 table                         each level of partitions     90 privileges, and 91 a column's
+--   32 column, and its saved      55 attachment of a partition    92 publication
+--      values                     60 foreign key                  95 default privileges
+-- A sequence's position is set one rank after the sequence.
+--
 -- The small functions here are PL/pgSQL, which keeps its plans: they run for every part of every statement.
 
 CREATE OR REPLACE FUNCTION undodb._part(kind text, key text, name text, rank int, make text, unmake text, extra jsonb DEFAULT '{}')
@@ -15,6 +39,11 @@ BEGIN
   RETURN jsonb_strip_nulls(jsonb_build_object('kind', kind, 'key', kind || ' ' || key, 'name', kind || ' ' || name, 'rank', rank,
                                               'make', make, 'unmake', unmake, 'gist', make) || extra);
 END $$;
+
+CREATE OR REPLACE FUNCTION undodb._root_name(part jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT concat(quote_ident(part ->> 'schema') || '.', quote_ident(part ->> 'root'))
+$$;
 
 -- An expression that is printed, parsed and printed again can have its casts and brackets in other places.
 CREATE OR REPLACE FUNCTION undodb._gist(part jsonb) RETURNS text

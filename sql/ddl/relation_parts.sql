@@ -1,11 +1,4 @@
--- The parts of tables, views and sequences. Further fields:
---   is_main       it stands for the root itself
---   is_inherited  Postgres makes and unmakes it along with its parent's
---   is_link       it ties the table to another, so it is unmade even if the table is about to go
---   is_parents    it goes with its parent's, but is made by itself
---   restarted     a number that changes when a sequence is restarted
---   is_derived    it comes and goes with a view's query
---   is_incidental a later change to it is no reason to keep its object
+-- The parts of tables, views and sequences.
 
 CREATE OR REPLACE FUNCTION undodb._sequence_parts(c pg_class, main jsonb) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
@@ -95,5 +88,9 @@ BEGIN
   RETURN QUERY SELECT undodb._storage_parts(c, object, CASE c.relkind WHEN 'm' THEN 67 ELSE 33 END) WHERE c.relkind <> 'v';
   RETURN QUERY SELECT undodb._column_parts(c);
   RETURN QUERY SELECT undodb._constraint_parts(c);
-  RETURN QUERY SELECT undodb._behaviour_parts(c);
+  RETURN QUERY SELECT undodb._index_parts(c);
+  RETURN QUERY SELECT undodb._code_parts(c);
+  RETURN QUERY SELECT undodb._switch_parts(c);
+  RETURN QUERY SELECT undodb._statistics_parts(c);
+  RETURN QUERY SELECT undodb._publication_parts(c);
 END $$;

@@ -29,12 +29,6 @@ LANGUAGE sql IMMUTABLE AS $$
   FROM unnest(columns) WITH ORDINALITY c (name, n)
 $$;
 
--- In order of name, since a restored column changes its place.
-CREATE OR REPLACE FUNCTION undodb._stored_columns(rel oid) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attname)
-$$;
-
 -- The number of rows, and a sum of hashes of their values in these columns.
 CREATE OR REPLACE FUNCTION undodb._digest_rows(rel oid, columns text[]) RETURNS text
 LANGUAGE sql AS $$

@@ -4,6 +4,7 @@
 -- The op of a step is "schema". Another client's steps are only "noted", and play no part in the history,
 -- until its transaction drops something that is tracked.
 
+-- "depth" is as for undodb._scope. "search" says how to find the objects afterwards: {words, path}, or an undo's {names}.
 CREATE OR REPLACE FUNCTION undodb._begin_step(objects jsonb, depth int, saved_tables oid[], search jsonb) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -28,24 +29,41 @@ BEGIN
   RETURN step_id;
 END $$;
 
+-- What a DROP or an ALTER is aimed at.
+CREATE OR REPLACE FUNCTION undodb._targets(words text[], path name[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF words[1] IN ('drop', 'alter') AND undodb._target_class(words) IS NOT NULL THEN
+    RETURN undodb._objects_in(undodb._target_words(words), path, undodb._target_class(words));
+  END IF;
+  RETURN '[]';
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._drops_a_column(words text[], targets jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM undodb._each_root(targets) JOIN pg_attribute ON attrelid = id
+                 WHERE attname = ANY (undodb._dropped_names(words)));
+END $$;
+
 -- Opens a step for a statement, from its words. Only what it may drop is copied, and what it may retype if asked.
 CREATE OR REPLACE FUNCTION undodb._begin_statement(words text[], path name[], saves_retyped boolean) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
   objects jsonb := undodb._objects_in(words, path);
   is_drop boolean := words[1] = 'drop';
-  targets jsonb := CASE WHEN words[1] IN ('drop', 'alter') AND undodb._target_class(words) IS NOT NULL
-                        THEN undodb._objects_in(undodb._target_words(words), path, undodb._target_class(words)) ELSE '[]' END;
-  drops_a_column boolean := EXISTS (SELECT FROM undodb._each_root(targets) JOIN pg_attribute ON attrelid = id
-                                    WHERE attname = ANY (undodb._dropped_names(words)));
+  targets jsonb := undodb._targets(words, path);
+  drops_a_column boolean := undodb._drops_a_column(words, targets);
   retypes boolean := undodb._may_retype_a_column(words);
   saved_tables oid[];
 BEGIN
+  -- The tables to copy.
   IF is_drop THEN
     saved_tables := ARRAY(SELECT id FROM undodb._doomed(targets, 'cascade' = ANY (words)) WHERE class = 'pg_class'::regclass);
   ELSIF drops_a_column OR (retypes AND saves_retyped) THEN
     saved_tables := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(targets, 1)) WHERE class = 'pg_class'::regclass);
   END IF;
+  -- The objects to describe beyond those named: dependents if any may go, else the children that it recurses to.
   IF is_drop OR (words[1] = 'alter' AND (drops_a_column OR retypes OR 'cascade' = ANY (words))) THEN
     objects := objects || undodb._scope(targets, 2) || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
   ELSIF words[1] = 'alter' OR undodb._command(words) IN ('create index', 'create trigger') THEN

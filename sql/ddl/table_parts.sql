@@ -43,6 +43,48 @@ BEGIN
   FROM pg_tablespace WHERE oid = c.reltablespace;
 END $$;
 
+-- The column itself.
+CREATE OR REPLACE FUNCTION undodb._column_part(a pg_attribute, key text, named text, is_table boolean,
+                                               default_sql text) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  name text := a.attrelid::regclass;
+  definition text := undodb._column_definition(a);
+BEGIN
+  RETURN undodb._part(
+    'column', key, named, 32, CASE WHEN is_table THEN format('ALTER TABLE %s ADD %s', name, definition) END,
+    format('ALTER TABLE %s DROP %I', name, a.attname),
+    jsonb_build_object(
+      'gist', definition, 'type', undodb._type_sql(a), 'cast', format_type(a.atttypid, a.atttypmod),
+      'base', format_type(undodb._base_type(a.atttypid), NULL), 'is_generated', a.attgenerated <> '',
+      'is_inherited', a.attinhcount > 0, 'is_derived', NOT is_table, 'default', default_sql)
+    || undodb._renamable(format('ALTER TABLE %s RENAME %I TO ', name, a.attname), a.attname));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._storage_word(code "char") RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE code WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' WHEN 'x' THEN 'EXTENDED' END
+$$;
+
+-- Those of its settings that are not the usual ones. "altering" is the start of a command that changes the column.
+CREATE OR REPLACE FUNCTION undodb._column_setting_parts(a pg_attribute, usual_storage "char", key text, named text,
+                                                        altering text) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
+  SELECT undodb._part(setting || ' of', key, named, 33, format('%s SET %s', altering, value),
+                      format('%s %s', altering, usual))
+  FROM (VALUES
+    ('statistics', 'STATISTICS ' || nullif(a.attstattarget, -1), 'SET STATISTICS -1'),
+    ('storage', 'STORAGE ' || undodb._storage_word(nullif(a.attstorage, usual_storage)),
+     'SET STORAGE ' || undodb._storage_word(usual_storage)),
+    ('compression', CASE a.attcompression WHEN 'p' THEN 'COMPRESSION pglz' WHEN 'l' THEN 'COMPRESSION lz4' END,
+     'SET COMPRESSION default'),
+    ('options', '(' || undodb._options_sql(a.attoptions) || ')',
+     'RESET (' || undodb._options_sql(a.attoptions, '', false) || ')')
+  ) settings (setting, value, usual) WHERE value IS NOT NULL;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._column_parts(c pg_class) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -54,12 +96,7 @@ BEGIN
        undodb._default_sql(a) default_sql,
        format('%s/%s', c.oid, attnum) key, format('%s.%I', name, attname) named,
        format('ALTER TABLE ONLY %s ALTER %I', name, attname) altering, LATERAL (
-    SELECT undodb._part('column', key, named, 32, CASE WHEN is_table THEN format('ALTER TABLE %s ADD %s', name, undodb._column_definition(a)) END,
-                        format('ALTER TABLE %s DROP %I', name, attname), jsonb_build_object(
-             'gist', undodb._column_definition(a), 'number', attnum, 'type', undodb._type_sql(a), 'cast', format_type(atttypid, atttypmod),
-             'base', format_type(undodb._base_type(atttypid), NULL), 'is_generated', attgenerated <> '', 'is_inherited', attinhcount > 0,
-             'is_derived', NOT is_table, 'default', default_sql)
-             || undodb._renamable(format('ALTER TABLE %s RENAME %I TO ', name, attname), attname))
+    SELECT undodb._column_part(a, key, named, is_table, default_sql)
     UNION ALL
     SELECT undodb._part('default of', key, named, CASE WHEN is_table THEN 40 ELSE 70 END,
                         altering || ' SET DEFAULT ' || default_sql, altering || ' DROP DEFAULT')
@@ -70,13 +107,7 @@ BEGIN
                         format('ALTER TABLE %s ALTER %I DROP NOT NULL', name, attname), jsonb_build_object('is_parents', c.relispartition))
     WHERE attnotnull AND current_setting('server_version_num')::int < 180000
     UNION ALL
-    SELECT undodb._part(setting || ' of', key, named, 33, format('%s SET %s', altering, value), format('%s %s', altering, usual))
-    FROM (VALUES
-      ('statistics', 'STATISTICS ' || nullif(attstattarget, -1), 'SET STATISTICS -1'),
-      ('storage', 'STORAGE ' || undodb._storage_word(nullif(attstorage, t.typstorage)), 'SET STORAGE ' || undodb._storage_word(t.typstorage)),
-      ('compression', CASE attcompression WHEN 'p' THEN 'COMPRESSION pglz' WHEN 'l' THEN 'COMPRESSION lz4' END, 'SET COMPRESSION default'),
-      ('options', '(' || undodb._options_sql(attoptions) || ')', 'RESET (' || undodb._options_sql(attoptions, '', false) || ')')
-    ) settings (setting, value, usual) WHERE value IS NOT NULL AND c.relkind <> 'v'
+    SELECT undodb._column_setting_parts(a, t.typstorage, key, named, altering) WHERE c.relkind <> 'v'
     UNION ALL
     SELECT undodb._part('privileges on column', key, named, 91,
                         undodb._grants_sql(attacl, 'GRANT %s ' || replace(format('(%I) ON %s', attname, name), '%', '%%') || ' TO %s'),
@@ -87,11 +118,6 @@ BEGIN
     SELECT undodb._comment_part('pg_class', c.oid, attnum, 'COLUMN ' || named) OFFSET 0) parts (part)
   WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
 END $$;
-
-CREATE OR REPLACE FUNCTION undodb._storage_word(code "char") RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE code WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' WHEN 'x' THEN 'EXTENDED' END
-$$;
 
 -- A partition is made as a table of its own, with its own indexes, which attaching it then joins to the parent's.
 CREATE OR REPLACE FUNCTION undodb._constraint_parts(c pg_class) RETURNS SETOF jsonb
@@ -113,7 +139,15 @@ BEGIN
     UNION ALL
     SELECT undodb._comment_part('pg_constraint', k.oid, 0, 'CONSTRAINT ' || named) || jsonb_build_object('oid', k.oid::bigint) OFFSET 0) parts (part)
   WHERE conrelid = c.oid AND contype <> 't' AND (contype <> 'f' OR conparentid = 0);
+END $$;
 
+-- An index that backs a key is made by its constraint, so only its settings are parts.
+CREATE OR REPLACE FUNCTION undodb._index_parts(c pg_class) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  name text := c.oid::regclass;
+  depth int := (SELECT max(distance) FROM undodb._with_ancestors(c.oid));
+BEGIN
   RETURN QUERY
   SELECT part FROM pg_index i JOIN pg_class x ON x.oid = indexrelid, format('INDEX %s', x.oid::regclass) object,
        LATERAL (SELECT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND conindid = x.oid AND contype IN ('p', 'u', 'x'))) k (is_key),
@@ -145,8 +179,21 @@ BEGIN
                                                                   WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END, kind, own_name);
 END $$;
 
--- Triggers, rules, row security, statistics and publications.
-CREATE OR REPLACE FUNCTION undodb._behaviour_parts(c pg_class) RETURNS SETOF jsonb
+CREATE OR REPLACE FUNCTION undodb._policy_sql(p pg_policy) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN concat(
+    format('CREATE POLICY %I ON %s AS %s FOR %s TO %s', p.polname, p.polrelid::regclass,
+           CASE WHEN p.polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
+           CASE p.polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE'
+                         ELSE 'ALL' END,
+           (SELECT string_agg(undodb._grantee(r), ', ') FROM unnest(p.polroles) r)),
+    ' USING (' || pg_get_expr(p.polqual, p.polrelid) || ')',
+    ' WITH CHECK (' || pg_get_expr(p.polwithcheck, p.polrelid) || ')');
+END $$;
+
+-- Triggers, rules and policies.
+CREATE OR REPLACE FUNCTION undodb._code_parts(c pg_class) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   name text := c.oid::regclass;
@@ -158,12 +205,7 @@ BEGIN
     UNION ALL
     SELECT 'RULE', tableoid, oid, rulename, ev_enabled, pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = c.oid AND rulename <> '_RETURN'
     UNION ALL
-    SELECT 'POLICY', tableoid, oid, polname, 'O', concat(
-      format('CREATE POLICY %I ON %s AS %s FOR %s TO %s', polname, name, CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
-             CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
-             (SELECT string_agg(undodb._grantee(r), ', ') FROM unnest(polroles) r)),
-      ' USING (' || pg_get_expr(polqual, polrelid) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')')
-    FROM pg_policy WHERE polrelid = c.oid
+    SELECT 'POLICY', tableoid, oid, polname, 'O', undodb._policy_sql(p) FROM pg_policy p WHERE polrelid = c.oid
   ) code (kind, class, id, own_name, state, definition), format('%I ON %s', own_name, name) named, LATERAL (
     SELECT undodb._part(lower(kind), id::text, named, 70, definition, format('DROP %s %s', kind, named),
                         undodb._renamable(format('ALTER %s %s RENAME TO ', kind, named), own_name)) WHERE definition IS NOT NULL
@@ -172,7 +214,14 @@ BEGIN
                         undodb._firing_sql(name, kind, own_name, 'O')) WHERE state <> 'O'
     UNION ALL
     SELECT undodb._comment_part(class, id, 0, kind || ' ' || named) OFFSET 0) parts (part);
+END $$;
 
+-- Row security and replica identity.
+CREATE OR REPLACE FUNCTION undodb._switch_parts(c pg_class) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  name text := c.oid::regclass;
+BEGIN
   RETURN QUERY
   SELECT undodb._part(kind, c.oid::text, name, 80, format('ALTER TABLE ONLY %s %s', name, make), format('ALTER TABLE ONLY %s %s', name, unmake))
   FROM (VALUES
@@ -181,20 +230,36 @@ BEGIN
     ('replica identity of', c.relkind IN ('r', 'p') AND c.relreplident <> 'd', 'REPLICA IDENTITY ' || CASE c.relreplident WHEN 'f' THEN 'FULL'
        ELSE coalesce((SELECT 'USING INDEX ' || quote_ident(relname) FROM pg_index JOIN pg_class x ON x.oid = indexrelid
                       WHERE indrelid = c.oid AND indisreplident), 'NOTHING') END, 'REPLICA IDENTITY DEFAULT')
-  ) flags (kind, is_set, make, unmake) WHERE is_set
-  UNION ALL
+  ) flags (kind, is_set, make, unmake) WHERE is_set;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._statistics_parts(c pg_class) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
   SELECT part FROM pg_statistic_ext s, format('%s.%I', stxnamespace::regnamespace, stxname) named, LATERAL (
-    SELECT undodb._part('statistics', s.oid::text, named, 75, concat(
-             pg_get_statisticsobjdef(s.oid), format('; ALTER STATISTICS %s SET STATISTICS %s', named, coalesce(stxstattarget, -1))),
-           -- Its columns are printed in the table's order, which a restore can change.
-           'DROP STATISTICS ' || named, jsonb_build_object(
-             'caveat', CASE WHEN stxowner <> c.relowner THEN 'it would pass to the table''s owner' END, 'gist', (
-             SELECT string_agg(word, ' ' ORDER BY word) FROM regexp_split_to_table(pg_get_statisticsobjdef(s.oid), ',? ') word)))
+    SELECT undodb._part(
+      'statistics', s.oid::text, named, 75,
+      concat(pg_get_statisticsobjdef(s.oid),
+             format('; ALTER STATISTICS %s SET STATISTICS %s', named, coalesce(stxstattarget, -1))),
+      'DROP STATISTICS ' || named,
+      jsonb_build_object(
+        'caveat', CASE WHEN stxowner <> c.relowner THEN 'it would pass to the table''s owner' END,
+        -- Its columns are printed in the table's order, which a restore can change.
+        'gist', (SELECT string_agg(word, ' ' ORDER BY word)
+                 FROM regexp_split_to_table(pg_get_statisticsobjdef(s.oid), ',? ') word)))
     UNION ALL
     SELECT undodb._comment_part('pg_statistic_ext', s.oid, 0, 'STATISTICS ' || named) OFFSET 0) parts (part)
-  WHERE stxrelid = c.oid
-  UNION ALL
-  -- A row filter or a column list, which Postgres 14 lacks, is not brought back.
+  WHERE stxrelid = c.oid;
+END $$;
+
+-- A row filter or a column list, which Postgres 14 lacks, is not brought back.
+CREATE OR REPLACE FUNCTION undodb._publication_parts(c pg_class) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  name text := c.oid::regclass;
+BEGIN
+  RETURN QUERY
   SELECT undodb._part('publication of', r.oid::text, format('%s in %I', name, pubname), 92,
                       CASE WHEN coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NULL
                            THEN format('ALTER PUBLICATION %I ADD TABLE ONLY %s', pubname, name) END,

@@ -142,3 +142,9 @@ BEGIN
   UPDATE undodb.actions a SET approval = request_id, approved_by = approver WHERE a.ctid = undodb._action_address()
   RETURNING undodb._point_at(a.ctid) INTO pointer;
 END $$;
+
+-- Whether the person was shown how many rows the call changes.
+CREATE OR REPLACE FUNCTION undodb._has_counts(request_id text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT preview ->> 'rows' IS NOT NULL FROM undodb.approvals WHERE id = request_id
+$$;

@@ -74,11 +74,32 @@ BEGIN
   RETURN NULL;
 END $$;
 
--- {tier, reasons, effects, unrecorded, is_counted, is_held}. "reasons" are why it is irreversible; "limits" why it is too large.
-CREATE OR REPLACE FUNCTION undodb._verdict(action undodb.actions, options jsonb) RETURNS jsonb
+-- What the call did that was not recorded, by the reading that _begin_write took.
+CREATE OR REPLACE FUNCTION undodb._unseen_since_begin(options jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   reading text := current_setting('undodb.reading', true);
+BEGIN
+  IF left(reading, 1) IS DISTINCT FROM '{' THEN
+    PERFORM undodb._fail('UD005', 'The call cleared undodb''s settings. Send RESET ALL as a call of its own.');
+  END IF;
+  RETURN undodb._unseen(reading::jsonb, undodb._probe(options), (options ->> 'named')::oid[]);
+END $$;
+
+-- The tables that an action's steps could not copy, as the keys of an object.
+CREATE OR REPLACE FUNCTION undodb._unsaved_tables(action_id bigint) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT coalesce(jsonb_object_agg(name, true), '{}')
+          FROM undodb.changes, jsonb_array_elements_text(detail -> 'unsaved') name
+          WHERE action = action_id AND op = 'schema');
+END $$;
+
+-- {tier, reasons, limits, effects, is_held}, with what the probe found and any schema_changes. "reasons" are why it is
+-- irreversible; "limits" why it is too large.
+CREATE OR REPLACE FUNCTION undodb._verdict(action undodb.actions, options jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
   unseen jsonb;
   seen jsonb;
   excess text;
@@ -86,10 +107,7 @@ DECLARE
   is_irreversible boolean;
 BEGIN
   IF action.id IS NOT NULL AND undodb._probe(options) IS NOT NULL THEN
-    IF left(reading, 1) IS DISTINCT FROM '{' THEN
-      PERFORM undodb._fail('UD005', 'The call cleared undodb''s settings. Send RESET ALL as a call of its own.');
-    END IF;
-    unseen := undodb._unseen(reading::jsonb, undodb._probe(options), (options ->> 'named')::oid[]);
+    unseen := undodb._unseen_since_begin(options);
     action.effects := coalesce(action.effects, '{}') || coalesce(unseen -> 'unrecorded', '{}');
   END IF;
   reasons := coalesce(to_jsonb(action.reasons), '[]') || coalesce(unseen -> 'reasons', '[]');
@@ -103,9 +121,8 @@ BEGIN
   END IF;
   IF options ? 'has_steps' THEN
     unseen := coalesce(unseen, '{}') || jsonb_build_object(
-      'schema_changes', undodb._schema_changes(action.id), 'unrecorded', coalesce(unseen -> 'unrecorded', '{}') || (
-        SELECT coalesce(jsonb_object_agg(name, true), '{}') FROM undodb.changes c, jsonb_array_elements_text(detail -> 'unsaved') name
-        WHERE c.action = _verdict.action.id AND op = 'schema'));
+      'schema_changes', undodb._schema_changes(action.id),
+      'unrecorded', coalesce(unseen -> 'unrecorded', '{}') || undodb._unsaved_tables(action.id));
   END IF;
   RETURN coalesce(unseen, '{}') || jsonb_build_object(
     'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END, 'reasons', reasons, 'effects', action.effects,
@@ -145,6 +162,37 @@ BEGIN
   END IF;
 END $$;
 
+-- An undo has made its own checks, so it is only reported. NULL if the call undid nothing.
+CREATE OR REPLACE FUNCTION undodb._finish_undo_call() RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  latest undodb.actions := undodb._latest_action();
+BEGIN
+  IF latest.is_undo THEN
+    RETURN jsonb_build_object('tier', latest.tier, 'effects', latest.effects, 'handle', latest.handle,
+                              'transaction', latest.transaction, 'undo_until', latest.undo_until);
+  ELSIF latest.is_open AND NOT latest.is_provisional AND undodb._is_blank(latest) THEN
+    PERFORM undodb._drop_blank(latest);
+  END IF;
+  RETURN NULL;
+END $$;
+
+-- Makes the provisional action final. Returns until when it can be undone.
+CREATE OR REPLACE FUNCTION undodb._store_verdict(verdict jsonb) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+  deadline timestamptz;
+  setting text;
+BEGIN
+  -- Rows that a person has seen counted no longer count toward max_rows.
+  UPDATE undodb.actions a SET is_provisional = false, tier = verdict ->> 'tier',
+         reasons = CASE WHEN verdict -> 'reasons' <> '[]' THEN undodb._text_array(verdict -> 'reasons') END,
+         undo_until = CASE WHEN verdict ->> 'tier' = 'reversible' THEN a.undo_until END,
+         overwritten = CASE WHEN a.approval IS NOT NULL AND undodb._has_counts(a.approval) THEN 0 ELSE a.overwritten END
+  WHERE a.ctid = undodb._action_address() RETURNING a.undo_until, undodb._point_at(a.ctid) INTO deadline, setting;
+  RETURN deadline;
+END $$;
+
 -- Returns the verdict with the action's handles, or NULL if nothing changed. Raises UD004, with the verdict as
 -- its detail, if a person must approve.
 CREATE OR REPLACE FUNCTION undodb._finish_write(options jsonb) RETURNS jsonb
@@ -156,51 +204,30 @@ DECLARE
   setting text;
 BEGIN
   IF options ? 'is_undo' THEN
-    judged := undodb._latest_action();
-    IF judged.is_undo THEN
-      verdict := jsonb_build_object('tier', judged.tier, 'effects', judged.effects);
-    ELSIF judged.is_open AND NOT judged.is_provisional AND undodb._is_blank(judged) THEN
-      PERFORM undodb._drop_blank(judged);
-    END IF;
-  ELSE
-    judged := undodb._provisional_action();
-    IF judged.id IS NULL THEN
-      RETURN NULL;
-    END IF;
-    verdict := undodb._verdict(judged, options);
-    IF (verdict -> 'is_held')::boolean THEN
-      PERFORM undodb._fail('UD004', 'A person must approve this call.', undodb._for_a_person(judged, verdict)::text);
-    END IF;
-    IF judged.is_confined THEN
-      DELETE FROM undodb.unjudged u WHERE u.action = judged.handle;
-    END IF;
-    IF options ? 'is_dry_run' AND current_setting('undodb.limits_waits', true) = 'on' THEN
-      setting := set_config('lock_timeout', '0', true) || set_config('undodb.limits_waits', '', true);
-    END IF;
-    IF judged.effects IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged) THEN
-      PERFORM undodb._drop_blank(judged);
-      RETURN NULL;
-    END IF;
-    -- Rows that a person has seen counted no longer count toward max_rows.
-    UPDATE undodb.actions a SET is_provisional = false, tier = verdict ->> 'tier',
-           reasons = CASE WHEN verdict -> 'reasons' <> '[]' THEN undodb._text_array(verdict -> 'reasons') END,
-           undo_until = CASE WHEN verdict ->> 'tier' = 'reversible' THEN a.undo_until END,
-           overwritten = CASE WHEN a.approval IS NOT NULL AND undodb._has_counts(a.approval) THEN 0 ELSE a.overwritten END
-    WHERE a.ctid = undodb._action_address() RETURNING a.undo_until, undodb._point_at(a.ctid) INTO judged.undo_until, setting;
+    RETURN undodb._finish_undo_call();
   END IF;
-  RETURN verdict || jsonb_build_object('handle', judged.handle, 'transaction', judged.transaction, 'undo_until', judged.undo_until);
+  judged := undodb._provisional_action();
+  IF judged.id IS NULL THEN
+    RETURN NULL;
+  END IF;
+  verdict := undodb._verdict(judged, options);
+  IF (verdict -> 'is_held')::boolean THEN
+    PERFORM undodb._fail('UD004', 'A person must approve this call.', undodb._for_a_person(judged, verdict)::text);
+  END IF;
+  IF judged.is_confined THEN
+    DELETE FROM undodb.unjudged u WHERE u.action = judged.handle;
+  END IF;
+  IF options ? 'is_dry_run' AND current_setting('undodb.limits_waits', true) = 'on' THEN
+    setting := set_config('lock_timeout', '0', true) || set_config('undodb.limits_waits', '', true);
+  END IF;
+  IF judged.effects IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged) THEN
+    PERFORM undodb._drop_blank(judged);
+    RETURN NULL;
+  END IF;
+  judged.undo_until := undodb._store_verdict(verdict);
+  RETURN verdict || jsonb_build_object(
+    'handle', judged.handle, 'transaction', judged.transaction, 'undo_until', judged.undo_until);
 END $$;
-
-CREATE OR REPLACE FUNCTION undodb._text_array(list jsonb) RETURNS text[]
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-  RETURN ARRAY(SELECT jsonb_array_elements_text(list));
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb._has_counts(request_id text) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT preview ->> 'rows' IS NOT NULL FROM undodb.approvals WHERE id = request_id
-$$;
 
 -- In a dry run inside a transaction, a deferred check may fail now and hold by the commit.
 CREATE OR REPLACE FUNCTION undodb._rehearse_deferred() RETURNS void

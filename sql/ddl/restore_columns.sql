@@ -1,65 +1,10 @@
--- Puts saved values back: all the rows of a dropped table, or some columns of a table that is still there.
+-- Puts the saved values of dropped and retyped columns back into a table that is still there.
 
-CREATE OR REPLACE FUNCTION undodb._saved_changes(step undodb.changes, table_name text) RETURNS SETOF undodb.changes
-LANGUAGE sql STABLE AS $$
-  SELECT c.* FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout
-  WHERE c.action = step.action AND c.detail -> 'step' = to_jsonb(step.id) AND l.table_name = _saved_changes.table_name ORDER BY c.id
-$$;
-
-CREATE OR REPLACE FUNCTION undodb._saved_layout(step undodb.changes, table_name text) RETURNS undodb.layouts
-LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.layouts WHERE id = (SELECT layout FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1)
-$$;
-
--- Where the named columns stand in a layout's images.
-CREATE OR REPLACE FUNCTION undodb._places(layout undodb.layouts, columns text[]) RETURNS int[]
+-- A ctid as one number: its block, then 16 bits for its place in the block.
+CREATE OR REPLACE FUNCTION undodb._place_number(place tid) RETURNS bigint
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT ARRAY(SELECT coalesce(place::int, 0) FROM unnest(columns) WITH ORDINALITY c (name, n)
-               LEFT JOIN jsonb_array_elements(layout.columns) WITH ORDINALITY l (saved, place) ON saved ->> 'name' = name ORDER BY n)
+  SELECT ((pg_catalog.point_in(pg_catalog.tidout(place)))[0]::bigint << 16) + (pg_catalog.point_in(pg_catalog.tidout(place)))[1]::bigint
 $$;
-
-CREATE OR REPLACE FUNCTION undodb._column_order(rel oid) RETURNS text[]
-LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
-$$;
-
--- A restored table or column has new numbers in the catalog. This gives them to the layouts that knew the old ones,
--- so that earlier handles work again. A column that is still gone gets a number that no real one has.
-CREATE OR REPLACE FUNCTION undodb._renumber_layouts(saved undodb.layouts, rel oid) RETURNS void
-LANGUAGE sql AS $$
-  UPDATE undodb.layouts l SET relid = rel, origin = undodb._origin(rel), columns = (
-    SELECT coalesce(jsonb_agg(c || jsonb_build_object('number', coalesce((
-             SELECT attnum FROM jsonb_array_elements(saved.columns) s JOIN pg_attribute ON attrelid = rel AND attname = s ->> 'name'
-             WHERE s -> 'number' = c -> 'number'),
-             (c -> 'number')::int - CASE WHEN saved.origin = undodb._origin(rel) THEN 0 ELSE 2000 END)) ORDER BY n), '[]')
-    FROM jsonb_array_elements(l.columns) WITH ORDINALITY e (c, n))
-  WHERE l.table_id = saved.table_id AND l.origin = saved.origin
-$$;
-
--- The table is still bare, so nothing fires.
-CREATE OR REPLACE FUNCTION undodb._load_rows(step undodb.changes, table_name text, path text) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  rel oid := table_name::regclass;
-  saved undodb.layouts := undodb._saved_layout(step, table_name);
-  places int[] := nullif(undodb._places(saved, undodb._column_order(rel)), ARRAY(SELECT generate_series(1, jsonb_array_length(saved.columns))));
-  columns record := undodb._written_columns(rel);
-  loading text := format('INSERT INTO %s %s SELECT %s FROM (SELECT %s AS b FROM pg_catalog.unnest($1) image OFFSET 0) p',
-                         table_name, columns.names, columns.sources, undodb._parse_sql(rel, 'image'));
-  images text[];
-  expected numeric := 0;
-BEGIN
-  FOR images IN
-    SELECT CASE WHEN places IS NULL THEN before ELSE ARRAY(SELECT undodb._rearrange(image, places, '{}') FROM unnest(before) image) END
-    FROM undodb._saved_changes(step, table_name) WHERE rows > 0
-  LOOP
-    PERFORM undodb._as_owner(rel, loading, false, path, images);
-    expected := expected + (SELECT sum(hashtextextended(image COLLATE "C", 0)) FROM unnest(images) image);
-  END LOOP;
-  IF expected <> coalesce(undodb._ask_table(rel, format('pg_catalog.sum(pg_catalog.hashtextextended(%s, 0))', undodb._image_sql(rel, 't')))::numeric, 0) THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the rows of %s would not come back exactly as they were', table_name);
-  END IF;
-END $$;
 
 -- Called for each row as its table is rewritten. NULL for a row that is newer than the saved ones.
 CREATE OR REPLACE FUNCTION undodb._saved_values(rel oid, row_place tid) RETURNS text[]
@@ -85,26 +30,23 @@ LANGUAGE sql STABLE AS $$
     AND (c.op = 'insert' OR c.op = 'update' AND given <> undodb._rearrange(images.before, places, '{}'))
 $$;
 
--- Pairs one table's rows with the saved ones, into undodb_values.
-CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.changes, rel oid, columns text[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._any_type_differs(saved undodb.layouts, rel oid, names text[]) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (
+    SELECT FROM jsonb_array_elements(saved.columns) was
+    JOIN jsonb_array_elements(undodb._columns(rel)) now ON now -> 'name' = was -> 'name'
+    WHERE was ->> 'name' = ANY (names) AND NOT undodb._types_agree(was ->> 'base', now ->> 'base'))
+$$;
+
+-- Pairs live and saved rows that agree in the "telling" columns, and stores the saved "columns" of each pair in
+-- undodb_values. Returns whether rows were left over on both sides.
+CREATE OR REPLACE FUNCTION undodb._pair_saved_rows(step undodb.changes, rel oid, saved undodb.layouts, columns text[],
+                                                   telling text[], key_columns text[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
   table_name text := rel::regclass;
-  saved undodb.layouts := undodb._saved_layout(step, table_name);
-  spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
-  telling text[] := undodb._telling_columns(saved.key_columns, spared);
-  resume text := undodb._lift_row_security(rel);
-  key_columns text[] := CASE WHEN telling = saved.key_columns THEN telling ELSE '{}' END;
   has_strays boolean;
 BEGIN
-  IF saved.table_id <> undodb._table_id(rel) THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('%s is not the table that the values came from', table_name);
-  END IF;
-  IF EXISTS (SELECT FROM jsonb_array_elements(saved.columns) was JOIN jsonb_array_elements(undodb._columns(rel)) now ON now -> 'name' = was -> 'name'
-             WHERE was ->> 'name' = ANY (telling) AND NOT undodb._types_agree(was ->> 'base', now ->> 'base'))
-     OR EXISTS (SELECT FROM undodb._keys_given_since(step, rel, key_columns) WHERE op = 'update') THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
-  END IF;
   EXECUTE format($query$
     WITH pairs AS MATERIALIZED (
       SELECT live.id, old.fields
@@ -123,17 +65,35 @@ BEGIN
     undodb._fields_sql(undodb._places(saved, telling), '%s'), undodb._fields_sql(undodb._places(saved, columns), 'undodb._unquote(%s)'))
   INTO has_strays
   USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name), step, table_name, key_columns;
+  RETURN has_strays;
+END $$;
+
+-- Fills undodb_values for one table, or raises if it is not certain which row each saved value belongs to.
+CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.changes, rel oid, columns text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  table_name text := rel::regclass;
+  saved undodb.layouts := undodb._saved_layout(step, table_name);
+  spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
+  telling text[] := undodb._telling_columns(saved.key_columns, spared);
+  resume text := undodb._lift_row_security(rel);
+  key_columns text[] := CASE WHEN telling = saved.key_columns THEN telling ELSE '{}' END;
+  has_strays boolean;
+BEGIN
+  IF saved.table_id <> undodb._table_id(rel) THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('%s is not the table that the values came from', table_name);
+  END IF;
+  IF undodb._any_type_differs(saved, rel, telling)
+     OR EXISTS (SELECT FROM undodb._keys_given_since(step, rel, key_columns) WHERE op = 'update') THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
+  END IF;
+  has_strays := undodb._pair_saved_rows(step, rel, saved, columns, telling, key_columns);
   PERFORM undodb._own_ddl(resume);
-  -- Rows that the history shows to be new are left out above, so a stray on each side may be one row that has changed.
+  -- Rows that the history shows to be new are not paired, so a stray on each side may be one changed row.
   IF has_strays THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('rows of %s have changed, and there is no key to tell which values were theirs', table_name);
   END IF;
 END $$;
-
-CREATE OR REPLACE FUNCTION undodb._place_number(place tid) RETURNS bigint
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT ((pg_catalog.point_in(pg_catalog.tidout(place)))[0]::bigint << 16) + (pg_catalog.point_in(pg_catalog.tidout(place)))[1]::bigint
-$$;
 
 -- A newer row gets the column's default. On a table with children, Postgres fails on an IS NULL in USING.
 CREATE OR REPLACE FUNCTION undodb._restored_value_sql(part jsonb, n bigint) RETURNS text
@@ -142,6 +102,21 @@ LANGUAGE sql IMMUTABLE AS $$
                                                 part ->> 'default', part ->> 'cast', saved) ELSE saved END
   FROM format('(undodb._saved_values(tableoid, ctid))[%s]::%s', n, part ->> 'cast') saved
 $$;
+
+-- Raises unless each value in undodb_values, cast to its column's type, prints as it was saved.
+CREATE OR REPLACE FUNCTION undodb._require_exact_casts(rel oid, parts jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  owner name := (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel);
+  counting text := (
+    SELECT 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM pg_temp.undodb_values WHERE ' || string_agg(
+      format('pg_catalog.concat(fields[%s]::%s) COLLATE "C" <> fields[%1$s]', n, p ->> 'cast'), ' OR ')
+    FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n));
+BEGIN
+  IF (SELECT id FROM undodb._as_role(owner, counting, true, undodb._search_path(rel))) > 0 THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a value would not come back exactly as it was';
+  END IF;
+END $$;
 
 -- Brings back the dropped and retyped columns of a table and its children. Rewriting the table fires no trigger.
 -- "parts" are the columns as they were, with "is_gone" on the dropped ones.
@@ -159,13 +134,7 @@ BEGIN
   CREATE INDEX ON pg_temp.undodb_values (place, relid);
   ANALYZE pg_temp.undodb_values (relid, place);
   EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s', (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
-
-  IF (SELECT id FROM undodb._as_role((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel), (
-        SELECT 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM pg_temp.undodb_values WHERE ' || string_agg(
-          format('pg_catalog.concat(fields[%s]::%s) COLLATE "C" <> fields[%1$s]', n, p ->> 'cast'), ' OR ')
-        FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n)), true, undodb._search_path(rel))) > 0 THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a value would not come back exactly as it was';
-  END IF;
+  PERFORM undodb._require_exact_casts(rel, parts);
 
   -- Added as text, a column needs no value until the rewrite gives it one.
   PERFORM undodb._as_owner(rel, concat_ws('; ',
@@ -191,6 +160,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._retype_in_place(table_name text, part jsonb) RETURNS void
 LANGUAGE sql AS $$
   SELECT undodb._as_owner(table_name::regclass, format(
-    'ALTER TABLE %1$s ALTER %2$I TYPE %3$s USING undodb._checked_value(%2$I::%4$s, CASE WHEN pg_catalog.num_nulls(%2$I) = 0 THEN pg_catalog.concat(%2$I) END)',
+    'ALTER TABLE %1$s ALTER %2$I TYPE %3$s USING undodb._checked_value(%2$I::%4$s, '
+    'CASE WHEN pg_catalog.num_nulls(%2$I) = 0 THEN pg_catalog.concat(%2$I) END)',
     table_name, part ->> 'own_name', part ->> 'type', part ->> 'cast'), false)
 $$;
