@@ -96,13 +96,15 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._column_order(rel oid) RETURNS text[]
 LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+  SELECT ARRAY(SELECT attname::text FROM pg_attribute
+               WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
 $$;
 
 -- In order of name, since a restored column changes its place.
 CREATE OR REPLACE FUNCTION undodb._stored_columns(rel oid) RETURNS text[]
 LANGUAGE sql STABLE AS $$
-  SELECT ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attname)
+  SELECT ARRAY(SELECT attname::text FROM pg_attribute
+               WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attname)
 $$;
 
 -- Unique indexes on plain columns, best first. One "identifies" rows if none of its columns can be NULL.

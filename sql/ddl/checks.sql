@@ -2,7 +2,8 @@
 
 CREATE OR REPLACE FUNCTION undodb._schema_conflict(object text, reason text) RETURNS void
 LANGUAGE sql AS $$
-  SELECT undodb._fail('UD001', format('Conflict in %s: %s. Nothing was changed. Undo or remove the later change first.', object, reason),
+  SELECT undodb._fail('UD001', format('Conflict in %s: %s. Nothing was changed. Undo or remove the later change first.',
+                                      object, reason),
                       jsonb_build_array(jsonb_build_object('table_name', object, 'reason', reason))::text)
 $$;
 
@@ -56,7 +57,8 @@ BEGIN
   SELECT undodb._root_name(part) AS object, reason INTO obstacle FROM undodb._each_difference(differences), LATERAL (
     SELECT CASE
       WHEN fate = 'created' AND after ? 'is_incidental' THEN NULL
-      WHEN after IS NOT NULL AND NOT by_name ? (after ->> 'name') THEN format('%s has been dropped or renamed since', after ->> 'name')
+      WHEN after IS NOT NULL AND NOT by_name ? (after ->> 'name')
+        THEN format('%s has been dropped or renamed since', after ->> 'name')
       WHEN after -> 'table_id' <> by_name -> (after ->> 'name') -> 'table_id' THEN 'another table has taken its name'
       WHEN NOT is_renamed AND after -> 'gist' <> by_name -> (after ->> 'name') -> 'gist'
         THEN format('%s has been changed since', after ->> 'name')
@@ -81,14 +83,17 @@ DECLARE
   taken jsonb := undodb._names_on_side(differences, 'before');
 BEGIN
   SELECT undodb._root_name(part) AS object, reason INTO obstacle FROM (
-    SELECT before, format('%s would not come back as it was', before ->> 'name') FROM undodb._each_difference(differences)
+    SELECT before, format('%s would not come back as it was', before ->> 'name')
+    FROM undodb._each_difference(differences)
     WHERE before IS NOT NULL AND (NOT by_name ? (before ->> 'name')
-                                  OR (NOT is_renamed AND kind <> 'view' AND undodb._gist(before) <> undodb._gist(by_name -> (before ->> 'name'))))
+                                  OR (NOT is_renamed AND kind <> 'view'
+                                      AND undodb._gist(before) <> undodb._gist(by_name -> (before ->> 'name'))))
     UNION ALL
     SELECT after, format('%s would be left behind', after ->> 'name') FROM undodb._each_difference(differences)
     WHERE by_name ? (after ->> 'name') AND NOT taken ? (after ->> 'name')
     UNION ALL
-    SELECT before, format('%s was added later, and would be lost', before ->> 'name') FROM undodb._each_difference(undone)
+    SELECT before, format('%s was added later, and would be lost', before ->> 'name')
+    FROM undodb._each_difference(undone)
     WHERE before IS NOT NULL AND NOT made ? (before ->> 'name') AND NOT (before ? 'is_incidental' AND after IS NULL)
       AND (NOT by_name ? (before ->> 'name') OR undodb._gist(before) <> undodb._gist(by_name -> (before ->> 'name')))
   ) found (part, reason) LIMIT 1;

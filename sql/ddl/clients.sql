@@ -22,8 +22,8 @@ END $$;
 
 -- Returns whether it opened a step.
 CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[]) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
   words text[];
 BEGIN
@@ -33,7 +33,8 @@ BEGIN
   words := undodb._starting_statement(tag, context);
   -- CONCURRENTLY must be the first thing that its transaction writes.
   IF words IS NULL OR words[2:3] && '{temp,temporary}' OR 'concurrently' = ANY (words)
-     OR (words[1] NOT IN ('create', 'select') AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
+     OR (words[1] NOT IN ('create', 'select')
+         AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
     RETURN false;
   END IF;
   -- Retyped values are copied only for a transaction that is known to drop something.
@@ -55,7 +56,8 @@ DECLARE
   action_id bigint := (undodb._open_action()).id;
   obstacles text[];
 BEGIN
-  WITH counted AS (UPDATE undodb.changes SET op = 'schema' WHERE action = action_id AND op = 'noted' AND NOT detail ? 'open' RETURNING detail)
+  WITH counted AS (UPDATE undodb.changes SET op = 'schema'
+                   WHERE action = action_id AND op = 'noted' AND NOT detail ? 'open' RETURNING detail)
   SELECT array_agg(obstacle) INTO obstacles FROM counted, jsonb_array_elements_text(detail -> 'obstacles') obstacle;
   PERFORM undodb._lose(obstacle) FROM unnest(obstacles) obstacle;
 END $$;
@@ -65,15 +67,16 @@ CREATE OR REPLACE FUNCTION undodb._lose(reason text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   IF undodb._policy('guard_drops') = 'on' THEN
-    PERFORM undodb._fail('UD005', format('guard_drops is on, and this drop could not be undone: %s. Nothing was dropped. '
-                                         'An operator can run: undodb policy guard_drops off', reason));
+    PERFORM undodb._fail('UD005',
+                         format('guard_drops is on, and this drop could not be undone: %s. Nothing was dropped. '
+                                'An operator can run: undodb policy guard_drops off', reason));
   END IF;
   PERFORM undodb._mark_irreversible(reason);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._close_client_step() RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
   step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
   drops_tracked boolean := step.detail ? 'drops_tracked';
@@ -84,7 +87,8 @@ BEGIN
   BEGIN
     PERFORM undodb._end_step(step);
   EXCEPTION WHEN OTHERS THEN
-    UPDATE undodb.changes SET detail = jsonb_build_object('differences', '[]'::jsonb, 'obstacles', ARRAY['a schema change could not be recorded: ' || SQLERRM])
+    UPDATE undodb.changes SET detail = jsonb_build_object(
+      'differences', '[]'::jsonb, 'obstacles', ARRAY['a schema change could not be recorded: ' || SQLERRM])
     WHERE action = step.action AND id = step.id;
   END;
   IF drops_tracked OR EXISTS (SELECT FROM undodb.changes WHERE action = step.action AND op = 'schema') THEN
@@ -104,7 +108,8 @@ BEGIN
     RETURN;
   ELSIF TG_EVENT OPERATOR(pg_catalog.=) 'ddl_command_start' THEN
     GET DIAGNOSTICS context = PG_CONTEXT;
-    stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, '\n(.*)'), pg_catalog.current_schemas(false))
+    stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, '\n(.*)'),
+                                                                  pg_catalog.current_schemas(false))
                                     THEN 's' ELSE '-' END, stack);
   ELSE
     IF pg_catalog.starts_with(stack, 's') THEN
@@ -131,15 +136,18 @@ BEGIN
     WITH dropped AS MATERIALIZED (SELECT * FROM pg_event_trigger_dropped_objects())
     SELECT objid, object_identity FROM dropped d
     WHERE CASE object_type
-      WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped WHERE object_type = 'trigger' AND address_names[3] LIKE 'undodb\_truncate%')
+      WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped
+                                          WHERE object_type = 'trigger' AND address_names[3] LIKE 'undodb\_truncate%')
       WHEN 'table column' THEN undodb._table_id(objid) IS NOT NULL ELSE false END
   LOOP
     EXIT WHEN undodb._makes_its_own_steps();
     step := undodb._unclosed_step((undodb._latest_action()).id);
     IF step.detail -> 'roots' @> jsonb_build_array(undodb._root('pg_class', gone.objid)) THEN
-      UPDATE undodb.changes SET detail = detail || '{"drops_tracked": true}' WHERE action = step.action AND id = step.id AND NOT detail ? 'drops_tracked';
+      UPDATE undodb.changes SET detail = detail || '{"drops_tracked": true}'
+      WHERE action = step.action AND id = step.id AND NOT detail ? 'drops_tracked';
     ELSE
-      PERFORM undodb._lose(format('%s was dropped by a statement that does not name it, so it was not saved', gone.object_identity));
+      PERFORM undodb._lose(format('%s was dropped by a statement that does not name it, so it was not saved',
+                                  gone.object_identity));
     END IF;
   END LOOP;
 END $$;

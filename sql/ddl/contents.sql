@@ -2,8 +2,8 @@
 
 -- What must still hold in one table when the step is undone, or the undo would destroy later work:
 -- [{table, what, columns, digest}], or with "constant" for a new column that was given one value.
-CREATE OR REPLACE FUNCTION undodb._contents_of(rel oid, differences jsonb, old_file bigint, in_undo boolean) RETURNS SETOF jsonb
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION undodb._contents_of(rel oid, differences jsonb, old_file bigint, in_undo boolean)
+RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
   stored text[] := undodb._stored_columns(rel);
   named jsonb := jsonb_build_object('table', rel::regclass::text);
@@ -12,26 +12,31 @@ DECLARE
   checked text[];
 BEGIN
   IF old_file IS NULL THEN
-    RETURN NEXT named || jsonb_build_object('what', 'its rows have changed since it was made', 'columns', stored, 'digest', undodb._digest_rows(rel, stored));
+    RETURN NEXT named || jsonb_build_object('what', 'its rows have changed since it was made', 'columns', stored,
+                                            'digest', undodb._digest_rows(rel, stored));
     RETURN;
   END IF;
   SELECT array_agg(after ->> 'own_name') FILTER (WHERE before IS NULL),
          array_agg(after ->> 'own_name') FILTER (WHERE before IS NOT NULL AND NOT before ? 'keeps_values')
   INTO added, retyped FROM undodb._each_difference(differences)
-  WHERE kind = 'column' AND (after ->> 'root_oid')::oid = rel AND after ->> 'own_name' = ANY (stored) AND NOT is_renamed;
+  WHERE kind = 'column' AND (after ->> 'root_oid')::oid = rel AND after ->> 'own_name' = ANY (stored)
+    AND NOT is_renamed;
 
   IF old_file = pg_relation_filenode(rel)::bigint AND NOT in_undo THEN
     RETURN QUERY
-    SELECT named || jsonb_build_object('what', format('values have been put in its new column %I', attname), 'columns', ARRAY[attname],
-                                       'constant', (textin(array_out(attmissingval))::text[])[1])
+    SELECT named || jsonb_build_object(
+      'what', format('values have been put in its new column %I', attname), 'columns', ARRAY[attname],
+      'constant', (textin(array_out(attmissingval))::text[])[1])
     FROM pg_attribute WHERE attrelid = rel AND attname = ANY (added);
     added := NULL;
   END IF;
   checked := added || retyped;
   IF checked IS NOT NULL THEN
-    checked := undodb._telling_columns(undodb._key_columns(rel), ARRAY(SELECT c FROM unnest(stored) c WHERE c <> ALL (checked))) || checked;
-    RETURN NEXT named || jsonb_build_object('what', format('the values of %s have changed since', array_to_string(added || retyped, ', ')),
-                                            'columns', checked, 'digest', undodb._digest_rows(rel, checked));
+    checked := undodb._telling_columns(undodb._key_columns(rel),
+                                       ARRAY(SELECT c FROM unnest(stored) c WHERE c <> ALL (checked))) || checked;
+    RETURN NEXT named || jsonb_build_object(
+      'what', format('the values of %s have changed since', array_to_string(added || retyped, ', ')),
+      'columns', checked, 'digest', undodb._digest_rows(rel, checked));
   END IF;
 END $$;
 
@@ -42,7 +47,8 @@ BEGIN
     SELECT coalesce(jsonb_agg(noted), '[]')
     FROM (SELECT DISTINCT (after ->> 'root_oid')::oid FROM undodb._each_difference(differences)
           WHERE kind IN ('table', 'column') AND NOT is_renamed) changed (rel)
-    JOIN pg_class c ON c.oid = rel AND c.relkind = 'r', undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) noted);
+    JOIN pg_class c ON c.oid = rel AND c.relkind = 'r',
+         undodb._contents_of(c.oid, differences, (files -> rel::text)::bigint, in_undo) noted);
 END $$;
 
 -- Whether any row holds something other than this constant, which may be NULL.
@@ -60,10 +66,13 @@ DECLARE
   noted record;
   rel oid;
 BEGIN
-  FOR noted IN SELECT * FROM jsonb_to_recordset(contents) c ("table" text, what text, columns text[], digest text, constant text) LOOP
+  FOR noted IN
+    SELECT * FROM jsonb_to_recordset(contents) c ("table" text, what text, columns text[], digest text, constant text)
+  LOOP
     rel := noted."table"::regclass;
     IF undodb._keeps_one_snapshot() AND NOT undodb._wrote_root('pg_class'::regclass, rel) THEN
-      PERFORM undodb._fail('UD005', 'This undo drops stored values, so it must see the newest rows. Run it at READ COMMITTED.');
+      PERFORM undodb._fail('UD005',
+                           'This undo drops stored values, so it must see the newest rows. Run it at READ COMMITTED.');
     END IF;
     IF (CASE WHEN noted.digest IS NOT NULL THEN undodb._digest_rows(rel, noted.columns) <> noted.digest
              ELSE undodb._has_other_values(rel, noted.columns[1], noted.constant) END) THEN

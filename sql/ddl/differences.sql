@@ -65,7 +65,8 @@ BEGIN
                        OR undodb._wrote_root(class, id) END
     ), found AS (SELECT * FROM marked JOIN own USING (class, id))
     -- No statement both renames and does something else, so after a rename all other differences are its echoes.
-    SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object('before', before, 'after', after, 'is_renamed', is_renamed OR NULL)) ORDER BY n), '[]')
+    SELECT coalesce(jsonb_agg(jsonb_strip_nulls(
+             jsonb_build_object('before', before, 'after', after, 'is_renamed', is_renamed OR NULL)) ORDER BY n), '[]')
     FROM found WHERE CASE WHEN EXISTS (SELECT FROM found WHERE is_renamed) THEN is_renamed ELSE is_changed END);
 END $$;
 
@@ -75,7 +76,8 @@ CREATE OR REPLACE FUNCTION undodb._each_difference(differences jsonb)
 RETURNS TABLE (n bigint, before jsonb, after jsonb, part jsonb, kind text, is_renamed boolean, fate text, main jsonb)
 LANGUAGE sql IMMUTABLE AS $$
   SELECT n, before, after, part, part ->> 'kind', is_renamed,
-         min(CASE WHEN part ? 'is_main' THEN CASE WHEN after IS NULL THEN 'dropped' WHEN before IS NULL THEN 'created' END END) OVER root,
+         min(CASE WHEN part ? 'is_main'
+                    THEN CASE WHEN after IS NULL THEN 'dropped' WHEN before IS NULL THEN 'created' END END) OVER root,
          first_value(CASE WHEN part ? 'is_main' THEN part END) OVER (root ORDER BY part ? 'is_main' DESC)
   FROM (SELECT n, d -> 'before', d -> 'after', coalesce(d -> 'before', d -> 'after'), d ? 'is_renamed'
         FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n)) each_one (n, before, after, part, is_renamed)
@@ -86,14 +88,16 @@ $$;
 -- For people. What came or went with its root or its column is not listed.
 CREATE OR REPLACE FUNCTION undodb._summary(differences jsonb) RETURNS SETOF text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN is_renamed THEN format('renames %s to %s', before ->> 'name', substr(after ->> 'name', length(kind) + 2))
+  SELECT CASE WHEN is_renamed
+                THEN format('renames %s to %s', before ->> 'name', substr(after ->> 'name', length(kind) + 2))
               WHEN after IS NULL THEN 'drops ' || (before ->> 'name')
               WHEN before IS NULL THEN 'creates ' || (after ->> 'name')
               ELSE 'changes ' || (before ->> 'name') END
   FROM (SELECT *, count(*) FILTER (WHERE kind = 'column' AND (before IS NULL OR after IS NULL))
                   OVER (PARTITION BY substring(part ->> 'key' FROM '\d+/\d+$')) > 0 AS with_column
         FROM undodb._each_difference(differences)) d
-  WHERE (fate IS NULL OR part ? 'is_main') AND (kind = 'column' OR NOT with_column) AND NOT part @> '{"is_inherited": true}' ORDER BY (part ? 'is_main') DESC, n
+  WHERE (fate IS NULL OR part ? 'is_main') AND (kind = 'column' OR NOT with_column)
+    AND NOT part @> '{"is_inherited": true}' ORDER BY (part ? 'is_main') DESC, n
 $$;
 
 -- The differences that no command can take back.
@@ -103,6 +107,7 @@ BEGIN
   RETURN QUERY
   SELECT format('undodb cannot bring back %s as it was', before ->> 'name') FROM undodb._each_difference(differences)
   WHERE before IS NOT NULL AND NOT is_renamed AND NOT part @> '{"is_derived": true}'
-    AND (NOT before ? 'make' OR (after IS NOT NULL AND ((before ? 'is_main' AND NOT before ? 'reset')
-                                                        OR (kind = 'column' AND before -> 'is_generated' <> after -> 'is_generated'))));
+    AND (NOT before ? 'make'
+         OR (after IS NOT NULL AND ((before ? 'is_main' AND NOT before ? 'reset')
+                                    OR (kind = 'column' AND before -> 'is_generated' <> after -> 'is_generated'))));
 END $$;

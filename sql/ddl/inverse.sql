@@ -3,9 +3,11 @@
 -- A new object may get privileges by default, so all who could have any lose them first.
 CREATE OR REPLACE FUNCTION undodb._regrant_sql(before jsonb, after jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN after IS NOT NULL OR by_default IS NOT NULL OR NOT before @> '{"is_default": true}' OR before ->> 'granted' LIKE 'SCHEMA %'
+  SELECT CASE WHEN after IS NOT NULL OR by_default IS NOT NULL OR NOT before @> '{"is_default": true}'
+                OR before ->> 'granted' LIKE 'SCHEMA %'
               THEN format('REVOKE ALL ON %s FROM %s CASCADE; %s', before ->> 'granted',
-                          concat_ws(', ', 'PUBLIC', quote_ident(before ->> 'owner'), before ->> 'grantees', after ->> 'grantees', by_default),
+                          concat_ws(', ', 'PUBLIC', quote_ident(before ->> 'owner'), before ->> 'grantees',
+                                    after ->> 'grantees', by_default),
                           before ->> 'make') END
   FROM (SELECT string_agg(undodb._grantees(defaclacl), ', ') FROM pg_default_acl) d (by_default)
 $$;
@@ -14,7 +16,8 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._reparsable(definition text, kind text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE WHEN kind IN ('function', 'comment on', 'security label on') THEN definition
-              ELSE replace(definition, '''::character varying])::text[]', '''::character varying]::character varying[])::text[]') END
+              ELSE replace(definition, '''::character varying])::text[]',
+                           '''::character varying]::character varying[])::text[]') END
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._rename_back_sql(before jsonb, after jsonb) RETURNS text
@@ -38,7 +41,8 @@ LANGUAGE sql STABLE AS $$
   SELECT concat(
     format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1),
     CASE WHEN after IS NOT NULL
-      THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before), state -> 0, state -> 1)
+      THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before),
+                  state -> 0, state -> 1)
     END)
 $$;
 
@@ -47,23 +51,28 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._inverse_commands(detail jsonb) RETURNS SETOF jsonb
 LANGUAGE sql STABLE AS $$
   WITH d AS MATERIALIZED (
-    SELECT *, part @> '{"is_inherited": true}' AS is_inherited, part @> '{"is_derived": true}' AS is_derived, (part ->> 'rank')::int AS rank,
+    SELECT *, part @> '{"is_inherited": true}' AS is_inherited, part @> '{"is_derived": true}' AS is_derived,
+           (part ->> 'rank')::int AS rank,
            kind = 'column' AND fate IS NULL AND NOT part @> '{"is_generated": true}' AS has_values
     FROM undodb._each_difference(detail -> 'differences'))
   SELECT command FROM (
     -- Old names and schemas.
     SELECT 0, 0, n, after || jsonb_build_object('sql', undodb._rename_back_sql(before, after))
-    FROM d WHERE is_renamed AND NOT is_inherited AND NOT (part @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
+    FROM d WHERE is_renamed AND NOT is_inherited
+      AND NOT (part @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
     UNION ALL
     -- Parts that the step made or changed, unless they go with something else or can be reset.
     SELECT 1, -rank, -n, after || jsonb_build_object('sql', after ->> 'unmake', 'removes', true) FROM d
-    WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT is_derived AND NOT after @> '{"is_parents": true}'
-      AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND (before IS NULL OR NOT (before ? 'reset' OR kind = 'column'))
+    WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT is_derived
+      AND NOT after @> '{"is_parents": true}'
+      AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}')
+      AND (before IS NULL OR NOT (before ? 'reset' OR kind = 'column'))
     UNION ALL
     -- Parts that it dropped or changed, unless they come with something else or hold values.
     SELECT 2, rank, n, before || jsonb_build_object('sql', undodb._remake_sql(kind, before, after))
     FROM d WHERE NOT is_renamed AND before IS NOT NULL AND NOT is_derived AND NOT has_values
-      AND NOT (kind = 'column' AND (fate IS NOT NULL OR after IS NOT NULL)) AND (kind <> 'owner of' OR fate IS NULL OR main ->> 'kind' = 'schema')
+      AND NOT (kind = 'column' AND (fate IS NOT NULL OR after IS NOT NULL))
+      AND (kind <> 'owner of' OR fate IS NULL OR main ->> 'kind' = 'schema')
       AND (NOT is_inherited OR (fate = 'dropped' AND NOT main @> '{"is_heir": true}'))
     UNION ALL
     -- Columns whose values were saved, all of a table's at once.
@@ -75,8 +84,8 @@ LANGUAGE sql STABLE AS $$
     UNION ALL
     -- Columns whose change of type kept every value.
     SELECT 2, 32, n, before || jsonb_build_object('task', 'retype', 'table', undodb._root_name(before)) FROM d
-    WHERE NOT is_renamed AND kind = 'column' AND NOT is_inherited AND NOT is_derived AND before IS NOT NULL AND after IS NOT NULL
-      AND NOT detail -> 'altered' ? (before ->> 'own_name')
+    WHERE NOT is_renamed AND kind = 'column' AND NOT is_inherited AND NOT is_derived AND before IS NOT NULL
+      AND after IS NOT NULL AND NOT detail -> 'altered' ? (before ->> 'own_name')
     UNION ALL
     -- The rows of dropped tables.
     SELECT 2, 35, n, before || jsonb_build_object('task', 'rows', 'table', undodb._root_name(before)) FROM d
@@ -85,7 +94,8 @@ LANGUAGE sql STABLE AS $$
     -- Where each sequence stood.
     SELECT 2, rank + 1, n, before || jsonb_build_object('sql', undodb._setval_sql(before, after, state))
     FROM d, jsonb_extract_path(detail, 'sequences_at', before ->> 'name') state
-    WHERE kind = 'sequence' AND jsonb_typeof(state) = 'array' AND NOT is_renamed AND (after IS NULL OR before ->> 'reset' NOT LIKE '% INCREMENT -%')
+    WHERE kind = 'sequence' AND jsonb_typeof(state) = 'array' AND NOT is_renamed
+      AND (after IS NULL OR before ->> 'reset' NOT LIKE '% INCREMENT -%')
   ) commands (phase, rank, n, command)
   WHERE command ? 'task' OR command ->> 'sql' IS NOT NULL ORDER BY phase, rank, n
 $$;

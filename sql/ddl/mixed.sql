@@ -1,10 +1,12 @@
 -- Actions that mix schema changes with writes.
 
 -- Moves changes out of the sight of the row undo, and back. Only this transaction ever sees them moved.
-CREATE OR REPLACE FUNCTION undodb._flip_changes(action_ids bigint[], after_id bigint DEFAULT 0, before_id bigint DEFAULT NULL) RETURNS bigint
+CREATE OR REPLACE FUNCTION undodb._flip_changes(action_ids bigint[], after_id bigint DEFAULT 0,
+                                                before_id bigint DEFAULT NULL) RETURNS bigint
 LANGUAGE sql AS $$
   WITH flipped AS (
-    UPDATE undodb.changes SET action = ~action WHERE action = ANY (action_ids) AND id > after_id AND (id < before_id OR before_id IS NULL)
+    UPDATE undodb.changes SET action = ~action
+    WHERE action = ANY (action_ids) AND id > after_id AND (id < before_id OR before_id IS NULL)
       AND (op IN ('insert', 'update', 'delete', 'truncate') OR after_id = 0 AND before_id IS NULL) RETURNING 1)
   SELECT count(*) FROM flipped
 $$;
@@ -14,7 +16,8 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._is_rescuable(action undodb.actions) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT NOT action.is_erased AND action.tier = 'irreversible'
-     AND EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_rescuable.action.id AND op IN ('drop', 'alter') AND rows > 0)
+     AND EXISTS (SELECT FROM undodb.changes c
+                 WHERE c.action = _is_rescuable.action.id AND op IN ('drop', 'alter') AND rows > 0)
      AND action.reasons <@ ARRAY(SELECT jsonb_array_elements_text(detail -> 'obstacles') FROM undodb.changes c
                                  WHERE c.action = _is_rescuable.action.id AND op = 'schema')
 $$;
@@ -29,22 +32,26 @@ BEGIN
     PERFORM undodb._undo_step(step, undo_id);
     RETURN '[]';
   END IF;
-  IF step.detail -> 'altered' = '[]' AND EXISTS (SELECT FROM undodb._each_difference(differences) WHERE kind = 'table' AND after IS NULL) THEN
+  IF step.detail -> 'altered' = '[]'
+     AND EXISTS (SELECT FROM undodb._each_difference(differences) WHERE kind = 'table' AND after IS NULL) THEN
     step.detail := jsonb_set(step.detail, '{differences}', (
       SELECT jsonb_agg(differences -> (n::int - 1) ORDER BY n) FROM undodb._each_difference(differences)
       WHERE coalesce(main, part) ? 'make' AND (part ? 'make' OR part @> '{"is_derived": true}')));
     PERFORM undodb._undo_step(step, undo_id);
   END IF;
-  RETURN (SELECT jsonb_agg(jsonb_build_object('reason', obstacle)) FROM jsonb_array_elements(step.detail -> 'obstacles') obstacle);
+  RETURN (SELECT jsonb_agg(jsonb_build_object('reason', obstacle))
+          FROM jsonb_array_elements(step.detail -> 'obstacles') obstacle);
 END $$;
 
 -- Goes newest first. The row undo takes all the changes of the actions that it is given, so it is shown one stretch of
 -- writes at a time.
-CREATE OR REPLACE FUNCTION undodb._reverse_with_steps(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
+CREATE OR REPLACE FUNCTION undodb._reverse_with_steps(ids bigint[], handles text[], undo_id bigint, on_conflict text,
+                                                      lock_mode text)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
   hidden bigint[] := ARRAY(SELECT ~id FROM unnest(ids) id);
-  steps undodb.changes[] := ARRAY(SELECT c FROM undodb.changes c WHERE action = ANY (ids) AND op = 'schema' ORDER BY id DESC);
+  steps undodb.changes[] := ARRAY(SELECT c FROM undodb.changes c
+                                  WHERE action = ANY (ids) AND op = 'schema' ORDER BY id DESC);
   step undodb.changes;
   newer bigint;
   skipped jsonb := '[]';

@@ -9,12 +9,15 @@ BEGIN
                            '{"is_main": true}' || undodb._renamable(format('ALTER %s RENAME TO ', object), n.nspname));
   RETURN QUERY SELECT undodb._common_parts('pg_namespace', n.oid, object, object, n.nspowner, n.nspacl, 'n');
   RETURN QUERY
-  SELECT undodb._part('default privileges', d.oid::text, format('of %s on %s in %s', defaclrole::regrole, objects, object), 95,
-                      undodb._grants_sql(defaclacl, replace(command, '%', '%%') || ' GRANT %s ON ' || objects || ' TO %s'),
+  SELECT undodb._part('default privileges', d.oid::text,
+                      format('of %s on %s in %s', defaclrole::regrole, objects, object), 95,
+                      undodb._grants_sql(defaclacl,
+                                         replace(command, '%', '%%') || ' GRANT %s ON ' || objects || ' TO %s'),
                       format('%s REVOKE ALL ON %s FROM %s', command, objects, undodb._grantees(defaclacl)),
                       jsonb_build_object('gist', undodb._acl_gist(defaclacl)))
   FROM pg_default_acl d, format('ALTER DEFAULT PRIVILEGES FOR ROLE %s IN %s', defaclrole::regrole, object) command,
-       LATERAL (SELECT CASE defaclobjtype WHEN 'r' THEN 'TABLES' WHEN 'S' THEN 'SEQUENCES' WHEN 'f' THEN 'FUNCTIONS' ELSE 'TYPES' END) o (objects)
+       LATERAL (SELECT CASE defaclobjtype WHEN 'r' THEN 'TABLES' WHEN 'S' THEN 'SEQUENCES' WHEN 'f' THEN 'FUNCTIONS'
+                                          ELSE 'TYPES' END) o (objects)
   WHERE defaclnamespace = n.oid;
 END $$;
 
@@ -22,7 +25,8 @@ CREATE OR REPLACE FUNCTION undodb._collate_sql(collation_id oid, type_id oid) RE
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
-    SELECT CASE WHEN collation_id <> typcollation THEN ' COLLATE ' || collation_id::regcollation ELSE '' END FROM pg_type WHERE oid = type_id);
+    SELECT CASE WHEN collation_id <> typcollation THEN ' COLLATE ' || collation_id::regcollation ELSE '' END
+    FROM pg_type WHERE oid = type_id);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._type_sql(a pg_attribute) RETURNS text
@@ -44,7 +48,8 @@ BEGIN
                                   FROM pg_attribute a WHERE attrelid = t.typrelid AND NOT attisdropped))
     WHEN 'd' THEN concat(format_type(t.typbasetype, t.typtypmod), undodb._collate_sql(t.typcollation, t.typbasetype),
                          ' DEFAULT ' || pg_get_expr(t.typdefaultbin, 0), CASE WHEN t.typnotnull THEN coalesce(
-                           (SELECT format(' CONSTRAINT %I', conname) FROM pg_constraint WHERE contypid = t.oid AND contype = 'n'), '')
+                           (SELECT format(' CONSTRAINT %I', conname) FROM pg_constraint
+                            WHERE contypid = t.oid AND contype = 'n'), '')
                            || ' NOT NULL' END)
     END, 'DROP ' || object, '{"is_main": true}' || undodb._renamable(format('ALTER %s RENAME TO ', object), t.typname));
   RETURN QUERY SELECT undodb._common_parts('pg_type', t.oid, object, object, t.typowner, t.typacl, 'T');
@@ -67,7 +72,8 @@ DECLARE
   object text := 'ROUTINE ' || p.oid::regprocedure;
   definition text := CASE WHEN p.prokind <> 'a' THEN pg_get_functiondef(p.oid) END;
 BEGIN
-  RETURN NEXT undodb._part('function', p.oid::text, p.oid::regprocedure::text, 25, regexp_replace(definition, '^CREATE OR REPLACE', 'CREATE'),
+  RETURN NEXT undodb._part('function', p.oid::text, p.oid::regprocedure::text, 25,
+                           regexp_replace(definition, '^CREATE OR REPLACE', 'CREATE'),
                            'DROP ' || object, jsonb_build_object('is_main', true, 'reset', definition)
                                               || undodb._renamable(format('ALTER %s RENAME TO ', object), p.proname));
   RETURN QUERY SELECT undodb._common_parts('pg_proc', p.oid, object, object, p.proowner, p.proacl, 'f');

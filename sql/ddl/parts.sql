@@ -33,11 +33,12 @@
 --
 -- The small functions here are PL/pgSQL, which keeps its plans: they run for every part of every statement.
 
-CREATE OR REPLACE FUNCTION undodb._part(kind text, key text, name text, rank int, make text, unmake text, extra jsonb DEFAULT '{}')
+CREATE OR REPLACE FUNCTION undodb._part(kind text, key text, name text, rank int, make text, unmake text,
+                                        extra jsonb DEFAULT '{}')
 RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-  RETURN jsonb_strip_nulls(jsonb_build_object('kind', kind, 'key', kind || ' ' || key, 'name', kind || ' ' || name, 'rank', rank,
-                                              'make', make, 'unmake', unmake, 'gist', make) || extra);
+  RETURN jsonb_strip_nulls(jsonb_build_object('kind', kind, 'key', kind || ' ' || key, 'name', kind || ' ' || name,
+                                              'rank', rank, 'make', make, 'unmake', unmake, 'gist', make) || extra);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._root_name(part jsonb) RETURNS text
@@ -55,7 +56,8 @@ CREATE OR REPLACE FUNCTION undodb._comment_part(class regclass, id oid, sub int,
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN QUERY
-  SELECT undodb._part('comment on', concat_ws('/', class, id, sub), object, 85, format('COMMENT ON %s IS %L', object, description),
+  SELECT undodb._part('comment on', concat_ws('/', class, id, sub), object, 85,
+                      format('COMMENT ON %s IS %L', object, description),
                       format('COMMENT ON %s IS NULL', object), '{"is_incidental": true}')
   FROM pg_description WHERE objoid = id AND classoid = class AND objsubid = sub
   UNION ALL
@@ -92,23 +94,27 @@ CREATE OR REPLACE FUNCTION undodb._acl_gist(acl aclitem[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
-    SELECT coalesce(string_agg(DISTINCT concat_ws(' ', undodb._grantee(grantee), privilege_type, is_grantable), ', '), '')
+    SELECT coalesce(
+      string_agg(DISTINCT concat_ws(' ', undodb._grantee(grantee), privilege_type, is_grantable), ', '), '')
     FROM aclexplode(nullif(acl, '{}')));
 END $$;
 
 -- The comment, owner and privileges of a root. "granted" is how GRANT names it.
-CREATE OR REPLACE FUNCTION undodb._common_parts(class regclass, id oid, object text, granted text, owner oid, acl aclitem[], acl_kind "char")
+CREATE OR REPLACE FUNCTION undodb._common_parts(class regclass, id oid, object text, granted text, owner oid,
+                                                acl aclitem[], acl_kind "char")
 RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
   effective aclitem[] := coalesce(acl, acldefault(acl_kind, owner));
 BEGIN
   RETURN QUERY SELECT undodb._comment_part(class, id, 0, object);
-  RETURN NEXT undodb._part('owner of', class || '/' || id, object, 5, format('ALTER %s OWNER TO %s', object, owner::regrole), NULL,
+  RETURN NEXT undodb._part('owner of', class || '/' || id, object, 5,
+                           format('ALTER %s OWNER TO %s', object, owner::regrole), NULL,
                            '{"is_incidental": true, "by_installer": true}');
   RETURN NEXT undodb._part('privileges on', class || '/' || id, object, 90, coalesce(
     undodb._grants_sql(effective, 'GRANT %s ON ' || replace(granted, '%', '%%') || ' TO %s'), ''), NULL,
     jsonb_build_object('gist', undodb._acl_gist(effective), 'granted', granted, 'grantees', undodb._grantees(effective),
-                       'caveat', (SELECT 'the owner would grant what another role has granted' FROM aclexplode(nullif(acl, '{}')) WHERE grantor <> owner LIMIT 1),
+                       'caveat', (SELECT 'the owner would grant what another role has granted'
+                                  FROM aclexplode(nullif(acl, '{}')) WHERE grantor <> owner LIMIT 1),
                        'is_default', acl IS NULL, 'is_incidental', true, 'by_installer', true));
 END $$;
 
@@ -123,14 +129,17 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
   CASE class::regclass::text
     WHEN 'pg_class' THEN
-      RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', relname, 'owner', pg_get_userbyid(relowner))
-                          || (SELECT jsonb_strip_nulls(jsonb_build_object('table_id', undodb._table_id(id))))
+      RETURN QUERY
+      SELECT part || jsonb_build_object('schema', nspname, 'root', relname, 'owner', pg_get_userbyid(relowner))
+                  || (SELECT jsonb_strip_nulls(jsonb_build_object('table_id', undodb._table_id(id))))
       FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, undodb._relation_parts(c) part WHERE c.oid = id;
     WHEN 'pg_type' THEN
-      RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', typname, 'owner', pg_get_userbyid(typowner))
+      RETURN QUERY
+      SELECT part || jsonb_build_object('schema', nspname, 'root', typname, 'owner', pg_get_userbyid(typowner))
       FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace, undodb._type_parts(t) part WHERE t.oid = id;
     WHEN 'pg_proc' THEN
-      RETURN QUERY SELECT part || jsonb_build_object('schema', nspname, 'root', proname, 'owner', pg_get_userbyid(proowner))
+      RETURN QUERY
+      SELECT part || jsonb_build_object('schema', nspname, 'root', proname, 'owner', pg_get_userbyid(proowner))
       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace, undodb._function_parts(p) part WHERE p.oid = id;
     WHEN 'pg_namespace' THEN
       RETURN QUERY SELECT part || jsonb_build_object('root', nspname, 'by_installer', true)
@@ -149,6 +158,7 @@ CREATE OR REPLACE FUNCTION undodb._parts(roots jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on
 SET plan_cache_mode = force_generic_plan SET jit = off /* pinned settings */ AS $$
 BEGIN
-  RETURN (SELECT coalesce(jsonb_agg(part || jsonb_build_object('class', class::bigint, 'root_oid', id::bigint) ORDER BY id, n), '[]')
+  RETURN (SELECT coalesce(jsonb_agg(part || jsonb_build_object('class', class::bigint, 'root_oid', id::bigint)
+                                    ORDER BY id, n), '[]')
           FROM undodb._each_root(roots), undodb._parts_of_root(class, id) WITH ORDINALITY parts (part, n));
 END $$;

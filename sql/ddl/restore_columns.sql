@@ -3,14 +3,16 @@
 -- A ctid as one number: its block, then 16 bits for its place in the block.
 CREATE OR REPLACE FUNCTION undodb._place_number(place tid) RETURNS bigint
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT ((pg_catalog.point_in(pg_catalog.tidout(place)))[0]::bigint << 16) + (pg_catalog.point_in(pg_catalog.tidout(place)))[1]::bigint
+  SELECT ((pg_catalog.point_in(pg_catalog.tidout(place)))[0]::bigint << 16)
+         + (pg_catalog.point_in(pg_catalog.tidout(place)))[1]::bigint
 $$;
 
 -- Called for each row as its table is rewritten. NULL for a row that is newer than the saved ones.
 CREATE OR REPLACE FUNCTION undodb._saved_values(rel oid, row_place tid) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT v.fields FROM pg_temp.undodb_values v WHERE v.relid OPERATOR(pg_catalog.=) rel AND v.place OPERATOR(pg_catalog.=) row_place);
+  RETURN (SELECT v.fields FROM pg_temp.undodb_values v
+          WHERE v.relid OPERATOR(pg_catalog.=) rel AND v.place OPERATOR(pg_catalog.=) row_place);
 END $$;
 
 -- SQL for an array of some of the "fields" of an image, each put through a template.
@@ -21,12 +23,14 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The keys that were given to rows after a step: by an insert, or by an update that changed them.
-CREATE OR REPLACE FUNCTION undodb._keys_given_since(step undodb.changes, rel oid, key_columns text[]) RETURNS TABLE (op text, key text)
+CREATE OR REPLACE FUNCTION undodb._keys_given_since(step undodb.changes, rel oid, key_columns text[])
+RETURNS TABLE (op text, key text)
 LANGUAGE sql STABLE AS $$
   SELECT c.op, given
   FROM undodb._layouts_of(rel) l, undodb._places(l, key_columns) places, undodb.actions a, undodb.changes c,
        unnest(c.before, c.after) images (before, after), undodb._rearrange(images.after, places, '{}') given
-  WHERE key_columns <> '{}' AND images.after IS NOT NULL AND NOT a.is_undo AND a.undone_by IS NULL AND c.action = a.id AND c.id > step.id AND c.layout = l.id
+  WHERE key_columns <> '{}' AND images.after IS NOT NULL AND NOT a.is_undo AND a.undone_by IS NULL AND c.action = a.id
+    AND c.id > step.id AND c.layout = l.id
     AND (c.op = 'insert' OR c.op = 'update' AND given <> undodb._rearrange(images.before, places, '{}'))
 $$;
 
@@ -50,21 +54,25 @@ BEGIN
   EXECUTE format($query$
     WITH pairs AS MATERIALIZED (
       SELECT live.id, old.fields
-      FROM (SELECT id, value COLLATE "C" AS known_by, row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
+      FROM (SELECT id, value COLLATE "C" AS known_by,
+                   row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
             FROM undodb._as_owner($1, $2)
             WHERE NOT EXISTS (SELECT FROM undodb._keys_given_since($3, $1, $5) WHERE key COLLATE "C" = value)) live
       FULL JOIN (SELECT *, row_number() OVER (PARTITION BY known_by) AS copy
                  FROM (SELECT undodb._from_fields(%s) COLLATE "C" AS known_by, %s AS fields
-                       FROM (SELECT undodb._fields(unnest(before)) AS fields FROM undodb._saved_changes($3, $4) OFFSET 0) images
+                       FROM (SELECT undodb._fields(unnest(before)) AS fields
+                             FROM undodb._saved_changes($3, $4) OFFSET 0) images
                        OFFSET 0) keyed) old USING (known_by, copy)
     ), stored AS (
       INSERT INTO pg_temp.undodb_values SELECT $1, format('(%%s,%%s)', id >> 16, id & 65535)::tid, fields
       FROM pairs WHERE id IS NOT NULL AND fields IS NOT NULL ORDER BY id
     )
     SELECT bool_or(id IS NULL) AND bool_or(fields IS NULL) FROM pairs$query$,
-    undodb._fields_sql(undodb._places(saved, telling), '%s'), undodb._fields_sql(undodb._places(saved, columns), 'undodb._unquote(%s)'))
+    undodb._fields_sql(undodb._places(saved, telling), '%s'),
+    undodb._fields_sql(undodb._places(saved, columns), 'undodb._unquote(%s)'))
   INTO has_strays
-  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name), step, table_name, key_columns;
+  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name),
+    step, table_name, key_columns;
   RETURN has_strays;
 END $$;
 
@@ -74,7 +82,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
   table_name text := rel::regclass;
   saved undodb.layouts := undodb._saved_layout(step, table_name);
-  spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
+  spared text[] := ARRAY(SELECT c FROM unnest(undodb._stored_columns(rel)) c
+                         WHERE c <> ALL (columns) AND undodb._places(saved, ARRAY[c]) <> '{0}');
   telling text[] := undodb._telling_columns(saved.key_columns, spared);
   resume text := undodb._lift_row_security(rel);
   key_columns text[] := CASE WHEN telling = saved.key_columns THEN telling ELSE '{}' END;
@@ -85,21 +94,24 @@ BEGIN
   END IF;
   IF undodb._any_type_differs(saved, rel, telling)
      OR EXISTS (SELECT FROM undodb._keys_given_since(step, rel, key_columns) WHERE op = 'update') THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
+    RAISE SQLSTATE 'UDX01'
+      USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
   END IF;
   has_strays := undodb._pair_saved_rows(step, rel, saved, columns, telling, key_columns);
   PERFORM undodb._own_ddl(resume);
   -- Rows that the history shows to be new are not paired, so a stray on each side may be one changed row.
   IF has_strays THEN
-    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('rows of %s have changed, and there is no key to tell which values were theirs', table_name);
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format(
+      'rows of %s have changed, and there is no key to tell which values were theirs', table_name);
   END IF;
 END $$;
 
 -- A newer row gets the column's default. On a table with children, Postgres fails on an IS NULL in USING.
 CREATE OR REPLACE FUNCTION undodb._restored_value_sql(part jsonb, n bigint) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN part ? 'default' THEN format('CASE WHEN pg_catalog.num_nulls(undodb._saved_values(tableoid, ctid)) = 1 THEN (%s)::%s ELSE %s END',
-                                                part ->> 'default', part ->> 'cast', saved) ELSE saved END
+  SELECT CASE WHEN part ? 'default' THEN format(
+    'CASE WHEN pg_catalog.num_nulls(undodb._saved_values(tableoid, ctid)) = 1 THEN (%s)::%s ELSE %s END',
+    part ->> 'default', part ->> 'cast', saved) ELSE saved END
   FROM format('(undodb._saved_values(tableoid, ctid))[%s]::%s', n, part ->> 'cast') saved
 $$;
 
@@ -124,7 +136,8 @@ CREATE OR REPLACE FUNCTION undodb._restore_columns(step undodb.changes, table_na
 LANGUAGE plpgsql AS $$
 DECLARE
   rel oid := table_name::regclass;
-  family oid[] := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(jsonb_build_array(undodb._root('pg_class', rel)), 1))
+  family oid[] := ARRAY(SELECT id
+                        FROM undodb._each_root(undodb._scope(jsonb_build_array(undodb._root('pg_class', rel)), 1))
                         JOIN pg_class c ON c.oid = id WHERE relkind = 'r');
   columns text[] := ARRAY(SELECT p ->> 'own_name' FROM jsonb_array_elements(parts) p);
 BEGIN
@@ -133,17 +146,20 @@ BEGIN
   WHERE (undodb._saved_layout(step, member::regclass::text)).id IS NOT NULL;
   CREATE INDEX ON pg_temp.undodb_values (place, relid);
   ANALYZE pg_temp.undodb_values (relid, place);
-  EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s', (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
+  EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s',
+                 (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
   PERFORM undodb._require_exact_casts(rel, parts);
 
   -- Added as text, a column needs no value until the rewrite gives it one.
   PERFORM undodb._as_owner(rel, concat_ws('; ',
-    'ALTER TABLE ' || table_name || string_agg(format(' ADD %I pg_catalog.text', p ->> 'own_name'), ',' ORDER BY n) FILTER (WHERE p ? 'is_gone'),
+    'ALTER TABLE ' || table_name || string_agg(format(' ADD %I pg_catalog.text', p ->> 'own_name'), ',' ORDER BY n)
+                                          FILTER (WHERE p ? 'is_gone'),
     'ALTER TABLE ' || table_name || string_agg(format(' ALTER %I TYPE %s USING %s', p ->> 'own_name', p ->> 'type',
                                                       undodb._restored_value_sql(p, n)), ',' ORDER BY n)), false)
   FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n);
   DROP TABLE pg_temp.undodb_values;
-  PERFORM undodb._renumber_layouts(saved, member) FROM unnest(family) member, undodb._saved_layout(step, member::regclass::text) saved;
+  PERFORM undodb._renumber_layouts(saved, member)
+  FROM unnest(family) member, undodb._saved_layout(step, member::regclass::text) saved;
 END $$;
 
 -- The value, provided that it prints as it was saved.

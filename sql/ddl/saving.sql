@@ -16,8 +16,9 @@ CREATE OR REPLACE FUNCTION undodb._ask_table(rel oid, expression text) RETURNS t
 LANGUAGE plpgsql AS $$
 DECLARE
   resume text := undodb._lift_row_security(rel);
-  answer text := (SELECT value FROM undodb._as_owner(rel, format('SELECT 0::pg_catalog.int8, (%s)::pg_catalog.text FROM ONLY %s t',
-                                                                 expression, rel::regclass)));
+  answer text := (SELECT value
+                  FROM undodb._as_owner(rel, format('SELECT 0::pg_catalog.int8, (%s)::pg_catalog.text FROM ONLY %s t',
+                                                    expression, rel::regclass)));
 BEGIN
   PERFORM undodb._own_ddl(resume);
   RETURN answer;
@@ -33,7 +34,8 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._digest_rows(rel oid, columns text[]) RETURNS text
 LANGUAGE sql AS $$
   SELECT CASE WHEN pg_relation_size(rel) = 0 THEN '0/' ELSE undodb._ask_table(rel, format(
-    'pg_catalog.concat(pg_catalog.count(*), ''/'', pg_catalog.sum(pg_catalog.hashtextextended(%s, 0)))', undodb._values_sql(columns))) END
+    'pg_catalog.concat(pg_catalog.count(*), ''/'', pg_catalog.sum(pg_catalog.hashtextextended(%s, 0)))',
+    undodb._values_sql(columns))) END
 $$;
 
 -- The columns by which a row is known again after others have changed: its key if that is spared, else all the rest.
@@ -47,17 +49,20 @@ LANGUAGE sql STABLE AS $$
   SELECT CASE
     WHEN undodb._table_id(rel) IS NULL THEN 'it is not recorded'
     WHEN total_bytes > pg_size_bytes(undodb._policy('max_saved_size'))
-      THEN format('the tables take %s, and max_saved_size is %s', pg_size_pretty(total_bytes), undodb._policy('max_saved_size'))
+      THEN format('the tables take %s, and max_saved_size is %s', pg_size_pretty(total_bytes),
+                  undodb._policy('max_saved_size'))
     ELSE undodb._why_unreadable(rel) END
 $$;
 
--- {layout, rows, obstacle}. A failure is an obstacle, except a wait for a lock, which the statement itself would have met.
+-- {layout, rows, obstacle}. A failure is an obstacle, except a wait for a lock, which the statement itself would have
+-- met.
 CREATE OR REPLACE FUNCTION undodb._save_table(rel oid, total_bytes numeric) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   obstacle text := undodb._why_unsaveable(rel, total_bytes);
-  saved jsonb := jsonb_build_object('name', rel::regclass::text, 'is_allowed', undodb._is_allowed_table(rel), 'layout', CASE
-    WHEN undodb._table_id(rel) IS NOT NULL THEN undodb._layout(rel, undodb._table_id(rel)) END);
+  saved jsonb := jsonb_build_object(
+    'name', rel::regclass::text, 'is_allowed', undodb._is_allowed_table(rel),
+    'layout', CASE WHEN undodb._table_id(rel) IS NOT NULL THEN undodb._layout(rel, undodb._table_id(rel)) END);
   resume text;
   source refcursor;
 BEGIN
@@ -76,7 +81,8 @@ BEGIN
   END IF;
   -- The person who is asked should know how many rows are at stake.
   saved := saved || jsonb_build_object('rows', undodb._ask_table(rel, 'pg_catalog.count(*)')::bigint);
-  RETURN CASE WHEN saved -> 'rows' = '0' AND NOT undodb._keeps_one_snapshot() THEN saved ELSE saved || jsonb_build_object('obstacle', obstacle) END;
+  RETURN CASE WHEN saved -> 'rows' = '0' AND NOT undodb._keeps_one_snapshot() THEN saved
+              ELSE saved || jsonb_build_object('obstacle', obstacle) END;
 EXCEPTION
   WHEN lock_not_available OR deadlock_detected THEN
     RAISE;
@@ -89,7 +95,8 @@ CREATE OR REPLACE FUNCTION undodb._track_again(tables oid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM undodb._attach(relid, mode, l.table_id)
-  FROM unnest(tables) rel, undodb._misfits(rel, true) m, LATERAL (SELECT table_id FROM undodb.layouts WHERE origin = undodb._origin(rel) LIMIT 1) l
+  FROM unnest(tables) rel, undodb._misfits(rel, true) m,
+       LATERAL (SELECT table_id FROM undodb.layouts WHERE origin = undodb._origin(rel) LIMIT 1) l
   WHERE m.relid = rel AND mode IN ('statement', 'row');
 END $$;
 
@@ -97,7 +104,8 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._save_tables(tables oid[]) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  holding oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r' AND relpersistence <> 't' ORDER BY oid);
+  holding oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r' AND relpersistence <> 't'
+                         ORDER BY oid);
   total_bytes numeric;
 BEGIN
   IF undodb._is_restoring() THEN
@@ -126,16 +134,21 @@ BEGIN
   RETURN (
     SELECT coalesce(jsonb_agg(CASE WHEN undodb._types_agree(d -> 'before' ->> 'base', d -> 'after' ->> 'base') AND (
                (files -> rel::text)::bigint = pg_relation_filenode(rel)::bigint
-               OR NOT may_compute AND array_position(widths, d -> 'before' ->> 'cast') < array_position(widths, d -> 'after' ->> 'cast'))
+               OR NOT may_compute
+                  AND array_position(widths, d -> 'before' ->> 'cast')
+                      < array_position(widths, d -> 'after' ->> 'cast'))
              THEN jsonb_set(d, '{before,keeps_values}', 'true') ELSE d END ORDER BY n), '[]')
     FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n),
-         LATERAL (VALUES ((d -> 'after' ->> 'root_oid')::oid, '{smallint,integer,bigint,numeric}'::text[])) known (rel, widths));
+         LATERAL (VALUES ((d -> 'after' ->> 'root_oid')::oid,
+                          '{smallint,integer,bigint,numeric}'::text[])) known (rel, widths));
 END $$;
 
 -- The tables whose stored values the differences took away: whole ("drop"), or in some columns ("alter").
-CREATE OR REPLACE FUNCTION undodb._losses(differences jsonb, files jsonb) RETURNS TABLE (rel oid, op text, columns text[])
+CREATE OR REPLACE FUNCTION undodb._losses(differences jsonb, files jsonb)
+RETURNS TABLE (rel oid, op text, columns text[])
 LANGUAGE sql STABLE AS $$
-  SELECT (part ->> 'root_oid')::oid, CASE WHEN bool_or(fate = 'dropped') THEN 'drop' ELSE 'alter' END, array_agg(before ->> 'own_name')
+  SELECT (part ->> 'root_oid')::oid, CASE WHEN bool_or(fate = 'dropped') THEN 'drop' ELSE 'alter' END,
+         array_agg(before ->> 'own_name')
   FROM undodb._each_difference(differences)
   WHERE files ? (part ->> 'root_oid') AND NOT is_renamed AND before IS NOT NULL AND CASE kind
     WHEN 'table' THEN after IS NULL

@@ -13,7 +13,8 @@ LANGUAGE sql IMMUTABLE ROWS 5 AS $$
 $$;
 
 -- The objects that have this name, with their owners. "schema_name" is NULL for a schema or an extension.
-CREATE OR REPLACE FUNCTION undodb._objects_named(wanted name) RETURNS TABLE (class oid, id oid, owner oid, namespace oid, schema_name name)
+CREATE OR REPLACE FUNCTION undodb._objects_named(wanted name)
+RETURNS TABLE (class oid, id oid, owner oid, namespace oid, schema_name name)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN QUERY
@@ -38,10 +39,12 @@ BEGIN
   RETURN (
     SELECT coalesce(jsonb_agg(DISTINCT undodb._root(class, id)), '[]') FROM (
       SELECT o.*, array_position(path, schema_name) AS place,
-             min(array_position(path, schema_name)) OVER (PARTITION BY qualifier, name, class) AS nearest, qualifier, name
+             min(array_position(path, schema_name)) OVER (PARTITION BY qualifier, name, class) AS nearest,
+             qualifier, name
       FROM (SELECT DISTINCT CASE WHEN words[n - 1] = '.' THEN undodb._as_name(words[n - 2]) END, undodb._as_name(word)
             FROM unnest(words) WITH ORDINALITY w (word, n)
-            WHERE word NOT IN ('.', ',', '(', ')') AND (only_class IS NULL OR words[n + 1] IS DISTINCT FROM '.')) named (qualifier, name),
+            WHERE word NOT IN ('.', ',', '(', ')')
+              AND (only_class IS NULL OR words[n + 1] IS DISTINCT FROM '.')) named (qualifier, name),
            undodb._objects_named(name) o
       WHERE class = coalesce(only_class, class)) found
     WHERE CASE WHEN qualifier IS NOT NULL THEN schema_name = qualifier
@@ -53,7 +56,8 @@ BEGIN
 END $$;
 
 -- All that dropping these objects takes with it. "column_number" is 0 for a whole object.
-CREATE OR REPLACE FUNCTION undodb._doomed(objects jsonb, cascades boolean) RETURNS TABLE (class oid, id oid, column_number int)
+CREATE OR REPLACE FUNCTION undodb._doomed(objects jsonb, cascades boolean)
+RETURNS TABLE (class oid, id oid, column_number int)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN QUERY
@@ -67,8 +71,8 @@ BEGIN
       UNION ALL
       -- A view goes with its rule, and a generated column with its expression.
       SELECT d.refclassid, d.refobjid, d.refobjsubid FROM pg_depend d
-      WHERE d.classid = doomed.class AND d.objid = doomed.id AND d.objsubid = doomed.column_number AND d.deptype = 'i' AND cascades
-        AND d.classid IN ('pg_rewrite'::regclass, 'pg_attrdef'::regclass, 'pg_class'::regclass)) next)
+      WHERE d.classid = doomed.class AND d.objid = doomed.id AND d.objsubid = doomed.column_number AND d.deptype = 'i'
+        AND cascades AND d.classid IN ('pg_rewrite'::regclass, 'pg_attrdef'::regclass, 'pg_class'::regclass)) next)
   SELECT * FROM doomed;
 END $$;
 
@@ -84,7 +88,8 @@ BEGIN
   END IF;
   CASE class::regclass::text
     WHEN 'pg_class' THEN
-      RETURN (SELECT CASE WHEN relkind IN ('i', 'I') THEN (SELECT undodb._root_of(class, indrelid) FROM pg_index WHERE indexrelid = id)
+      RETURN (SELECT CASE WHEN relkind IN ('i', 'I')
+                            THEN (SELECT undodb._root_of(class, indrelid) FROM pg_index WHERE indexrelid = id)
                           WHEN relkind = 'c' THEN undodb._root_of('pg_type'::regclass, reltype)
                           WHEN relkind <> 't' AND relpersistence <> 't' AND relnamespace <> 'undodb'::regnamespace
                             THEN undodb._root(class, id) END FROM pg_class WHERE oid = id);
@@ -101,7 +106,8 @@ BEGIN
     WHEN 'pg_statistic_ext' THEN rel := (SELECT stxrelid FROM pg_statistic_ext WHERE oid = id);
     WHEN 'pg_publication_rel' THEN rel := (SELECT prrelid FROM pg_publication_rel WHERE oid = id);
     WHEN 'pg_amop', 'pg_amproc' THEN RETURN NULL;
-    WHEN 'pg_default_acl' THEN RETURN (SELECT undodb._root('pg_namespace', defaclnamespace) FROM pg_default_acl WHERE oid = id);
+    WHEN 'pg_default_acl' THEN
+      RETURN (SELECT undodb._root('pg_namespace', defaclnamespace) FROM pg_default_acl WHERE oid = id);
     ELSE
       RETURN CASE WHEN NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND deptype = 'i')
                   THEN undodb._root(class, id) END;
@@ -109,22 +115,26 @@ BEGIN
   RETURN undodb._root_of('pg_class'::regclass, rel);
 END $$;
 
--- The roots of these objects. "depth" is 0 for them alone, 1 with a table's children, and 2 with all that depends on them.
--- A table always brings its own sequences.
+-- The roots of these objects. "depth" is 0 for them alone, 1 with a table's children, and 2 with all that depends on
+-- them. A table always brings its own sequences.
 CREATE OR REPLACE FUNCTION undodb._scope(objects jsonb, depth int) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
     WITH RECURSIVE given (class, id) AS (
-      SELECT (root ->> 'class')::oid, (root ->> 'oid')::oid FROM undodb._each_root(objects) o, undodb._root_of(o.class, o.id) root
+      SELECT (root ->> 'class')::oid, (root ->> 'oid')::oid
+      FROM undodb._each_root(objects) o, undodb._root_of(o.class, o.id) root
       WHERE root IS NOT NULL
       UNION
-      SELECT class, inhrelid FROM given JOIN pg_inherits ON inhparent = id WHERE depth > 0 AND class = 'pg_class'::regclass
+      SELECT class, inhrelid FROM given JOIN pg_inherits ON inhparent = id
+      WHERE depth > 0 AND class = 'pg_class'::regclass
     ), reached (class, id) AS (
       SELECT * FROM given
       UNION
-      SELECT 'pg_class'::regclass::oid, sequence_id FROM given, undodb._owned_sequences(id) WHERE class = 'pg_class'::regclass
+      SELECT 'pg_class'::regclass::oid, sequence_id FROM given, undodb._owned_sequences(id)
+      WHERE class = 'pg_class'::regclass
       UNION
       SELECT d.class, d.id FROM undodb._doomed(CASE WHEN depth = 2 THEN objects ELSE '[]' END, true) d)
-    SELECT coalesce(jsonb_agg(DISTINCT root), '[]') FROM reached, undodb._root_of(class, id) root WHERE root IS NOT NULL);
+    SELECT coalesce(jsonb_agg(DISTINCT root), '[]') FROM reached, undodb._root_of(class, id) root
+    WHERE root IS NOT NULL);
 END $$;

@@ -4,7 +4,8 @@
 -- The op of a step is "schema". Another client's steps are only "noted", and play no part in the history,
 -- until its transaction drops something that is tracked.
 
--- "depth" is as for undodb._scope. "search" says how to find the objects afterwards: {words, path}, or an undo's {names}.
+-- "depth" is as for undodb._scope. "search" says how to find the objects afterwards: {words, path}, or an undo's
+-- {names}.
 CREATE OR REPLACE FUNCTION undodb._begin_step(objects jsonb, depth int, saved_tables oid[], search jsonb) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -15,14 +16,16 @@ DECLARE
   parts jsonb;
 BEGIN
   INSERT INTO undodb.changes (action, layout, op, rows)
-  VALUES (action_now.id, 0, CASE WHEN action_now.is_guarded OR action_now.is_undo THEN 'schema' ELSE 'noted' END, 0) RETURNING id INTO step_id;
+  VALUES (action_now.id, 0, CASE WHEN action_now.is_guarded OR action_now.is_undo THEN 'schema' ELSE 'noted' END, 0)
+  RETURNING id INTO step_id;
   -- Saving locks the tables, so it comes before they are described.
   saved := undodb._save_tables(saved_tables);
   roots := undodb._scope(objects, depth);
   parts := undodb._parts(roots);
   UPDATE undodb.changes c SET detail = jsonb_build_object(
     'open', search, 'roots', roots, 'parts', parts, 'saved', saved,
-    'files', (SELECT coalesce(jsonb_object_agg(p ->> 'root_oid', p -> 'file'), '{}') FROM jsonb_array_elements(parts) p WHERE p @> '{"holds_rows": true}'),
+    'files', (SELECT coalesce(jsonb_object_agg(p ->> 'root_oid', p -> 'file'), '{}') FROM jsonb_array_elements(parts) p
+              WHERE p @> '{"holds_rows": true}'),
     'sequences_at', (SELECT jsonb_object_agg(p ->> 'name', undodb._sequence_state((p ->> 'root_oid')::oid))
                      FROM jsonb_array_elements(parts) p WHERE p ->> 'kind' = 'sequence'))
   WHERE c.action = action_now.id AND c.id = step_id;
@@ -59,13 +62,16 @@ DECLARE
 BEGIN
   -- The tables to copy.
   IF is_drop THEN
-    saved_tables := ARRAY(SELECT id FROM undodb._doomed(targets, 'cascade' = ANY (words)) WHERE class = 'pg_class'::regclass);
+    saved_tables := ARRAY(SELECT id FROM undodb._doomed(targets, 'cascade' = ANY (words))
+                          WHERE class = 'pg_class'::regclass);
   ELSIF drops_a_column OR (retypes AND saves_retyped) THEN
-    saved_tables := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(targets, 1)) WHERE class = 'pg_class'::regclass);
+    saved_tables := ARRAY(SELECT id FROM undodb._each_root(undodb._scope(targets, 1))
+                          WHERE class = 'pg_class'::regclass);
   END IF;
   -- The objects to describe beyond those named: dependents if any may go, else the children that it recurses to.
   IF is_drop OR (words[1] = 'alter' AND (drops_a_column OR retypes OR 'cascade' = ANY (words))) THEN
-    objects := objects || undodb._scope(targets, 2) || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
+    objects := objects || undodb._scope(targets, 2)
+      || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
   ELSIF words[1] = 'alter' OR undodb._command(words) IN ('create index', 'create trigger') THEN
     objects := objects || undodb._scope(CASE WHEN words[1] = 'alter' THEN targets ELSE objects END, 1);
   END IF;
@@ -77,14 +83,16 @@ CREATE OR REPLACE FUNCTION undodb._keep_saved(step undodb.changes, rel oid, loss
 LANGUAGE plpgsql AS $$
 DECLARE
   saved jsonb := step.detail -> 'saved' -> rel::text;
-  table_part jsonb := (SELECT p FROM jsonb_array_elements(step.detail -> 'parts') p WHERE p ->> 'key' = 'table ' || rel);
+  table_part jsonb := (SELECT p FROM jsonb_array_elements(step.detail -> 'parts') p
+                       WHERE p ->> 'key' = 'table ' || rel);
   table_name text := substr(table_part ->> 'name', length('table ') + 1);
   obstacle text := CASE WHEN saved IS NULL THEN 'it was not copied beforehand' ELSE saved ->> 'obstacle' END;
   kept bigint;
 BEGIN
   WITH marked AS (
     UPDATE undodb.changes c SET op = loss, detail = jsonb_build_object('step', step.id)
-    WHERE c.action = step.action AND c.id > step.id AND c.op = 'saved' AND c.layout = (saved ->> 'layout')::bigint RETURNING rows)
+    WHERE c.action = step.action AND c.id > step.id AND c.op = 'saved' AND c.layout = (saved ->> 'layout')::bigint
+    RETURNING rows)
   SELECT sum(rows) INTO kept FROM marked;
   -- An empty row shows that a tracked table was hit, and under which layout.
   IF kept IS NULL AND saved ->> 'layout' IS NOT NULL THEN
@@ -92,7 +100,8 @@ BEGIN
     VALUES (step.action, (saved ->> 'layout')::bigint, loss, 0, jsonb_build_object('step', step.id));
   END IF;
   IF (undodb._latest_action()).is_watched THEN
-    PERFORM undodb._tally_table(table_name, CASE loss WHEN 'drop' THEN 'delete' ELSE 'update' END, coalesce(kept, (saved ->> 'rows')::bigint, 0));
+    PERFORM undodb._tally_table(table_name, CASE loss WHEN 'drop' THEN 'delete' ELSE 'update' END,
+                                coalesce(kept, (saved ->> 'rows')::bigint, 0));
   END IF;
   RETURN CASE WHEN obstacle IS NOT NULL AND NOT (saved @> '{"is_allowed": true}' AND saved ->> 'layout' IS NULL) IS TRUE
               THEN format('the rows of %s could not be saved: %s', table_name, obstacle) END;
@@ -104,7 +113,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
   search jsonb := detail -> 'open';
   named jsonb := CASE WHEN search ? 'names' THEN undodb._roots_named(search -> 'names')
-                      ELSE undodb._objects_in(undodb._text_array(search -> 'words'), undodb._text_array(search -> 'path')::name[]) END;
+                      ELSE undodb._objects_in(undodb._text_array(search -> 'words'),
+                                              undodb._text_array(search -> 'path')::name[]) END;
 BEGIN
   RETURN (detail -> 'roots') || undodb._scope((detail -> 'roots') || named, 0);
 END $$;
@@ -120,10 +130,12 @@ DECLARE
 BEGIN
   IF step.op = 'schema' AND NOT in_undo THEN  -- there may be no event trigger to track a new table
     PERFORM undodb._cover_if_wanted(id, false) FROM undodb._each_root(roots) JOIN pg_class c ON c.oid = id
-    WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p') AND NOT step.detail -> 'roots' @> jsonb_build_array(undodb._root(class, id));
+    WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p')
+      AND NOT step.detail -> 'roots' @> jsonb_build_array(undodb._root(class, id));
   END IF;
   differences := undodb._mark_kept_values(undodb._differences(step.detail -> 'parts', undodb._parts(roots), true),
-                                          step.detail -> 'files', in_undo OR step.detail -> 'open' -> 'words' ? 'using');
+                                          step.detail -> 'files',
+                                          in_undo OR step.detail -> 'open' -> 'words' ? 'using');
   obstacles := ARRAY(SELECT undodb._unmakeable(differences)) || array_remove(ARRAY(
     SELECT undodb._keep_saved(step, rel, op) FROM undodb._losses(differences, step.detail -> 'files')), NULL);
   DELETE FROM undodb.changes WHERE action = step.action AND id > step.id AND op = 'saved';
@@ -135,7 +147,8 @@ BEGIN
   UPDATE undodb.changes SET detail = jsonb_build_object(
     'differences', differences, 'obstacles', obstacles, 'sequences_at', step.detail -> 'sequences_at',
     'unsaved', ARRAY(SELECT value ->> 'name' FROM jsonb_each(step.detail -> 'saved') WHERE value ? 'obstacle'),
-    'altered', ARRAY(SELECT DISTINCT unnest(columns) FROM undodb._losses(differences, step.detail -> 'files') WHERE op = 'alter'),
+    'altered', ARRAY(SELECT DISTINCT unnest(columns) FROM undodb._losses(differences, step.detail -> 'files')
+                     WHERE op = 'alter'),
     'contents', undodb._contents(differences, step.detail -> 'files', in_undo))
   WHERE action = step.action AND id = step.id;
   IF step.op = 'schema' THEN
@@ -148,11 +161,13 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._unclosed_step(action_id bigint) RETURNS undodb.changes
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT c FROM undodb.changes c WHERE action = action_id AND layout = 0 AND detail ? 'open' ORDER BY id DESC LIMIT 1);
+  RETURN (SELECT c FROM undodb.changes c WHERE action = action_id AND layout = 0 AND detail ? 'open'
+          ORDER BY id DESC LIMIT 1);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._schema_changes(action_id bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
   SELECT to_jsonb(ARRAY(SELECT undodb._summary(detail -> 'differences')
-                        FROM (SELECT detail FROM undodb.changes WHERE action = action_id AND op = 'schema' ORDER BY id) steps))
+                        FROM (SELECT detail FROM undodb.changes WHERE action = action_id AND op = 'schema'
+                              ORDER BY id) steps))
 $$;

@@ -6,7 +6,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
     SELECT format('%I %s', a.attname, undodb._type_sql(a)) || coalesce((
-      SELECT format(' GENERATED ALWAYS AS (%s) %s', pg_get_expr(adbin, adrelid), CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END)
+      SELECT format(' GENERATED ALWAYS AS (%s) %s', pg_get_expr(adbin, adrelid),
+                    CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END)
       FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated <> ''), ''));
 END $$;
 
@@ -14,14 +15,16 @@ CREATE OR REPLACE FUNCTION undodb._default_sql(a pg_attribute) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
-    SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated = '');
+    SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef
+    WHERE adrelid = a.attrelid AND adnum = a.attnum AND a.attgenerated = '');
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._options_sql(options text[], prefix text DEFAULT '', with_values boolean DEFAULT true) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE OR REPLACE FUNCTION undodb._options_sql(options text[], prefix text DEFAULT '', with_values boolean DEFAULT true)
+RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
   RETURN (
-    SELECT string_agg(concat(prefix, quote_ident(option_name), CASE WHEN with_values THEN '=' || quote_literal(option_value) END), ', ')
+    SELECT string_agg(concat(prefix, quote_ident(option_name),
+                             CASE WHEN with_values THEN '=' || quote_literal(option_value) END), ', ')
     FROM pg_options_to_table(options));
 END $$;
 
@@ -33,7 +36,8 @@ BEGIN
   SELECT undodb._part(prefix || 'options of', c.oid::text, object, rank,
                       format('ALTER %s SET (%s)', object, undodb._options_sql(options, prefix)),
                       format('ALTER %s RESET (%s)', object, undodb._options_sql(options, prefix, false)))
-  FROM (VALUES ('', c.reloptions), ('toast.', (SELECT reloptions FROM pg_class WHERE oid = c.reltoastrelid))) o (prefix, options)
+  FROM (VALUES ('', c.reloptions),
+               ('toast.', (SELECT reloptions FROM pg_class WHERE oid = c.reltoastrelid))) o (prefix, options)
   WHERE options IS NOT NULL
   UNION ALL
   SELECT undodb._part('tablespace of', c.oid::text, object, rank, format('ALTER %s SET TABLESPACE %I', object, spcname),
@@ -104,13 +108,15 @@ BEGIN
     UNION ALL
     -- From Postgres 18 it is a constraint.
     SELECT undodb._part('NOT NULL of', key, named, 41, format('ALTER TABLE %s ALTER %I SET NOT NULL', name, attname),
-                        format('ALTER TABLE %s ALTER %I DROP NOT NULL', name, attname), jsonb_build_object('is_parents', c.relispartition))
+                        format('ALTER TABLE %s ALTER %I DROP NOT NULL', name, attname),
+                        jsonb_build_object('is_parents', c.relispartition))
     WHERE attnotnull AND current_setting('server_version_num')::int < 180000
     UNION ALL
     SELECT undodb._column_setting_parts(a, t.typstorage, key, named, altering) WHERE c.relkind <> 'v'
     UNION ALL
     SELECT undodb._part('privileges on column', key, named, 91,
-                        undodb._grants_sql(attacl, 'GRANT %s ' || replace(format('(%I) ON %s', attname, name), '%', '%%') || ' TO %s'),
+                        undodb._grants_sql(
+                          attacl, 'GRANT %s ' || replace(format('(%I) ON %s', attname, name), '%', '%%') || ' TO %s'),
                         format('REVOKE ALL (%I) ON %s FROM %s', attname, name, undodb._grantees(attacl)),
                         jsonb_build_object('gist', undodb._acl_gist(attacl), 'is_incidental', true))
     WHERE attacl <> '{}'
@@ -133,11 +139,13 @@ BEGIN
                         CASE contype WHEN 'n' THEN 41 WHEN 'c' THEN 45 WHEN 'f' THEN 60 ELSE 54 - depth END,
                         format('ALTER TABLE %s ADD CONSTRAINT %I %s', name, conname, pg_get_constraintdef(k.oid)),
                         format('ALTER TABLE %s DROP CONSTRAINT %I', name, conname),
-                        jsonb_build_object('oid', CASE WHEN contype <> 'f' THEN conindid::bigint END, 'is_link', contype = 'f', 'is_parents', conparentid <> 0,
+                        jsonb_build_object('oid', CASE WHEN contype <> 'f' THEN conindid::bigint END,
+                                           'is_link', contype = 'f', 'is_parents', conparentid <> 0,
                                            'is_inherited', coninhcount > 0 AND contype IN ('c', 'n'))
                         || undodb._renamable(format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', name, conname), conname))
     UNION ALL
-    SELECT undodb._comment_part('pg_constraint', k.oid, 0, 'CONSTRAINT ' || named) || jsonb_build_object('oid', k.oid::bigint) OFFSET 0) parts (part)
+    SELECT undodb._comment_part('pg_constraint', k.oid, 0, 'CONSTRAINT ' || named)
+           || jsonb_build_object('oid', k.oid::bigint) OFFSET 0) parts (part)
   WHERE conrelid = c.oid AND contype <> 't' AND (contype <> 'f' OR conparentid = 0);
 END $$;
 
@@ -150,12 +158,17 @@ DECLARE
 BEGIN
   RETURN QUERY
   SELECT part FROM pg_index i JOIN pg_class x ON x.oid = indexrelid, format('INDEX %s', x.oid::regclass) object,
-       LATERAL (SELECT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND conindid = x.oid AND contype IN ('p', 'u', 'x'))) k (is_key),
+       LATERAL (SELECT EXISTS (SELECT FROM pg_constraint
+                               WHERE conrelid = c.oid AND conindid = x.oid AND contype IN ('p', 'u', 'x'))) k (is_key),
        LATERAL (
-    SELECT undodb._part('index', x.oid::text, x.oid::regclass::text, CASE c.relkind WHEN 'm' THEN 67 ELSE 54 - depth END,
-                        replace(pg_get_indexdef(x.oid), format(' ON ONLY %s USING ', name), format(' ON %s USING ', name)), 'DROP ' || object,
-                        jsonb_build_object('oid', x.oid::bigint, 'is_parents', x.relispartition,
-                                           'caveat', CASE WHEN NOT indisvalid THEN 'it is invalid, and would be built whole' END)
+    SELECT undodb._part('index', x.oid::text, x.oid::regclass::text,
+                        CASE c.relkind WHEN 'm' THEN 67 ELSE 54 - depth END,
+                        replace(pg_get_indexdef(x.oid), format(' ON ONLY %s USING ', name),
+                                format(' ON %s USING ', name)),
+                        'DROP ' || object,
+                        jsonb_build_object(
+                          'oid', x.oid::bigint, 'is_parents', x.relispartition,
+                          'caveat', CASE WHEN NOT indisvalid THEN 'it is invalid, and would be built whole' END)
                         || undodb._renamable(format('ALTER %s RENAME TO ', object), x.relname)) WHERE NOT is_key
     UNION ALL
     SELECT stored FROM undodb._storage_parts(x, object, 75) stored WHERE is_key OR stored ->> 'kind' = 'tablespace of'
@@ -168,15 +181,18 @@ BEGIN
     SELECT undodb._part('clustering of', c.oid::text, name, 75, format('ALTER TABLE %s CLUSTER ON %I', name, x.relname),
                         format('ALTER TABLE %s SET WITHOUT CLUSTER', name)) WHERE indisclustered
     UNION ALL
-    SELECT undodb._comment_part('pg_class', x.oid, 0, object) || jsonb_build_object('oid', x.oid::bigint) OFFSET 0) parts (part)
+    SELECT undodb._comment_part('pg_class', x.oid, 0, object) || jsonb_build_object('oid', x.oid::bigint)
+    OFFSET 0) parts (part)
   WHERE indrelid = c.oid;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._firing_sql(name text, kind text, own_name name, state "char") RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-  RETURN format('ALTER TABLE ONLY %s %s %s %I', name, CASE state WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS'
-                                                                  WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END, kind, own_name);
+  RETURN format('ALTER TABLE ONLY %s %s %s %I', name,
+                CASE state WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA'
+                           ELSE 'ENABLE' END,
+                kind, own_name);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._policy_sql(p pg_policy) RETURNS text
@@ -203,14 +219,17 @@ BEGIN
     SELECT 'TRIGGER', tableoid, oid, tgname, tgenabled, CASE WHEN tgparentid = 0 THEN pg_get_triggerdef(oid) END
     FROM pg_trigger WHERE tgrelid = c.oid AND undodb._is_user_trigger(oid)
     UNION ALL
-    SELECT 'RULE', tableoid, oid, rulename, ev_enabled, pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = c.oid AND rulename <> '_RETURN'
+    SELECT 'RULE', tableoid, oid, rulename, ev_enabled, pg_get_ruledef(oid) FROM pg_rewrite
+    WHERE ev_class = c.oid AND rulename <> '_RETURN'
     UNION ALL
     SELECT 'POLICY', tableoid, oid, polname, 'O', undodb._policy_sql(p) FROM pg_policy p WHERE polrelid = c.oid
   ) code (kind, class, id, own_name, state, definition), format('%I ON %s', own_name, name) named, LATERAL (
     SELECT undodb._part(lower(kind), id::text, named, 70, definition, format('DROP %s %s', kind, named),
-                        undodb._renamable(format('ALTER %s %s RENAME TO ', kind, named), own_name)) WHERE definition IS NOT NULL
+                        undodb._renamable(format('ALTER %s %s RENAME TO ', kind, named), own_name))
+    WHERE definition IS NOT NULL
     UNION ALL
-    SELECT undodb._part('state of ' || lower(kind), id::text, named, 72, undodb._firing_sql(name, kind, own_name, state),
+    SELECT undodb._part('state of ' || lower(kind), id::text, named, 72,
+                        undodb._firing_sql(name, kind, own_name, state),
                         undodb._firing_sql(name, kind, own_name, 'O')) WHERE state <> 'O'
     UNION ALL
     SELECT undodb._comment_part(class, id, 0, kind || ' ' || named) OFFSET 0) parts (part);
@@ -223,13 +242,16 @@ DECLARE
   name text := c.oid::regclass;
 BEGIN
   RETURN QUERY
-  SELECT undodb._part(kind, c.oid::text, name, 80, format('ALTER TABLE ONLY %s %s', name, make), format('ALTER TABLE ONLY %s %s', name, unmake))
+  SELECT undodb._part(kind, c.oid::text, name, 80, format('ALTER TABLE ONLY %s %s', name, make),
+                      format('ALTER TABLE ONLY %s %s', name, unmake))
   FROM (VALUES
     ('row security of', c.relrowsecurity, 'ENABLE ROW LEVEL SECURITY', 'DISABLE ROW LEVEL SECURITY'),
     ('forced row security of', c.relforcerowsecurity, 'FORCE ROW LEVEL SECURITY', 'NO FORCE ROW LEVEL SECURITY'),
-    ('replica identity of', c.relkind IN ('r', 'p') AND c.relreplident <> 'd', 'REPLICA IDENTITY ' || CASE c.relreplident WHEN 'f' THEN 'FULL'
-       ELSE coalesce((SELECT 'USING INDEX ' || quote_ident(relname) FROM pg_index JOIN pg_class x ON x.oid = indexrelid
-                      WHERE indrelid = c.oid AND indisreplident), 'NOTHING') END, 'REPLICA IDENTITY DEFAULT')
+    ('replica identity of', c.relkind IN ('r', 'p') AND c.relreplident <> 'd',
+     'REPLICA IDENTITY ' || CASE c.relreplident WHEN 'f' THEN 'FULL' ELSE coalesce((
+       SELECT 'USING INDEX ' || quote_ident(relname) FROM pg_index JOIN pg_class x ON x.oid = indexrelid
+       WHERE indrelid = c.oid AND indisreplident), 'NOTHING') END,
+     'REPLICA IDENTITY DEFAULT')
   ) flags (kind, is_set, make, unmake) WHERE is_set;
 END $$;
 

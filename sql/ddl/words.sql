@@ -8,17 +8,20 @@ DECLARE
   dollar_quotes text := (
     SELECT string_agg(DISTINCT format('\$%1$s\$(?:[^$]|\$(?!%1$s\$))*\$%1$s\$|', m[1]), '')
     FROM regexp_matches(script, '\$((?:[[:alpha:]_]\w*)?)(?=\$)', 'g') m);
-  token text := concat(dollar_quotes, $re$--[^\n\r]*|/\*(?:[^*]|\*+[^*/])*\*+/|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
+  token text := concat(dollar_quotes,
+                       $re$--[^\n\r]*|/\*(?:[^*]|\*+[^*/])*\*+/|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
                        $re$|(?:\w|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|[;,.()]$re$);
 BEGIN
   RETURN (
     SELECT coalesce(jsonb_agg(words[1:5000] ORDER BY number), '[]') FROM (
-      SELECT number, array_agg(CASE WHEN word LIKE '"%' THEN '"' || replace(substr(word, 2, length(word) - 2), '""', '"')
-                                    ELSE lower(word COLLATE "C") END ORDER BY n) AS words
+      SELECT number,
+             array_agg(CASE WHEN word LIKE '"%' THEN '"' || replace(substr(word, 2, length(word) - 2), '""', '"')
+                            ELSE lower(word COLLATE "C") END ORDER BY n) AS words
       FROM (SELECT m[1] AS word, n, count(*) FILTER (WHERE m[1] = ';') OVER (ORDER BY n) AS number
             FROM regexp_matches(script, token, 'g') WITH ORDINALITY found (m, n)) numbered
       WHERE word !~ $re$^(?:[-/$;'0-9]|[eE]')$re$ GROUP BY number) statements
-    WHERE words[1] IN ('create', 'alter', 'drop', 'comment', 'grant', 'revoke') OR (words[1] = 'select' AND 'into' = ANY (words)));
+    WHERE words[1] IN ('create', 'alter', 'drop', 'comment', 'grant', 'revoke')
+      OR (words[1] = 'select' AND 'into' = ANY (words)));
 END $$;
 
 -- The first words of the command tag that Postgres gives the statement.
@@ -26,10 +29,14 @@ CREATE OR REPLACE FUNCTION undodb._command(words text[]) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
   RETURN (
-    SELECT CASE WHEN words[1] IN ('comment', 'grant', 'revoke') THEN words[1] WHEN words[1] = 'select' THEN 'select into' ELSE words[1] || ' ' || (
-      SELECT word FROM unnest(words[2:7]) WITH ORDINALITY w (word, n)
-      WHERE word NOT IN ('or', 'replace', 'unique', 'unlogged', 'global', 'local', 'temp', 'temporary', 'recursive', 'constraint')
-      ORDER BY n LIMIT 1) END);
+    SELECT CASE
+      WHEN words[1] IN ('comment', 'grant', 'revoke') THEN words[1]
+      WHEN words[1] = 'select' THEN 'select into'
+      ELSE words[1] || ' ' || (
+        SELECT word FROM unnest(words[2:7]) WITH ORDINALITY w (word, n)
+        WHERE word NOT IN ('or', 'replace', 'unique', 'unlogged', 'global', 'local', 'temp', 'temporary', 'recursive',
+                           'constraint')
+        ORDER BY n LIMIT 1) END);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._as_name(word text) RETURNS name
@@ -62,7 +69,8 @@ BEGIN
   RETURN (
     SELECT ARRAY(
       SELECT undodb._as_name(words[CASE WHEN words[next:next + 1] = '{if,exists}' THEN next + 2 ELSE next END])
-      FROM unnest(array_positions(words, 'drop')) n, LATERAL (SELECT n + CASE words[n + 1] WHEN 'column' THEN 2 ELSE 1 END) after_it (next)
+      FROM unnest(array_positions(words, 'drop')) n,
+           LATERAL (SELECT n + CASE words[n + 1] WHEN 'column' THEN 2 ELSE 1 END) after_it (next)
       WHERE words[1:2] = '{alter,table}' AND words[n + 1] NOT IN ('constraint', 'default', 'not')));
 END $$;
 
@@ -81,5 +89,6 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
   RETURN (
     SELECT words[1:2] = '{alter,table}' AND EXISTS (
-      SELECT FROM unnest(array_positions(words, 'type')) n WHERE words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data'));
+      SELECT FROM unnest(array_positions(words, 'type')) n
+      WHERE words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data'));
 END $$;

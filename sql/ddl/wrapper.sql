@@ -14,15 +14,16 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._open_step(words text[], path name[]) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 BEGIN
   IF (undodb._latest_action()).is_provisional IS NOT TRUE OR current_setting('transaction_read_only')::boolean THEN
     RETURN;
   END IF;
   IF words[1] = 'drop' AND EXISTS (
        SELECT FROM unnest(words) word, undodb._as_name(word) name
-       WHERE name = 'information_schema' OR EXISTS (SELECT FROM pg_class WHERE relname = name AND relnamespace = 'pg_catalog'::regnamespace)) THEN
+       WHERE name = 'information_schema'
+         OR EXISTS (SELECT FROM pg_class WHERE relname = name AND relnamespace = 'pg_catalog'::regnamespace)) THEN
     PERFORM undodb._mark_irreversible('it drops a part of Postgres''s own catalog');
   END IF;
   PERFORM undodb._begin_statement(words, path, true);
@@ -41,10 +42,11 @@ $$;
 
 -- A statement that wrote to the catalog and shows no difference has changed something that no part describes.
 CREATE OR REPLACE FUNCTION undodb._close_step() RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
-  wrote boolean := (current_setting('undodb.catalog_writes', true) IN ('expected', undodb._catalog_writes())) IS NOT TRUE;
+  wrote boolean :=
+    (current_setting('undodb.catalog_writes', true) IN ('expected', undodb._catalog_writes())) IS NOT TRUE;
   step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
   differences jsonb;
 BEGIN
@@ -53,19 +55,22 @@ BEGIN
   END IF;
   differences := undodb._end_step(step);
   IF differences = '[]' AND wrote
-     AND NOT (undodb._may_repeat_itself(step) AND undodb._differences(step.detail -> 'parts', undodb._parts(step.detail -> 'roots'), false) = '[]') THEN
+     AND NOT (undodb._may_repeat_itself(step)
+              AND undodb._differences(step.detail -> 'parts', undodb._parts(step.detail -> 'roots'), false) = '[]') THEN
     PERFORM undodb._mark_irreversible('it changes an object that undodb does not know how to take back');
   END IF;
-  PERFORM undodb._mark_irreversible(format('%s would not come back the same: %s', before ->> 'name', before ->> 'caveat'))
+  PERFORM undodb._mark_irreversible(format('%s would not come back the same: %s', before ->> 'name',
+                                           before ->> 'caveat'))
   FROM undodb._each_difference(differences) WHERE before ? 'caveat' AND after IS NULL;
 END $$;
 
 -- For CREATE or DROP INDEX CONCURRENTLY, whose step was opened in an earlier transaction. NULL if nothing changed.
 CREATE OR REPLACE FUNCTION undodb._close_concurrent_step(action_handle text) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
-  action_id bigint := (SELECT id FROM undodb.actions WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
+  action_id bigint := (SELECT id FROM undodb.actions
+                       WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
   step undodb.changes := undodb._unclosed_step(action_id);
   differences jsonb;
 BEGIN
@@ -74,7 +79,8 @@ BEGIN
   END IF;
   -- Its locks are gone by now, so whatever else has changed in the table meanwhile is told apart by kind.
   SELECT jsonb_agg(d) INTO differences
-  FROM jsonb_array_elements(undodb._differences(step.detail -> 'parts', undodb._parts(undodb._roots_after(step.detail)), false)) d
+  FROM jsonb_array_elements(undodb._differences(step.detail -> 'parts',
+                                                undodb._parts(undodb._roots_after(step.detail)), false)) d
   WHERE CASE step.detail -> 'open' -> 'words' ->> 0
     WHEN 'create' THEN NOT d ? 'before' AND d -> 'after' ->> 'kind' = 'index'
     ELSE NOT d ? 'after' AND d -> 'before' ->> 'name' ~* '^(index|[a-z ]+ (of|on) INDEX|clustering of) ' END;
@@ -82,13 +88,16 @@ BEGIN
     DELETE FROM undodb.changes WHERE action = action_id AND id = step.id;
     RETURN NULL;
   END IF;
-  UPDATE undodb.changes SET detail = jsonb_build_object('differences', differences) WHERE action = action_id AND id = step.id;
+  UPDATE undodb.changes SET detail = jsonb_build_object('differences', differences)
+  WHERE action = action_id AND id = step.id;
   IF (SELECT count(*) FROM undodb._each_difference(differences) WHERE kind = 'index') > 1 THEN
-    UPDATE undodb.actions SET tier = 'irreversible', undo_until = NULL, reasons = '{another index of the table changed at the same time}'
+    UPDATE undodb.actions
+    SET tier = 'irreversible', undo_until = NULL, reasons = '{another index of the table changed at the same time}'
     WHERE handle = action_handle;
   END IF;
   RETURN (SELECT jsonb_build_object('tier', tier, 'undo_until', undo_until, 'reasons', coalesce(reasons, '{}'),
-                                    'schema_changes', undodb._schema_changes(action_id)) FROM undodb.actions WHERE handle = action_handle);
+                                    'schema_changes', undodb._schema_changes(action_id))
+          FROM undodb.actions WHERE handle = action_handle);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._fail_rehearsal(why text) RETURNS void

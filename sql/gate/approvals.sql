@@ -2,7 +2,8 @@
 
 CREATE OR REPLACE FUNCTION undodb._request_status(status text, expires_at timestamptz) RETURNS text
 LANGUAGE sql AS $$
-  SELECT CASE WHEN status IN ('pending', 'approved') AND expires_at <= pg_catalog.clock_timestamp() THEN 'expired' ELSE status END
+  SELECT CASE WHEN status IN ('pending', 'approved') AND expires_at <= pg_catalog.clock_timestamp() THEN 'expired'
+              ELSE status END
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._digest(actor_name text, call jsonb) RETURNS bytea
@@ -35,10 +36,11 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._tidy_preview(given jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE AS $$
   WITH tables AS (
-    SELECT "table", inserted + updated + deleted AS rows, inserted, updated, deleted, CASE WHEN share BETWEEN 0 AND 1 THEN share END AS share,
+    SELECT "table", inserted + updated + deleted AS rows, inserted, updated, deleted,
+           CASE WHEN share BETWEEN 0 AND 1 THEN share END AS share,
            "cascade" IS TRUE AS "cascade", recorded IS NOT FALSE AS recorded
-    FROM jsonb_to_recordset(given -> 'tables') t ("table" text, inserted bigint, updated bigint, deleted bigint, share float8,
-                                                  "cascade" boolean, recorded boolean)
+    FROM jsonb_to_recordset(given -> 'tables') t ("table" text, inserted bigint, updated bigint, deleted bigint,
+                                                  share float8, "cascade" boolean, recorded boolean)
     WHERE "table" IS NOT NULL AND inserted >= 0 AND updated >= 0 AND deleted >= 0)
   SELECT jsonb_build_object(
     'tier', CASE given ->> 'tier' WHEN 'reversible' THEN 'reversible' ELSE 'irreversible' END, 'needs_approval', true,
@@ -47,7 +49,8 @@ LANGUAGE sql IMMUTABLE AS $$
     'rows', CASE WHEN given ->> 'rows' IS NOT NULL THEN (SELECT coalesce(sum(rows), 0) FROM tables) END,
     'tables', ARRAY(SELECT to_jsonb(t) FROM tables t),
     'sample', ARRAY(
-      SELECT to_jsonb(s) FROM jsonb_to_recordset(given -> 'sample') s (table_name text, op text, key jsonb, before jsonb, after jsonb)
+      SELECT to_jsonb(s)
+      FROM jsonb_to_recordset(given -> 'sample') s (table_name text, op text, key jsonb, before jsonb, after jsonb)
       WHERE table_name IS NOT NULL AND op IS NOT NULL
         AND ARRAY[coalesce(jsonb_typeof(key), 'object'), coalesce(jsonb_typeof(before), 'object'),
                   coalesce(jsonb_typeof(after), 'object')] <@ '{object}'))
@@ -55,16 +58,19 @@ $$;
 
 -- Returns the id of the request that stands for this call, making one if none does. "outgrown" names an
 -- approval that the call has just exceeded. It takes no lock that the caller's own open transaction could hold.
-CREATE OR REPLACE FUNCTION undodb._request_approval(actor_name text, call jsonb, redacted text, table_names text[], preview jsonb,
-                                                    outgrown text)
+CREATE OR REPLACE FUNCTION undodb._request_approval(actor_name text, call jsonb, redacted text, table_names text[],
+                                                    preview jsonb, outgrown text)
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   request undodb.approvals;
 BEGIN
   PERFORM undodb._require_unpaused(undodb._checked_actor(actor_name));
-  IF jsonb_typeof(call -> 'statements') IS DISTINCT FROM 'array' OR jsonb_typeof(call -> 'shown') IS DISTINCT FROM 'array'
+  IF jsonb_typeof(call -> 'statements') IS DISTINCT FROM 'array'
+     OR jsonb_typeof(call -> 'shown') IS DISTINCT FROM 'array'
      OR jsonb_path_exists(call, 'strict $.statements[*] ? (@.type() != "string")')
-     OR jsonb_path_exists(call, 'strict $.shown[*] ? (@.type() != "array" || exists(@[*] ? (@.type() != "string" && @.type() != "null")))') THEN
+     OR jsonb_path_exists(
+       call, 'strict $.shown[*] ? (@.type() != "array" || exists(@[*] ? (@.type() != "string" && @.type() != "null")))')
+     THEN
     PERFORM undodb._fail('22023', 'That is not a call. Ask for approval through undodb.connect or undodb exec.');
   END IF;
   preview := undodb._tidy_preview(preview);
@@ -94,7 +100,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION undodb._fail_unknown_request(id text) RETURNS void
 LANGUAGE sql AS $$
-  SELECT undodb._fail('UD003', format('No request of yours has the id %L. Look it up in undodb.requests.', left(id, 80)))
+  SELECT undodb._fail('UD003',
+                      format('No request of yours has the id %L. Look it up in undodb.requests.', left(id, 80)))
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._approved_call(request_id text, actor_name text) RETURNS jsonb
@@ -103,7 +110,8 @@ DECLARE
   request undodb.approvals;
 BEGIN
   SELECT * INTO request FROM undodb.approvals
-  WHERE id = request_id AND db_user = session_user::text COLLATE "default" AND actor = coalesce(actor_name, session_user);
+  WHERE id = request_id AND db_user = session_user::text COLLATE "default"
+    AND actor = coalesce(actor_name, session_user);
   IF NOT FOUND THEN
     PERFORM undodb._fail_unknown_request(request_id);
   END IF;
@@ -135,9 +143,11 @@ BEGIN
          OR (status = 'used' AND used_by IS NULL AND (expires_at > clock_timestamp() OR NOT action.is_confined)))
   RETURNING decided_by INTO approver;
   IF NOT FOUND AND undodb._keeps_one_snapshot() THEN
-    PERFORM undodb._fail('40001', 'The approval is newer than this transaction''s snapshot. Roll back, and send the call again.');
+    PERFORM undodb._fail(
+      '40001', 'The approval is newer than this transaction''s snapshot. Roll back, and send the call again.');
   ELSIF NOT FOUND THEN
-    PERFORM undodb._fail('UDX05', 'The approval is used up, has expired, or is for another call. Send the call again to ask anew.');
+    PERFORM undodb._fail(
+      'UDX05', 'The approval is used up, has expired, or is for another call. Send the call again to ask anew.');
   END IF;
   UPDATE undodb.actions a SET approval = request_id, approved_by = approver WHERE a.ctid = undodb._action_address()
   RETURNING undodb._point_at(a.ctid) INTO pointer;

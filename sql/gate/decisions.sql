@@ -6,8 +6,9 @@ LANGUAGE sql STABLE AS $$
   SELECT CASE WHEN jsonb_typeof(row_values) = 'object' THEN (
     SELECT coalesce(jsonb_object_agg(key, CASE WHEN key = ANY (masked) THEN '"***"' ELSE value END), '{}')
     FROM jsonb_each(row_values), undodb._masked_names(rel) masked
-    WHERE undodb._caller_may_select(rel) OR CASE WHEN EXISTS (SELECT FROM pg_attribute WHERE attrelid = rel AND attname::text = key)
-                                                 THEN undodb._caller_may_select(rel, key) END) END
+    WHERE undodb._caller_may_select(rel)
+      OR CASE WHEN EXISTS (SELECT FROM pg_attribute WHERE attrelid = rel AND attname::text = key)
+              THEN undodb._caller_may_select(rel, key) END) END
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._table_named(qualified text) RETURNS oid
@@ -18,8 +19,10 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Any literal or parameter may be a masked column's value, so a call on a table with one shows none.
-CREATE OR REPLACE FUNCTION undodb._shown_request(request_id text) RETURNS TABLE (statement text, parameters jsonb, preview jsonb)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off ROWS 1 AS $$
+CREATE OR REPLACE FUNCTION undodb._shown_request(request_id text)
+RETURNS TABLE (statement text, parameters jsonb, preview jsonb)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET jit = off ROWS 1 AS $$
   SELECT CASE WHEN NOT is_hidden THEN array_to_string(statements, E';\n')
               WHEN r.call IS NOT NULL AND undodb._has_kind(r.db_user, 'agent')
                 THEN (SELECT string_agg(undodb._without_literals(s), E';\n') FROM unnest(statements) s)
@@ -53,8 +56,9 @@ BEGIN
   ELSIF present IN ('used', 'denied') AND present <> answer THEN
     PERFORM undodb._fail('UD005', format('Request %s has been %s already. See undodb.requests.', request_id, present));
   ELSIF present <> answer THEN
-    UPDATE undodb.approvals SET status = answer, decided_by = session_user, decided_at = clock_timestamp(), reason = why,
-                                expires_at = clock_timestamp() + undodb._policy('approval_window')::interval
+    UPDATE undodb.approvals
+    SET status = answer, decided_by = session_user, decided_at = clock_timestamp(), reason = why,
+        expires_at = clock_timestamp() + undodb._policy('approval_window')::interval
     WHERE id = request_id;
   END IF;
 END $$;

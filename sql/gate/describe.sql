@@ -26,7 +26,8 @@ LANGUAGE sql STABLE AS $$
     UNION ALL
     SELECT undodb._functions_in(typdefaultbin::text) FROM pg_type WHERE oid = nested
     UNION ALL
-    SELECT castfunc FROM pg_cast WHERE oid >= 16384 AND nested >= 16384 AND nested IN (castsource, casttarget)) functions (called)
+    SELECT castfunc FROM pg_cast
+    WHERE oid >= 16384 AND nested >= 16384 AND nested IN (castsource, casttarget)) functions (called)
 $$;
 
 -- As steps to follow, leaving out compiled functions that promise to have no effects.
@@ -44,7 +45,8 @@ CREATE OR REPLACE FUNCTION undodb._triggers_fired(rel oid, op text) RETURNS SETO
 LANGUAGE sql STABLE AS $$
   SELECT * FROM pg_trigger
   WHERE tgrelid = rel AND tgenabled <> 'D' AND undodb._is_user_trigger(oid)
-    AND tgtype & CASE op WHEN 'insert' THEN 4 WHEN 'delete' THEN 8 WHEN 'update' THEN 16 WHEN 'truncate' THEN 32 END <> 0
+    AND tgtype & CASE op WHEN 'insert' THEN 4 WHEN 'delete' THEN 8 WHEN 'update' THEN 16
+                         WHEN 'truncate' THEN 32 END <> 0
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._functions_of_write(rel oid, op text) RETURNS SETOF oid
@@ -70,11 +72,13 @@ BEGIN
   RETURN (
     SELECT coalesce(jsonb_agg(DISTINCT jsonb_build_array(next_op, n.nspname, c.relname)), '[]')
     FROM (
-      SELECT i.inhrelid, unnest(CASE WHEN parent.relkind = 'p' AND op = 'update' THEN '{insert,update,delete}' ELSE ARRAY[op] END)
+      SELECT i.inhrelid,
+             unnest(CASE WHEN parent.relkind = 'p' AND op = 'update' THEN '{insert,update,delete}' ELSE ARRAY[op] END)
       FROM pg_inherits i JOIN pg_class parent ON parent.oid = i.inhparent
       WHERE i.inhparent = rel AND (parent.relkind = 'p' OR op <> 'insert')
       UNION ALL
-      SELECT f.conrelid, CASE WHEN op = 'truncate' THEN op WHEN op = 'delete' AND f.confdeltype = 'c' THEN op ELSE 'update' END
+      SELECT f.conrelid, CASE WHEN op = 'truncate' THEN op WHEN op = 'delete' AND f.confdeltype = 'c' THEN op
+                              ELSE 'update' END
       FROM pg_trigger t JOIN pg_constraint f ON f.oid = t.tgconstraint AND f.confrelid = rel
       WHERE t.tgrelid = rel AND CASE op WHEN 'delete' THEN f.confdeltype IN ('c', 'n', 'd')
                                         WHEN 'update' THEN f.confupdtype IN ('c', 'n', 'd') ELSE op = 'truncate' END
@@ -88,17 +92,21 @@ DECLARE
   is_unrecorded boolean := c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND NOT undodb._is_recorded(c.oid);
 BEGIN
   RETURN jsonb_build_object(
-    'is_unrecorded', is_unrecorded, 'is_allowed', (is_unrecorded OR c.relkind = 'f') AND undodb._is_allowed_table(c.oid),
+    'is_unrecorded', is_unrecorded,
+    'is_allowed', (is_unrecorded OR c.relkind = 'f') AND undodb._is_allowed_table(c.oid),
     'is_trackable', is_unrecorded AND undodb._table_id(c.oid) IS NULL
                     AND coalesce(undodb._why_untrackable(c.oid), undodb._why_unwanted(c.oid)) IS NULL,
     'draws_sequence', EXISTS (SELECT FROM undodb._owned_sequences(c.oid)) OR EXISTS (
-      SELECT FROM pg_attrdef WHERE adrelid = c.oid AND 'nextval'::regproc IN (SELECT undodb._functions_in(adbin::text))),
+      SELECT FROM pg_attrdef
+      WHERE adrelid = c.oid AND 'nextval'::regproc IN (SELECT undodb._functions_in(adbin::text))),
     'has_deferred', EXISTS (SELECT FROM undodb._triggers_fired(c.oid, op) WHERE tgdeferrable),
     'is_replaced', EXISTS (SELECT FROM undodb._triggers_fired(c.oid, op) WHERE tgtype & 64 <> 0),
     'keys', ARRAY(SELECT to_jsonb(columns) FROM undodb._keys(c.oid)),
     'rules', ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled <> 'D'
-                   AND ev_type::text = CASE op WHEN 'update' THEN '2' WHEN 'insert' THEN '3' WHEN 'delete' THEN '4' END),
-    'write_steps', undodb._write_steps(c.oid, op) || undodb._function_steps(ARRAY(SELECT undodb._functions_of_write(c.oid, op))));
+                   AND ev_type::text = CASE op WHEN 'update' THEN '2' WHEN 'insert' THEN '3'
+                                               WHEN 'delete' THEN '4' END),
+    'write_steps', undodb._write_steps(c.oid, op)
+                     || undodb._function_steps(ARRAY(SELECT undodb._functions_of_write(c.oid, op))));
 END $$;
 
 -- "op" is read, insert, update, delete or truncate.
@@ -115,8 +123,9 @@ BEGIN
   RETURN described || jsonb_build_object(
     'has_parts', c.relhasrules OR c.relrowsecurity OR c.relhassubclass,
     'query', CASE WHEN c.relkind = 'v' THEN pg_get_viewdef(c.oid) END,
-    'policies', ARRAY(SELECT 'SELECT ' || concat_ws(', ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
-                      FROM pg_policy WHERE polrelid = c.oid AND c.relrowsecurity AND (op <> 'read' OR polcmd IN ('r', '*'))),
+    'policies', ARRAY(
+      SELECT 'SELECT ' || concat_ws(', ', pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
+      FROM pg_policy WHERE polrelid = c.oid AND c.relrowsecurity AND (op <> 'read' OR polcmd IN ('r', '*'))),
     'steps', undodb._function_steps(ARRAY(SELECT undodb._type_functions(undodb._column_types(c.oid)))))
     || CASE WHEN op = 'read' THEN '{}' ELSE undodb._describe_write(c, op) END;
 END $$;
@@ -141,13 +150,16 @@ BEGIN
     FROM pg_namespace n, pg_language l WHERE n.oid = p.pronamespace AND l.oid = p.prolang);
 END $$;
 
--- All that one name may mean. A field may be a function of one argument; a planned call runs only if it is not volatile.
-CREATE OR REPLACE FUNCTION undodb._describe_name(kind text, schema_name name, wanted name, path name[], anywhere boolean)
+-- All that one name may mean. A field may be a function of one argument; a planned call runs only if it is not
+-- volatile.
+CREATE OR REPLACE FUNCTION undodb._describe_name(kind text, schema_name name, wanted name, path name[],
+                                                 anywhere boolean)
 RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
   IF kind IN ('function', 'field', 'planned') THEN
     RETURN QUERY SELECT DISTINCT undodb._describe_function(p) FROM pg_proc p
-    WHERE proname = wanted AND pronamespace IN (SELECT namespace FROM undodb._schemas_searched(schema_name, path, anywhere))
+    WHERE proname = wanted
+      AND pronamespace IN (SELECT namespace FROM undodb._schemas_searched(schema_name, path, anywhere))
       AND CASE kind WHEN 'field' THEN 1 BETWEEN pronargs - pronargdefaults AND pronargs
                     WHEN 'planned' THEN provolatile <> 'v' ELSE true END;
   ELSIF kind = 'operator' THEN
@@ -160,10 +172,12 @@ BEGIN
       SELECT castfunc FROM pg_cast JOIN pg_type t ON t.oid = casttarget
       WHERE pg_cast.oid >= 16384 AND castsource < 16384 AND typname = wanted)));
   ELSIF kind = 'prepared' THEN
-    RETURN QUERY SELECT jsonb_build_object('definition', statement, 'from_sql', from_sql) FROM pg_prepared_statements WHERE name = wanted;
+    RETURN QUERY SELECT jsonb_build_object('definition', statement, 'from_sql', from_sql) FROM pg_prepared_statements
+                 WHERE name = wanted;
   ELSE
     RETURN QUERY SELECT undodb._describe_relation(nearest.c, kind) FROM (
-      SELECT c FROM pg_class c JOIN undodb._schemas_searched(schema_name, path, anywhere) s ON s.namespace = c.relnamespace
+      SELECT c FROM pg_class c
+      JOIN undodb._schemas_searched(schema_name, path, anywhere) s ON s.namespace = c.relnamespace
       WHERE c.relname = wanted ORDER BY s.place FETCH FIRST ROW WITH TIES) nearest;
   END IF;
 END $$;
@@ -174,7 +188,8 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp S
 SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 BEGIN
   RETURN to_jsonb(ARRAY(
-    SELECT to_jsonb(ARRAY(SELECT undodb._describe_name(item ->> 0, (item ->> 1)::name, (item ->> 2)::name, path, (item -> 3)::boolean)))
+    SELECT to_jsonb(ARRAY(SELECT undodb._describe_name(item ->> 0, (item ->> 1)::name, (item ->> 2)::name, path,
+                                                       (item -> 3)::boolean)))
     FROM jsonb_array_elements(names) WITH ORDINALITY wanted (item, n) ORDER BY n));
 END $$;
 

@@ -13,7 +13,8 @@ BEGIN
     RETURN NULL;
   ELSIF bytes <= 64 * 1024 * 1024 AND undodb._can_act_as_owner(rel)
         AND NOT EXISTS (SELECT FROM undodb._with_partitions(rel) part JOIN pg_foreign_table ON ftrelid = part) THEN
-    RETURN (SELECT id FROM undodb._as_owner(rel, 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM ' || undodb._table_source(rel)))
+    RETURN (SELECT id FROM undodb._as_owner(rel, 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM '
+                                            || undodb._table_source(rel)))
            - (counts -> 0)::bigint + (counts -> 2)::bigint;
   END IF;
   RETURN estimate;
@@ -34,9 +35,11 @@ BEGIN
   RETURN to_jsonb(ARRAY(
     WITH firsts AS MATERIALIZED (
       SELECT picked.id, undodb._display(l) AS display
-      FROM (SELECT min(id) AS id, layout FROM undodb.changes WHERE action = action_id AND rows > 0 GROUP BY layout, op ORDER BY 1 LIMIT 8) picked
+      FROM (SELECT min(id) AS id, layout FROM undodb.changes WHERE action = action_id AND rows > 0 GROUP BY layout, op
+            ORDER BY 1 LIMIT 8) picked
       JOIN undodb.layouts l ON l.id = picked.layout)
-    SELECT to_jsonb(shown) || CASE WHEN length(concat(r.before, r.after)) > 20000 THEN '{"before": null, "after": null}' ELSE '{}' END::jsonb
+    SELECT to_jsonb(shown) || CASE WHEN length(concat(r.before, r.after)) > 20000 THEN '{"before": null, "after": null}'
+                                   ELSE '{}' END::jsonb
     FROM firsts f JOIN undodb.changes c ON c.action = action_id AND c.id = f.id,
          unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n),
          undodb._shown_change(f.display, c.op, r.before, r.after) shown

@@ -18,9 +18,10 @@ LANGUAGE sql AS $$
   lasting AS MATERIALIZED (SELECT * FROM pg_class WHERE oid >= 16384 AND relnamespace IN (SELECT oid FROM schemas))
   SELECT sum(hashtextextended(part, 0))::text FROM (
     -- TRUNCATE gives a table a new file, which matters only if its rows went unrecorded.
-    SELECT (oid, relname, relnamespace, relowner, relacl, relpersistence, reloptions, relrowsecurity, relforcerowsecurity,
-            relreplident, relispartition,
-            CASE WHEN relkind <> 'i' AND undodb._table_id(oid) IS NULL AND NOT undodb._is_allowed_table(oid) THEN relfilenode END)::text
+    SELECT (oid, relname, relnamespace, relowner, relacl, relpersistence, reloptions, relrowsecurity,
+            relforcerowsecurity, relreplident, relispartition,
+            CASE WHEN relkind <> 'i' AND undodb._table_id(oid) IS NULL AND NOT undodb._is_allowed_table(oid)
+                   THEN relfilenode END)::text
     FROM lasting
     UNION ALL SELECT (oid, xmin)::text FROM schemas
     UNION ALL SELECT (attrelid, attnum, xmin)::text FROM pg_attribute WHERE attrelid IN (SELECT oid FROM lasting)
@@ -50,7 +51,8 @@ BEGIN
 END $$;
 
 -- The unrecorded tables that were written since the reading, with NULL where the rows cannot be counted.
-CREATE OR REPLACE FUNCTION undodb._unrecorded_writes(reading jsonb, probe text, named oid[]) RETURNS TABLE (relid oid, counts bigint[])
+CREATE OR REPLACE FUNCTION undodb._unrecorded_writes(reading jsonb, probe text, named oid[])
+RETURNS TABLE (relid oid, counts bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
   is_counting boolean := current_setting('track_counts');
@@ -61,12 +63,14 @@ BEGIN
   WITH written AS MATERIALIZED (
     SELECT c.oid, CASE WHEN is_uncounted IS NOT TRUE THEN moved.counts END AS counts
     FROM (SELECT DISTINCT unnest(tables)) candidates (rel) JOIN pg_class c ON c.oid = rel
-    LEFT JOIN undodb._written_since(reading -> 'counts', ARRAY(SELECT DISTINCT unnest(tables))) moved ON moved.relid = rel,
+    LEFT JOIN undodb._written_since(reading -> 'counts', ARRAY(SELECT DISTINCT unnest(tables))) moved
+      ON moved.relid = rel,
     LATERAL (SELECT CASE WHEN c.relkind = 'f' THEN NOT reading -> 'counts' ? rel::text
                          WHEN NOT is_counting THEN rel IN (SELECT undodb._write_locked_tables())
-                         ELSE reading -> 'files' ->> rel::text <> pg_relation_filenode(rel)::text END) known (is_uncounted)
-    WHERE c.relkind IN ('r', 'f') AND c.relpersistence <> 't' AND c.oid >= 16384 AND c.relnamespace <> 'undodb'::regnamespace
-      AND (moved.relid IS NOT NULL OR is_uncounted))
+                         ELSE reading -> 'files' ->> rel::text <> pg_relation_filenode(rel)::text
+                    END) known (is_uncounted)
+    WHERE c.relkind IN ('r', 'f') AND c.relpersistence <> 't' AND c.oid >= 16384
+      AND c.relnamespace <> 'undodb'::regnamespace AND (moved.relid IS NOT NULL OR is_uncounted))
   SELECT w.oid, w.counts FROM written w WHERE NOT undodb._is_recorded(w.oid) AND NOT undodb._is_allowed_table(w.oid);
 END $$;
 
@@ -74,17 +78,21 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._changed_the_catalog(reading jsonb) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-  digested constant name[] := '{pg_class,pg_namespace,pg_attribute,pg_attrdef,pg_index,pg_sequence,pg_rewrite,pg_constraint,pg_type,pg_proc}';
+  digested constant name[]
+    := '{pg_class,pg_namespace,pg_attribute,pg_attrdef,pg_index,pg_sequence,pg_rewrite,pg_constraint,pg_type,pg_proc}';
   moved name[] := ARRAY(
-    SELECT relname FROM undodb._written_since(reading -> 'counts', ARRAY(SELECT oid FROM pg_class WHERE oid < 16384 AND relkind = 'r')) w
-    JOIN pg_class ON oid = w.relid WHERE relname NOT IN ('pg_depend', 'pg_shdepend', 'pg_statistic', 'pg_statistic_ext_data'));
+    SELECT relname FROM undodb._written_since(reading -> 'counts',
+                                              ARRAY(SELECT oid FROM pg_class WHERE oid < 16384 AND relkind = 'r')) w
+    JOIN pg_class ON oid = w.relid
+    WHERE relname NOT IN ('pg_depend', 'pg_shdepend', 'pg_statistic', 'pg_statistic_ext_data'));
 BEGIN
   IF NOT moved <@ digested THEN
     RETURN true;
   ELSIF moved = '{}' THEN
     RETURN false;
   ELSIF reading ->> 'digest' IS NULL THEN
-    RAISE SQLSTATE 'UDX04' USING MESSAGE = 'The statement wrote to the catalog, so undodb judges it again more closely.';
+    RAISE SQLSTATE 'UDX04'
+      USING MESSAGE = 'The statement wrote to the catalog, so undodb judges it again more closely.';
   END IF;
   RETURN undodb._catalog_digest() <> reading ->> 'digest';
 END $$;
@@ -95,11 +103,13 @@ LANGUAGE plpgsql AS $$
 BEGIN
   IF EXISTS (
     SELECT FROM undodb._written_since(reading -> 'counts', ARRAY(
-      SELECT oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) w JOIN pg_class ON oid = w.relid
+      SELECT oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) w
+    JOIN pg_class ON oid = w.relid
     WHERE CASE relname WHEN 'actions' THEN counts[1] + counts[3] > 0
                        WHEN 'changes' THEN counts[2] + counts[3] > 0
                        WHEN 'layouts' THEN counts[2] + counts[3] > 0 ELSE true END) THEN
-    PERFORM undodb._fail('UD005', 'The call wrote to undodb''s own tables, which this connection may not do. Ask an operator to do it.');
+    PERFORM undodb._fail(
+      'UD005', 'The call wrote to undodb''s own tables, which this connection may not do. Ask an operator to do it.');
   END IF;
 END $$;
 
@@ -117,7 +127,8 @@ BEGIN
   IF probe IN ('all', 'catalog') THEN
     PERFORM undodb._require_history_intact(reading);
     IF NOT current_setting('track_counts')::boolean THEN
-      reasons := reasons || 'it runs code that builds its SQL, and with track_counts off its effects cannot be seen'::text;
+      reasons := reasons
+        || 'it runs code that builds its SQL, and with track_counts off its effects cannot be seen'::text;
     ELSIF undodb._changed_the_catalog(reading) THEN
       reasons := reasons || 'the code that it runs changes the schema, or something else that is not recorded'::text;
     END IF;

@@ -48,14 +48,17 @@ BEGIN
     PERFORM undodb._use_approval(options ->> 'approval', options -> 'call');
     -- The reasons are the ones that the person saw, whatever the client says.
     PERFORM undodb._mark_irreversible(e.reason)
-    FROM undodb.approvals r, jsonb_array_elements_text(r.call -> 'escapes') e (reason) WHERE r.id = options ->> 'approval';
+    FROM undodb.approvals r, jsonb_array_elements_text(r.call -> 'escapes') e (reason)
+    WHERE r.id = options ->> 'approval';
   END IF;
   IF options ? 'is_dry_run' AND current_setting('lock_timeout') = '0' THEN
-    setting := set_config('lock_timeout', greatest(ceil(extract(epoch FROM least(undodb._policy('lock_wait')::interval, '1 day')) * 1000), 1)::text, true);
+    setting := set_config('lock_timeout', greatest(
+      ceil(extract(epoch FROM least(undodb._policy('lock_wait')::interval, '1 day')) * 1000), 1)::text, true);
     setting := set_config('undodb.limits_waits', 'on', true);
   END IF;
   IF undodb._probe(options) IS NOT NULL THEN
-    setting := set_config('undodb.reading', undodb._take_reading(undodb._probe(options), (options ->> 'named')::oid[])::text, true);
+    setting := set_config('undodb.reading',
+                          undodb._take_reading(undodb._probe(options), (options ->> 'named')::oid[])::text, true);
   END IF;
 END $$;
 
@@ -69,7 +72,9 @@ BEGIN
     RETURN action;
   ELSIF NOT current_setting('transaction_read_only')::boolean
         OR EXISTS (SELECT FROM undodb.actions WHERE transaction = action.transaction AND is_provisional) THEN
-    PERFORM undodb._fail('UD005', 'The call undoes or starts an action from inside other code. Send SELECT undo(handle) as a call of its own.');
+    PERFORM undodb._fail(
+      'UD005',
+      'The call undoes or starts an action from inside other code. Send SELECT undo(handle) as a call of its own.');
   END IF;
   RETURN NULL;
 END $$;
@@ -125,8 +130,10 @@ BEGIN
       'unrecorded', coalesce(unseen -> 'unrecorded', '{}') || undodb._unsaved_tables(action.id));
   END IF;
   RETURN coalesce(unseen, '{}') || jsonb_build_object(
-    'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END, 'reasons', reasons, 'effects', action.effects,
-    'limits', array_remove(ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
+    'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END,
+    'reasons', reasons, 'effects', action.effects,
+    'limits', array_remove(
+      ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
     'is_held', excess IS NOT NULL OR (is_irreversible AND seen ->> 'tier' IS DISTINCT FROM 'irreversible'));
 END $$;
 
@@ -138,15 +145,18 @@ $$;
 
 -- The verdict on a dry run, which changes nothing and raises nothing.
 CREATE OR REPLACE FUNCTION undodb._preview_write(options jsonb, in_full boolean) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET jit = off AS $$
 DECLARE
-  action undodb.actions := CASE WHEN options ? 'is_undo' THEN undodb._latest_action() ELSE undodb._provisional_action() END;
+  action undodb.actions := CASE WHEN options ? 'is_undo' THEN undodb._latest_action()
+                                ELSE undodb._provisional_action() END;
   verdict jsonb := undodb._verdict(action, options);
 BEGIN
   IF in_full OR (verdict -> 'is_held')::boolean THEN
     RETURN undodb._for_a_person(action, verdict);
   END IF;
-  RETURN verdict || jsonb_build_object('sample', undodb._sample(action.id), 'may_keep', undodb._policy('dry_run') = 'single_pass');
+  RETURN verdict || jsonb_build_object('sample', undodb._sample(action.id),
+                                       'may_keep', undodb._policy('dry_run') = 'single_pass');
 END $$;
 
 -- Takes away an action that changed nothing, and gives the transaction's next writes back to the one before it.
@@ -196,8 +206,8 @@ END $$;
 -- Returns the verdict with the action's handles, or NULL if nothing changed. Raises UD004, with the verdict as
 -- its detail, if a person must approve.
 CREATE OR REPLACE FUNCTION undodb._finish_write(options jsonb) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET enable_seqscan = off
-SET jit = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   judged undodb.actions;
   verdict jsonb;

@@ -8,7 +8,8 @@ DECLARE
   cleaned text COLLATE "C" := lower(btrim(wanted));
 BEGIN
   RETURN QUERY SELECT * FROM undodb.actions a
-  WHERE (a.handle = cleaned OR a.transaction = cleaned) AND (is_operator OR a.db_user = session_user::text COLLATE "default")
+  WHERE (a.handle = cleaned OR a.transaction = cleaned)
+    AND (is_operator OR a.db_user = session_user::text COLLATE "default")
   ORDER BY a.created_at, a.id;
   IF NOT FOUND THEN
     PERFORM undodb._fail_unknown(wanted);
@@ -40,7 +41,8 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- One page of changed rows. Changes outside the page are skipped by their counts, unread.
-CREATE OR REPLACE FUNCTION undodb._changed_rows(action_ids bigint[], max_rows bigint, skip_rows bigint, newest_first boolean)
+CREATE OR REPLACE FUNCTION undodb._changed_rows(action_ids bigint[], max_rows bigint, skip_rows bigint,
+                                                newest_first boolean)
 RETURNS TABLE (display jsonb, op text, before text, after text)
 LANGUAGE sql STABLE AS $$
   WITH displays (by_layout) AS MATERIALIZED (SELECT undodb._displays(undodb._layouts_in(action_ids))),
@@ -66,7 +68,8 @@ CREATE OR REPLACE FUNCTION undodb.diff(handle text, max_rows bigint DEFAULT NULL
 RETURNS TABLE (table_name text, op text, key jsonb, before jsonb, after jsonb)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   SELECT shown.*
-  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows, coalesce(skip_rows, 0), false) r,
+  FROM undodb._changed_rows(ARRAY(SELECT id FROM undodb._actions_under(handle)), max_rows,
+                            coalesce(skip_rows, 0), false) r,
        undodb._shown_change(r.display, r.op, r.before, r.after) shown
 $$;
 
@@ -84,14 +87,16 @@ LANGUAGE sql STABLE AS $$
     FROM (VALUES ('before', before), ('after', after)) images (side, image), undodb._cells(image, display)
     WHERE image IS NOT NULL AND NOT generated
   ), located (condition) AS (
-    SELECT coalesce(string_agg(quote_ident(name) || CASE literal WHEN 'NULL' THEN ' IS ' ELSE ' = ' END || literal, ' AND '), '...')
+    SELECT coalesce(string_agg(quote_ident(name) || CASE literal WHEN 'NULL' THEN ' IS ' ELSE ' = ' END || literal,
+                               ' AND '), '...')
     FROM sides WHERE side = 'after' AND (is_key OR NOT EXISTS (SELECT FROM sides WHERE is_key))
   )
   SELECT CASE
     WHEN before IS NULL THEN format('DELETE FROM %s WHERE %s;', display ->> 'table', condition)
     WHEN after IS NULL THEN (
       SELECT format('INSERT INTO %s (%s) VALUES (%s);', display ->> 'table',
-                    coalesce(string_agg(quote_ident(name), ', '), '...'), coalesce(string_agg(literal, ', '), '...')) FROM sides)
+                    coalesce(string_agg(quote_ident(name), ', '), '...'), coalesce(string_agg(literal, ', '), '...'))
+      FROM sides)
     ELSE format('UPDATE %s SET %s WHERE %s;', display ->> 'table', (
       SELECT coalesce(string_agg(format('%I = %s', b.name, b.literal), ', '), '...') FROM sides b
       WHERE b.side = 'before' AND (b.literal = '***' OR b.value IS DISTINCT FROM (
@@ -103,7 +108,8 @@ $$;
 CREATE OR REPLACE FUNCTION undodb.inverse(handle text, max_rows bigint DEFAULT NULL) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   (SELECT coalesce((command ->> 'sql') || ';', format('-- put back the saved values of %s', command ->> 'table'))
-   FROM (SELECT c.detail FROM undodb._actions_under(handle) a JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema' ORDER BY c.id DESC) steps,
+   FROM (SELECT c.detail FROM undodb._actions_under(handle) a
+         JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema' ORDER BY c.id DESC) steps,
         undodb._inverse_commands(detail) command)
   UNION ALL
   (SELECT undodb._inverse_sql(display, before, after)
