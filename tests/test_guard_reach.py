@@ -363,3 +363,60 @@ def test_keyed_writes_follow_max_rows_as_it_changes(agent, dsn):
     run(dsn, "SELECT undodb.set_policy('max_rows', '2')")
     assert "3 rows, and max_rows is 2" in held(cursor.executemany, statement, keys).reasons[0]
     assert conn.execute("INSERT INTO t SELECT generate_series(10, 20)").action.rows == 11
+
+
+@pytest.mark.parametrize("by_copy", [False, True])
+def test_a_deferred_trigger_is_judged_again_with_each_later_write(agent, dsn, by_copy):
+    run(
+        dsn,
+        """CREATE FUNCTION gather() RETURNS trigger LANGUAGE plpgsql AS $$
+             BEGIN INSERT INTO loose SELECT id FROM child WHERE t_id = NEW.id; RETURN NULL; END $$;
+           CREATE CONSTRAINT TRIGGER x AFTER INSERT ON t INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION gather()""",
+    )
+    conn = agent(dsn, autocommit=False)
+
+    def add_child():
+        if not by_copy:
+            return conn.execute("INSERT INTO child VALUES (9, 9)").action
+        with (cursor := conn.cursor()).copy("COPY child FROM STDIN") as copy:
+            copy.write_row([9, 9])
+        return cursor.action
+
+    conn.execute("INSERT INTO t VALUES (9, 9)")
+    run(dsn, "SELECT undodb.approve(%s)", [held(add_child).id])
+    assert add_child().tier == "irreversible"
+    conn.commit()
+    assert rows(dsn, "TABLE loose") == [(1,), (9,)]
+
+
+def test_a_cursor_that_a_function_opened_can_only_read(either, dsn):
+    run(
+        dsn,
+        """CREATE FUNCTION opens(text) RETURNS refcursor LANGUAGE plpgsql AS $$
+             DECLARE c refcursor := 'opened'; BEGIN OPEN c FOR EXECUTE $1; RETURN c; END $$""",
+    )
+    conn = either(dsn, autocommit=False)
+    conn.execute("SELECT opens('TABLE loose')")
+    with conn.cursor("opened") as cursor:
+        assert cursor.fetchall() == [(1,)]
+    conn.execute("SELECT opens('DELETE FROM loose RETURNING id')")
+    with pytest.raises(psycopg.errors.ReadOnlySqlTransaction), conn.cursor("opened") as cursor:
+        cursor.fetchall()
+    conn.commit()
+    assert rows(dsn, "TABLE loose") == [(1,)]
+
+
+def test_a_session_lock_is_taken_once(agent, dsn):
+    conn = agent(dsn)
+    statement = "DELETE FROM child WHERE id = 1 AND pg_try_advisory_lock(5)"
+    conn.preview(statement)
+    conn.execute(statement)
+    assert [conn.execute("SELECT pg_advisory_unlock(5)").fetchone() for _ in range(2)] == [(True,), (False,)]
+
+
+def test_a_narrow_client_encoding(agent, dsn):
+    run(dsn, "CREATE TABLE words (word text); INSERT INTO words VALUES ('日本')")
+    conn = agent(dsn, client_encoding="latin1")
+    assert conn.execute("DELETE FROM words").action.preview.sample[0].before == {"word": "??"}
+    assert held(conn.execute, "UPDATE loose SET id = length(%b)", ["é"]).parameters == [["é"]]

@@ -96,10 +96,14 @@ def test_the_inverse_statements_run_and_restore_the_rows(shop):
 
 def test_row_versions_follow_one_row_through_a_migration(shop):
     first = act(shop, "UPDATE products SET name = name || '!'")
-    run(shop, "ALTER TABLE products RENAME id TO code; ALTER TABLE products DROP tags")
+    migration = act(shop, "ALTER TABLE products RENAME id TO code; ALTER TABLE products DROP tags")
     second = act(shop, "DELETE FROM products")
     query = "SELECT handle, op, before ->> 'name' FROM undodb.row_versions('products', %s)"
-    assert rows(shop, query, ['{"code": "01"}']) == [(first, "update", "Mug"), (second, "delete", "Mug!")]
+    assert rows(shop, query, ['{"code": "01"}']) == [
+        (first, "update", "Mug"),
+        (migration, "update", "Mug!"),
+        (second, "delete", "Mug!"),
+    ]
     with pytest.raises(psycopg.errors.UndefinedColumn, match=r"Its key is \(code\)"):
         run(shop, query, ['{"id": 1}'])
     with pytest.raises(psycopg.errors.InvalidParameterValue, match="JSON object"):

@@ -29,7 +29,7 @@ LANGUAGE sql AS $$
 $$;
 
 -- Up to three rows for each operation on each of the first few tables. Of a very long row only the key is shown.
-CREATE OR REPLACE FUNCTION undodb._sample(action_id bigint) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._first_rows(action_id bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN to_jsonb(ARRAY(
@@ -44,4 +44,14 @@ BEGIN
          unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n),
          undodb._shown_change(f.display, c.op, r.before, r.after) shown
     ORDER BY f.id, r.n));
+END $$;
+
+-- A row that the client's encoding cannot hold must not fail a call that never asked for it.
+CREATE OR REPLACE FUNCTION undodb._sample(action_id bigint) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  sample jsonb := undodb._first_rows(action_id);
+BEGIN
+  RETURN CASE WHEN pg_client_encoding() = 'UTF8' THEN sample
+              ELSE regexp_replace(sample::text, '[^\x01-\x7f]', '?', 'g')::jsonb END;
 END $$;

@@ -240,10 +240,13 @@ BEGIN
 END $$;
 
 -- In a dry run inside a transaction, a deferred check may fail now and hold by the commit.
-CREATE OR REPLACE FUNCTION undodb._rehearse_deferred() RETURNS void
+CREATE OR REPLACE FUNCTION undodb._rehearse_deferred(keeps_effects boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM undodb._fire_deferred('{t}');
-EXCEPTION WHEN integrity_constraint_violation OR raise_exception THEN
+  IF NOT keeps_effects THEN  -- the counters still tell what was written
+    RAISE SQLSTATE 'UDX02';
+  END IF;
+EXCEPTION WHEN integrity_constraint_violation OR raise_exception OR SQLSTATE 'UDX02' THEN
   NULL;
 END $$;

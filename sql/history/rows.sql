@@ -99,7 +99,7 @@ BEGIN
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
   FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
        undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
-  WHERE p.op <> 'alter' AND (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
+  WHERE (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
     SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')
   ORDER BY p.id, p.n;
 END $$;

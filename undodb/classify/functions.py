@@ -82,6 +82,7 @@ _HARMLESS = _any_of(
             pg_is_wal_replay_paused pg_get_wal_replay_pause_state pg_get_wal_resource_managers
             pg_get_wal_summarizer_state pg_available_wal_summaries pg_wal_summary_contents
             pg_get_backend_memory_contexts pg_get_shmem_allocations pg_get_shmem_allocations_numa
+            pg_ls_waldir pg_ls_logdir pg_ls_tmpdir pg_ls_archive_statusdir
             pg_numa_available pg_get_aios pg_get_loaded_modules pg_get_wait_events pg_jit_available
             pg_hba_file_rules pg_ident_file_mappings pg_show_all_file_settings
             pg_show_replication_origin_status pg_replication_origin_progress

@@ -14,7 +14,7 @@ from undodb.errors import ApprovalRequired, Error
 from undodb.guard import schema, wire
 from undodb.guard.calls import Call
 from undodb.guard.plans import Plan
-from undodb.guard.steps import AnyConnection
+from undodb.guard.steps import AnyConnection, T
 from undodb.guard.verdicts import Verdict
 from undodb.guard.wire import Command
 
@@ -35,7 +35,8 @@ _FINISH_WRITE = b"SELECT undodb._finish_write($1)"
 _FINISH_READ = Command(b"SELECT undodb._finish_read()", is_own=True)
 _FIRE_TRIGGERS = Command(b"SELECT undodb._fire_deferred('{t}')", is_own=True)
 _FIRE_ALL = Command(b"SELECT undodb._fire_deferred('{t,f,p,u,x}')", is_own=True)
-_TRY_TRIGGERS = Command(b"SELECT undodb._rehearse_deferred()", is_own=True)
+_TRY_TRIGGERS = Command(b"SELECT undodb._rehearse_deferred(true)", is_own=True)
+_PROBE_TRIGGERS = Command(b"SELECT undodb._rehearse_deferred(false)", is_own=True)
 
 
 class Stale(Error, code="UDX03", name="UNDODB_STALE_PLAN"):
@@ -132,6 +133,19 @@ def _briefly(
         raise
 
 
+def read_only(conn: AnyConnection, work: PQGen[T]) -> PQGen[T]:
+    """Run one of psycopg's own generators so that the server rejects any write."""
+    scope = TRANSACTION if is_idle(conn) else SAVEPOINT
+    yield from wire.exchange(conn, [scope.opening, Command(_READ_ONLY)])
+    try:
+        result = yield from work
+    except Exception as error:
+        yield from recover(conn, scope, error)
+        raise
+    yield from wire.exchange(conn, [scope.keeping])
+    return result
+
+
 def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
     """The body's results, or None if it turned out to write."""
     if plan.reach.calls_code:
@@ -202,7 +216,11 @@ class Write:
     def closing(self) -> list[Command]:
         finish = [wire.own(self.conn, _FINISH_WRITE, self._options or None), self.scope.keeping]
         # What a deferred trigger writes belongs to the action, so it is fired in time to be judged.
-        return [_FIRE_TRIGGERS, *finish] if self._may_defer and self.scope is TRANSACTION else finish
+        if self.scope is TRANSACTION:
+            return [_FIRE_TRIGGERS, *finish] if self._may_defer else finish
+        has_no_dry_run = self.call.shape.copies_with_client or not self.wants_dry_run
+        is_unseen = self.plan.reach.has_deferred and self.plan.probe and has_no_dry_run
+        return [_PROBE_TRIGGERS, *finish] if is_unseen else finish
 
     def send(self, commands: Sequence[Command]) -> PQGen[list[PGresult]]:
         try:

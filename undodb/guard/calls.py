@@ -1,5 +1,6 @@
 """A call: the exact text and parameters that will be sent, and what the text says about them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -17,6 +18,8 @@ from undodb.guard.wire import Command
 _NEEDS_NO_JUDGING = (Kind.CONTROL, Kind.SESSION, Kind.MAINTENANCE)
 # A rollback does not take these back, so a second run would not be like the first.
 _UNREPEATABLE = frozenset({"PREPARE", "DEALLOCATE", "DEALLOCATE ALL", "FETCH", "MOVE", "CLOSE"})
+_SESSION_LOCK = re.compile(r"pg_(try_)?advisory_(un)?lock(_shared|_all)?")
+_TEXT_TYPES = frozenset(psycopg.postgres.types[name].oid for name in ("text", "varchar", "name"))
 _MAX_CACHED_BYTES = 8192
 _MAX_SHOWN_SETS = 1000
 _MAX_SHOWN_LENGTH = 2000
@@ -77,7 +80,8 @@ def _shape(script: Script, encoding: str) -> Shape:
         facts,
         is_write=any(each.kind in (Kind.WRITE, Kind.SCHEMA, Kind.SERVER) for each in body),
         changes_schema=any(each.is_restorable for each in body),
-        is_repeatable=not any(each.command in _UNREPEATABLE for each in body),
+        is_repeatable=not any(each.command in _UNREPEATABLE for each in body)
+        and not any(_SESSION_LOCK.fullmatch(function.name) for function in facts.functions),
         declares_cursor=any(each.kind is Kind.CURSOR for each in body),
         copies_with_client=any(each.command.startswith("COPY") and not each.facts.escapes for each in body),
         key=frozenset(
@@ -213,7 +217,7 @@ def _shown(conn: AnyConnection, sent: Sequence[Command]) -> list[list[str | None
     def show(oid: int, form: int, value: Any) -> str | None:
         if value is None:
             return None
-        if form == pq.Format.TEXT:
+        if form == pq.Format.TEXT or oid in _TEXT_TYPES:
             text = bytes(value).decode(conn.pgconn._encoding, "replace")
         else:
             text = str(loaders.get_loader(oid, pq.Format.BINARY).load(value))

@@ -55,6 +55,10 @@ class _Guarded(BaseConnection[Row]):
             "This cursor was not made by its connection, so undodb cannot judge the call. Use conn.cursor()."
         )
 
+    def _get_tx_start_command(self) -> bytes:
+        self._guard.note_new_transaction()
+        return super()._get_tx_start_command()
+
     def _check_install(self) -> Flow[None]:
         check_format((yield wire.ask(self, _FORMAT)))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import psycopg
 from psycopg import adapt, generators, pq
 from psycopg._cursor_base import BaseCursor
+from psycopg._server_cursor_base import ServerCursorMixin
 from psycopg.abc import Params, PQGen, Query
 from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGresult
@@ -277,23 +278,39 @@ class AsyncCursor(_Guarded[Row], psycopg.AsyncCursor[Row]):
             await conn._drive(self._finish_copy(write))
 
 
-class ServerCursor(Cursor[Row], psycopg.ServerCursor[Row]):
+class _Named(ServerCursorMixin[Any, Row]):
+    """A cursor that a function opened runs its query only as it is fetched, so that is done read-only."""
+
+    _is_vouched = False
+
+    def _fetch_gen(self, num: int | None) -> PQGen[list[Row]]:
+        fetching = super()._fetch_gen(num)
+        return fetching if self._is_vouched else attempts.read_only(self._conn, fetching)
+
+    def _scroll_gen(self, value: int, mode: str) -> PQGen[None]:
+        scrolling = super()._scroll_gen(value, mode)
+        return scrolling if self._is_vouched else attempts.read_only(self._conn, scrolling)
+
+
+class ServerCursor(_Named[Row], Cursor[Row], psycopg.ServerCursor[Row]):
     def execute(
         self, query: Query, params: Params | None = None, *, binary: bool | None = None, **kwargs: Any
     ) -> Self:
         self._conn._run(self._vouch_for_declare(query, params))
         psycopg.ServerCursor.execute(self, query, params, binary=binary, **kwargs)
+        self._is_vouched = True
         return self
 
     executemany = psycopg.ServerCursor.executemany
 
 
-class AsyncServerCursor(AsyncCursor[Row], psycopg.AsyncServerCursor[Row]):
+class AsyncServerCursor(_Named[Row], AsyncCursor[Row], psycopg.AsyncServerCursor[Row]):
     async def execute(
         self, query: Query, params: Params | None = None, *, binary: bool | None = None, **kwargs: Any
     ) -> Self:
         await self._conn._run(self._vouch_for_declare(query, params))
         await psycopg.AsyncServerCursor.execute(self, query, params, binary=binary, **kwargs)
+        self._is_vouched = True
         return self
 
     executemany = psycopg.AsyncServerCursor.executemany

@@ -39,6 +39,22 @@ class Guard:
 
     def __post_init__(self) -> None:
         self._plans = Plans()
+        self._deferring: Plan | None = None
+
+    def note_new_transaction(self) -> None:
+        self._deferring = None
+
+    def _in_transaction(self, conn: AnyConnection, plan: Plan) -> Plan:
+        """What a deferred trigger will do depends on all later writes, so each of those tries it again."""
+        if attempts.is_idle(conn):
+            self._deferring = None
+        elif not plan.reach.undoes:
+            plan = plan.beside(self._deferring) if self._deferring else plan
+            if plan.reach.has_deferred and (
+                plan.reach.unrecorded or plan.reach.is_open_ended or self._deferring
+            ):
+                self._deferring = plan
+        return plan
 
     def execute(self, conn: AnyConnection, call: Call, approval: str | None = None) -> Flow[Done]:
         """Run a call. With `approval`, run it under that one or not at all."""
@@ -111,7 +127,7 @@ class Guard:
                 identity = _identity(conn, call, plan)
                 if request_id := (yield wire.ask(conn, _USABLE_APPROVAL, self.actor, identity)):
                     approval = {"approval": request_id, "call": identity}
-            write = Write(conn, call, plan.with_digest(), self.actor, approval)
+            write = Write(conn, call, self._in_transaction(conn, plan).with_digest(), self.actor, approval)
             yield write.send(write.opening())
             return write
 
@@ -223,6 +239,7 @@ class Guard:
     ) -> Flow[Done]:
         if approval is None and plan.is_read and (results := (yield attempts.read(conn, call, plan))):
             return Done(results)
+        plan = self._in_transaction(conn, plan)
         is_plain = approval is None and plan.is_plain_write and call.shape.is_repeatable
         if is_plain and (results := (yield attempts.write_plainly(conn, call, plan, self.actor))):
             report = results.pop().get_value(0, 0)

@@ -15,6 +15,7 @@ from undodb.guard.reach import FUNCTIONS, RELATIONS, Answers, Lookup, Reach, loo
 from undodb.guard.steps import AnyConnection
 
 _MAX_PLANS = 512
+_PROBES = (None, "named", "locks", "all", "catalog")
 
 # One statement, so that the answers and the stamps come from one snapshot.
 _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
@@ -64,6 +65,12 @@ class Plan:
         """Everything that it can change is recorded, and it needs no dry run."""
         reach = self.reach
         return not (self.is_destructive or self.probe or reach.undoes or reach.has_deferred)
+
+    def beside(self, deferring: "Plan") -> Self:
+        """The plan, in a transaction where an earlier call's deferred triggers have yet to see its writes."""
+        unrecorded = self.reach.unrecorded | deferring.reach.unrecorded
+        probe = max(self.probe, deferring.probe, key=_PROBES.index)
+        return replace(self, reach=replace(self.reach, has_deferred=True, unrecorded=unrecorded), probe=probe)
 
     def with_digest(self) -> Self:
         return replace(self, probe="catalog") if self.probe == "all" else self
