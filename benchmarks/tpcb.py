@@ -13,7 +13,8 @@ EXEMPT = "undodb, exempt role"
 
 
 def _throughput(lab: Lab, dsn: str, clients: int) -> float:
-    transactions = (1000 if lab.quick else 2500) // clients
+    # Many short rounds, since a shared machine's speed drifts from one second to the next.
+    transactions = 1000 // clients
     # pgbench first vacuums its small tables, so every round starts alike.
     output = lab.pgbench(dsn, "--protocol=prepared", f"--client={clients}", f"--transactions={transactions}")
     return float(re.findall(r"tps = ([\d.]+)", output)[0])
@@ -27,10 +28,10 @@ def _exempt_database(lab: Lab) -> str:
 
 def run(lab: Lab) -> Iterator[Row]:
     dsns = {**databases(lab, SCALE, UNTRACKED, UNDODB, *PEERS), EXEMPT: _exempt_database(lab)}
-    for clients, rounds, targets in ((1, 7, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 3, {})):
+    for clients, rounds, targets in ((1, 31, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 7, {})):
         title = f"TPC-B, {clients} client{'s' * (clients > 1)}"
         variants = {name: partial(_throughput, lab, dsn, clients) for name, dsn in dsns.items()}
-        rates = lab.interleave(variants, rounds, "tps", fewer={AUDIT: 2})
+        rates = lab.interleave(variants, rounds, "tps", fewer={AUDIT: 5})
         yield Row(f"{title}: untracked", rates[UNTRACKED])
         for name in (UNDODB, EXEMPT, *PEERS):
             share = rates[name] / rates[UNTRACKED] if name in rates else None

@@ -203,6 +203,19 @@ def test_status_lists_a_tree_with_two_owners(shop, new_role):
     assert "public.events_1 has another owner" in unprotected(shop)["public.events"]
 
 
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "SERIALIZABLE"])
+def test_an_open_session_hears_that_its_exemption_has_changed(shop, new_role, isolation):
+    run(shop, "SELECT undodb.exempt(%s)", [new_role()])
+    recorded = []
+    with connect(shop) as conn:
+        conn.execute(f"SET default_transaction_isolation = '{isolation}'")
+        for change in ("exempt", "unexempt", "exempt"):
+            run(shop, f"SELECT undodb.{change}(session_user)")
+            conn.execute("UPDATE products SET name = name || '!'")
+            recorded.append(value(shop, "SELECT count(*) FROM undodb.history"))
+    assert recorded == [0, 1, 1]
+
+
 def test_an_exempt_role_is_not_recorded_but_still_conflicts(shop, new_role):
     role = new_role("App's")
     app = as_role(shop, role)

@@ -45,7 +45,8 @@ BEGIN
   END IF;
 END $$;
 
--- The exempt roles are named in every trigger's WHEN clause, so all triggers are written anew.
+-- All triggers are written anew, with a WHEN clause or without. Their locks also make each session hear of the
+-- change before its next write.
 CREATE OR REPLACE FUNCTION undodb._set_exempt(role_name text, wanted boolean) RETURNS void
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE

@@ -5,10 +5,10 @@ CREATE OR REPLACE FUNCTION undodb._is_entry_point(function_name name) RETURNS bo
 LANGUAGE sql IMMUTABLE AS $$
   SELECT function_name !~ '^_' OR function_name IN (
     -- called by public functions, views and triggers, or as a table's owner
-    '_caller_is_operator', '_checked_value', '_close_client_step', '_fail_rehearsal', '_fire_deferred',
-    '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number', '_qualified_image',
-    '_request_status', '_saved_values', '_set_allowance', '_shown_request', '_undo_handle', '_undo_period',
-    '_write_locked_tables',
+    '_caller_is_operator', '_checked_value', '_close_client_step', '_exempt_roles', '_fail_rehearsal',
+    '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
+    '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
+    '_undo_handle', '_undo_period', '_write_locked_tables',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',

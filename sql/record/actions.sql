@@ -198,10 +198,10 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- The triggers' WHEN clause, once a role is exempt. Postgres parses that clause again for every statement, so it
--- is one call with one constant. An exempt role is still recorded once its transaction has an action.
-CREATE OR REPLACE FUNCTION undodb._is_recorded_session(exempt_roles text) RETURNS boolean
+-- is one call with no argument. An exempt role is still recorded once its transaction has an action.
+CREATE OR REPLACE FUNCTION undodb._is_recorded_session() RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN session_user OPERATOR(pg_catalog.<>) ALL (exempt_roles::pg_catalog.text[])
+  RETURN session_user OPERATOR(pg_catalog.<>) ALL (coalesce(undodb._planned_exempt(), undodb._exempt_roles()))
       OR pg_catalog.current_setting('undodb.action', true) OPERATOR(pg_catalog.<>) '';
 END $$;

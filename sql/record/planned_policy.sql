@@ -1,4 +1,4 @@
--- The policy and the agent roles, kept in the plans of the queries that every transaction runs, since looking them
+-- The policy and the listed roles, kept in the plans of the queries that every transaction runs, since looking them
 -- up costs more than storing a row. Pauses are not kept, so that an emergency stop never waits for a lock.
 --
 -- The _planned functions are declared immutable so that the planner calls them once. They give NULL where each
@@ -11,8 +11,8 @@ LANGUAGE plpgsql AS $$
 BEGIN
   IF undodb._keeps_one_snapshot() THEN
     RETURN NULL;
-  ELSIF setting = 'agents' THEN
-    RETURN ARRAY(SELECT name FROM undodb.roles WHERE kind = 'agent');
+  ELSIF setting IN ('agent', 'exempt') THEN
+    RETURN ARRAY(SELECT name FROM undodb.roles WHERE kind = setting);
   END IF;
   RETURN (SELECT coalesce(min(value), undodb._policy_default(setting)) FROM undodb.settings WHERE name = setting);
 END $$;
@@ -20,7 +20,19 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._planned_agents() RETURNS name[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-  RETURN undodb._lasting_policy('agents');
+  RETURN undodb._lasting_policy('agent');
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._planned_exempt() RETURNS name[]
+LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN undodb._lasting_policy('exempt');
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._exempt_roles() RETURNS name[]
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN ARRAY(SELECT name FROM undodb.roles WHERE kind = 'exempt');
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._planned_undo_window() RETURNS interval
@@ -53,7 +65,7 @@ BEGIN
     SELECT format('CREATE TRIGGER forget_plans BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %1$s
                    EXECUTE FUNCTION undodb._forget_plans(%2$s);
                    ALTER TABLE %1$s ENABLE ALWAYS TRIGGER forget_plans', source, planned)
-    FROM (VALUES ('undodb.roles'::regclass, '_planned_agents'),
+    FROM (VALUES ('undodb.roles'::regclass, '_planned_agents, _planned_exempt'),
                  ('undodb.settings', '_planned_undo_window, _planned_max_rows')) kept (source, planned)
     WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = source AND tgname = 'forget_plans')
   LOOP

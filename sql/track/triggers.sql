@@ -97,8 +97,7 @@ END $$;
 -- NULL while no role is exempt, since any WHEN clause costs every statement something.
 CREATE OR REPLACE FUNCTION undodb._exemption_sql() RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT format('WHEN (undodb._is_recorded_session(%L))', array_agg(name ORDER BY name))
-  FROM undodb.roles WHERE kind = 'exempt' HAVING count(*) > 0
+  SELECT 'WHEN (undodb._is_recorded_session())' WHERE EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt')
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid, known_path text DEFAULT NULL) RETURNS void
