@@ -149,7 +149,7 @@ def test_previews_and_history_say_what_goes(agent, dsn):
         ("CREATE MATERIALIZED VIEW m AS TABLE t", "DROP TABLE t CASCADE", "filled anew"),
         ("CREATE TYPE span AS RANGE (SUBTYPE = int)", "DROP TYPE span", "cannot bring back"),
         (
-            "CREATE VIEW v AS SELECT 1 AS a",
+            "CREATE VIEW v AS SELECT 1 AS a; CREATE VIEW w AS TABLE v",
             "CREATE OR REPLACE VIEW v AS SELECT 1 AS a, 2 AS b",
             "tried, and failed",
         ),

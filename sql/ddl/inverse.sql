@@ -46,6 +46,22 @@ LANGUAGE sql STABLE AS $$
     END)
 $$;
 
+-- Replacing a view cannot take columns away. One that has gained some is dropped and made again, and so are
+-- the parts that it has at present.
+CREATE OR REPLACE FUNCTION undodb._with_views_remade(differences jsonb, present jsonb) RETURNS jsonb
+LANGUAGE sql IMMUTABLE AS $$
+  WITH d AS MATERIALIZED (SELECT *, undodb._root_name(part) AS root FROM undodb._each_difference(differences)),
+  widened AS (SELECT root FROM d WHERE kind = 'column' AND before IS NULL AND fate IS NULL AND main ->> 'kind' = 'view')
+  SELECT coalesce(jsonb_agg(difference ORDER BY n), '[]') FROM (
+    SELECT n, CASE WHEN root IN (SELECT * FROM widened) THEN (differences -> (n::int - 1)) #- '{before,reset}'
+                   ELSE differences -> (n::int - 1) END
+    FROM d
+    UNION ALL
+    SELECT NULL, jsonb_build_object('before', p) FROM jsonb_array_elements(present) p
+    WHERE undodb._root_name(p) IN (SELECT * FROM widened) AND p ->> 'kind' NOT IN ('view', 'column', 'owner of')
+  ) all_of_them (n, difference)
+$$;
+
 -- Each command has its SQL, or a "task" for undodb._run_command. There are three phases: renames are taken back (0),
 -- what the step made is unmade (1), and what it took is made (2). The ranks are listed in parts.sql.
 CREATE OR REPLACE FUNCTION undodb._inverse_commands(detail jsonb) RETURNS SETOF jsonb

@@ -50,6 +50,7 @@ DECLARE
   outer_state text := coalesce(current_setting('undodb.own_ddl', true), '');
   tables oid[] := ARRAY(SELECT c.oid FROM undodb._each_root(undodb._roots_named(names)) JOIN pg_class c ON c.oid = id
                         WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p'));
+  present jsonb;
   own undodb.changes;
 BEGIN
   IF differences IS NULL THEN
@@ -62,8 +63,8 @@ BEGIN
   PERFORM undodb._lock_tables(tables, 'ACCESS EXCLUSIVE');
   -- A table with a check still pending cannot be altered.
   PERFORM undodb._own_ddl(command) FROM unnest(undodb._check_constraints_at_once(tables)) command;
-  differences := undodb._require_step_untouched(differences,
-                                                undodb._parts(undodb._scope(undodb._roots_named(names), 0)));
+  present := undodb._parts(undodb._scope(undodb._roots_named(names), 0));
+  differences := undodb._with_views_remade(undodb._require_step_untouched(differences, present), present);
   PERFORM undodb._require_contents(step.detail -> 'contents');
 
   -- What the undo drops is saved in turn, for a redo.
