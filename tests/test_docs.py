@@ -16,7 +16,6 @@ from undodb.classify import MAX_BYTES, MAX_DEPTH, MAX_NESTING, MAX_TOKENS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_TO_COME = {"benchmarks.md"}
 SHOP = (ROOT / "examples/shop.sql").read_text()
 
 
@@ -200,10 +199,8 @@ def anchors(page):
 def test_relative_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
-        if target.exists():
-            assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-        else:
-            assert target.name in PAGES_TO_COME, path
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
