@@ -39,6 +39,24 @@ class RequestStatus(StrEnum):
     EXPIRED = "expired"
 
 
+class TaskState(StrEnum):
+    OPEN = "open"
+    KEPT = "kept"
+    ROLLED_BACK = "rolled_back"
+    NEEDS_ATTENTION = "needs_attention"
+
+
+class EffectState(StrEnum):
+    HELD = "held"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    CANCELLED = "cancelled"
+    COMPENSATING = "compensating"
+    COMPENSATED = "compensated"
+
+
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -139,3 +157,66 @@ class Request(_Frozen):
     decided_by: str | None = None
     decided_at: datetime | None = None
     reason: str | None = None
+
+
+class ToolCall(_Frozen):
+    """One journaled call, as its tool and its compensation see it."""
+
+    tool: str
+    args: dict[str, Any]
+    result: Any = None
+    idempotency_key: str
+    """The same for every attempt at the call. Its compensation has a key of its own."""
+    handle: str
+    """The effect's handle, which is also the key under which the call itself is sent."""
+    saved: Any = None
+    """What the tool's `save` function returned before the call started."""
+
+
+class ToolResult(_Frozen):
+    """What `conn.call` returns. A held call has no value, and a safe one has no action."""
+
+    value: Any
+    action: Action | None
+
+
+class Effect(_Frozen):
+    """A journaled tool call: a row of `undodb.effects`."""
+
+    handle: str
+    task: str | None
+    actor: str
+    db_user: str
+    tool: str
+    args: dict[str, Any]
+    tier: Tier
+    state: EffectState
+    result: Any = None
+    error: str | None = None
+    attempts: int = 0
+    created_at: datetime
+    due_at: datetime | None = None
+    undone_by: str | None = None
+
+
+class TaskReport(_Frozen):
+    """What a task really did, for its rules and its judge. What it has undone itself is left out."""
+
+    handle: str
+    goal: str
+    actor: str
+    statements: list[str] = []
+    """Those that changed something, oldest first, with no literals."""
+    rows: int = 0
+    tables: list[TableEffect] = []
+    schema_changes: list[str] = []
+    changes: list[RowChange] = []
+    """The first changed rows of each statement, masked. `rows` says how many there are in all."""
+    effects: list[Effect] = []
+
+
+class Verdict(_Frozen):
+    """A judge's answer."""
+
+    keep: bool
+    reason: str = ""
