@@ -1,12 +1,12 @@
 """How diffs, previews, requests and history look to a person."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
-from undodb.cli import jsonio, times
-from undodb.cli.database import Row
-from undodb.cli.terminal import Part, aligned, flow, quote, say, shortened, table, width
+from undodb._shared import exact_json, times
+from undodb._shared.database import Row
+from undodb._shared.text import counted, extent, gravest, percentage, shortened, where_they_differ, who
+from undodb.cli.terminal import Part, aligned, flow, quote, say, table, width
 from undodb.models import (
     Action,
     Preview,
@@ -26,17 +26,8 @@ _CHANGE_STYLES = {"drops": "red", "creates": "green"}
 _MASKED = "***"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def who(actor: str, db_user: str) -> str:
-    """The declared name beside the login role, which alone is trusted."""
-    return actor if actor == db_user else f"{actor} (role {db_user})"
-
-
 def _value(value: object) -> str:
-    return "NULL" if value is None else jsonio.dumps(value, only_ascii=False)
+    return "NULL" if value is None else exact_json.dumps(value, only_ascii=False)
 
 
 def _pairs(values: Mapping[str, Any]) -> list[str]:
@@ -45,14 +36,6 @@ def _pairs(values: Mapping[str, Any]) -> list[str]:
 
 def located(table_name: str | None, key: Mapping[str, Any] | None) -> str:
     return " ".join(filter(None, [table_name, *_pairs(key or {})]))
-
-
-def _where_they_differ(before: str, after: str) -> tuple[str, str]:
-    """Shorten two long values without cutting away the change itself."""
-    same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
-    if max(len(before), len(after)) > _LONGEST_VALUE and (start := same - 20) > 0:
-        before, after = f"...{before[start:]}", f"...{after[start:]}"
-    return shortened(before, _LONGEST_VALUE), shortened(after, _LONGEST_VALUE)
 
 
 def diff(changes: Iterable[RowChange]) -> None:
@@ -75,17 +58,10 @@ def _changed_columns(before: Mapping[str, Any], after: Mapping[str, Any]) -> Non
     for name, item in after.items():
         old, new = _value(before.get(name)), _value(item)
         if old != new:
-            old, new = _where_they_differ(old, new)
+            old, new = where_they_differ(old, new, _LONGEST_VALUE)
             say(f"      {name}: ", (old, "red"), " -> ", (new, "green"))
         elif item == _MASKED:
             say((f"      {name}: {_MASKED} (masked; may have changed)", "dim"))
-
-
-def _share(share: float | None) -> str:
-    if not share:
-        return ""
-    # Rounding must not turn a few rows into none, or most of them into all.
-    return "<1%" if share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def _effects(tables: Sequence[TableEffect]) -> None:
@@ -97,7 +73,7 @@ def _effects(tables: Sequence[TableEffect]) -> None:
             [
                 effect.table,
                 ", ".join(f"{count:,} {verb}" for verb, count in counts.items() if count),
-                _share(effect.share),
+                percentage(effect.share),
                 (", ".join(note for note, holds in notes.items() if holds), "yellow"),
             ]
         )
@@ -109,12 +85,6 @@ def _effects(tables: Sequence[TableEffect]) -> None:
 def schema_changes(changes: Sequence[str]) -> None:
     for change in changes:
         say("  ", (change, _CHANGE_STYLES.get(change.partition(" ")[0], "yellow")))
-
-
-def extent(rows: int, changes: Sequence[str]) -> str:
-    if not changes:
-        return counted(rows, "row")
-    return f"the schema and {counted(rows, 'row')}" if rows else "the schema"
 
 
 def _consequences(preview: Preview) -> None:
@@ -200,12 +170,6 @@ def _state(entry: Row) -> Part:
     return ("" if entry["undo_until"] else "erased", "red")
 
 
-def _gravest(changes: Sequence[str]) -> str:
-    """A migration's first statement says little of it, so name what it dropped."""
-    first = min(changes, key=lambda change: not change.startswith(("drops table ", "drops column ")))
-    return f"{first}, and {counted(len(changes) - 1, 'more change')}" if changes[1:] else first
-
-
 def history(entries: Sequence[Row], changes: Mapping[str, Sequence[str]]) -> None:
     """Two lines to an action, which leaves room for its whole handle in 80 columns.
 
@@ -223,7 +187,7 @@ def history(entries: Sequence[Row], changes: Mapping[str, Sequence[str]]) -> Non
         say(*line)
         say(author, (shortened(did, max((width() or 240) - len(author), 41)), "dim"))
         if found := changes.get(entry["handle"]):
-            schema_changes([_gravest(found)])
+            schema_changes([gravest(found)])
 
 
 def details(entry: Row) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 import psycopg
 from psycopg.postgres import types
 
-from undodb.cli import jsonio
-from undodb.cli.render import counted
+from undodb._shared import exact_json
+from undodb._shared.text import counted
 from undodb.cli.terminal import Part, say, table
 
 _NUMBERS = {types[name].oid for name in ("int2", "int4", "int8", "float4", "float8", "numeric")}
 _AS_JSON: dict[int, Callable[[str], object]] = {
     **dict.fromkeys(_NUMBERS, Decimal),
     types["bool"].oid: lambda text: text == "t",
-    types["json"].oid: jsonio.loads,
-    types["jsonb"].oid: jsonio.loads,
+    types["json"].oid: exact_json.loads,
+    types["jsonb"].oid: exact_json.loads,
 }
 _WRITES = ("INSERT", "UPDATE", "DELETE", "MERGE")
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import undodb
+from undodb._shared import database
+from undodb._shared.text import counted
 from undodb.admin.install import install
-from undodb.cli import database, render
+from undodb.cli import render
 from undodb.cli.failures import Failure
 from undodb.cli.results import result_sets
 from undodb.cli.terminal import say
@@ -47,7 +49,7 @@ class _Cast:
             raise Failure(f"The demo's statement changed nothing: {statement}. Report this as a bug.")
         if not brief:
             self.show(action.handle)
-        say(f"  {render.counted(action.rows, 'row')}, {action.tier}, handle ", (action.handle, "cyan"))
+        say(f"  {counted(action.rows, 'row')}, {action.tier}, handle ", (action.handle, "cyan"))
         return action.handle
 
     def agent_undoes(self, handle: str, on_conflict: str = "fail", *, brief: bool = False) -> None:
@@ -73,7 +75,7 @@ class _Cast:
     def show_undo(self, result: UndoResult, *, brief: bool = False) -> None:
         if result.handle and not brief:
             self.show(result.handle)
-        say(f"  {render.counted(result.rows, 'row')}, ", (result.status, "green"))
+        say(f"  {counted(result.rows, 'row')}, ", (result.status, "green"))
 
 
 def tell(dsn: str) -> None:

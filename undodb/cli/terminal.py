@@ -2,7 +2,6 @@
 
 import re
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -14,28 +13,14 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
+from undodb._shared.text import visible
+
 Part = str | tuple[str, str]
 """Text, or text and its style. Text is never read as markup."""
 
-_INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-_JOINERS = "\u200c\u200d"  # Persian, Indic scripts and emoji are spelled with these.
 _GUTTER = "  | "
 _INDENT = "     "
 _WIDEST_PADDING = 60
-
-
-def visible(text: str) -> str:
-    """The text with control, bidi and other invisible characters written as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in _INVISIBLE and char not in _JOINERS else char
-        for char in text
-    )
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
 @lru_cache(maxsize=2)

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from undodb.cli import render, times
-from undodb.cli.database import Row, connect, full_request_id, rows
+from undodb._shared import times
+from undodb._shared.database import Row, connect, full_request_id, rows
+from undodb.cli import render
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import say

@@ -10,8 +10,8 @@ import typer
 from psycopg.pq import TransactionStatus
 
 import undodb
+from undodb._shared.dsn import conninfo, unreachable
 from undodb.cli import render
-from undodb.cli.dsn import conninfo, unreachable
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import emit
 from undodb.cli.options import Dsn, Json

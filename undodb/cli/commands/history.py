@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from psycopg.errors import Diagnostic
 
-from undodb.cli import render, times
-from undodb.cli.database import (
+from undodb._shared import times
+from undodb._shared.database import (
     Connection,
     Row,
     connect,
@@ -16,11 +16,12 @@ from undodb.cli.database import (
     schema_changes_of,
     value,
 )
+from undodb._shared.text import counted, shortened, who
+from undodb.cli import render
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import KEY, Dsn, Json, Limit
-from undodb.cli.render import counted
-from undodb.cli.terminal import progress, say, shortened
+from undodb.cli.terminal import progress, say
 from undodb.models import RowChange
 
 _FILTERS = {"actor": "actor = %(actor)s", "since": "created_at >= %(since)s"}
@@ -98,7 +99,7 @@ def _newest(
 
 def _versions(versions: list[Row]) -> None:
     for version in versions:
-        author = render.who(version["actor"], version["db_user"])
+        author = who(version["actor"], version["db_user"])
         say((version["handle"], "cyan"), f"  {times.shown(version['created_at'])}  {author}")
         render.diff([RowChange(**version)])
 

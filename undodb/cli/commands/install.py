@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
+from undodb._shared import times
+from undodb._shared.database import Row, connect, value
+from undodb._shared.text import counted, visible
 from undodb.admin import install as installer
 from undodb.admin.scripts import VERSION, extension_files, install_script
-from undodb.cli import times
-from undodb.cli.database import Row, connect, value
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
-from undodb.cli.render import counted
-from undodb.cli.terminal import progress, say, table, visible
+from undodb.cli.terminal import progress, say, table
 
 _LISTS = ("operators", "agents", "exempt", "paused", "masked")
 

@@ -7,8 +7,8 @@ import psycopg
 import typer
 from psycopg import sql
 
-from undodb.cli.database import Connection, connect, value
-from undodb.cli.dsn import url_for
+from undodb._shared.database import Connection, connect, value
+from undodb._shared.dsn import url_for
 from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json, Role

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from psycopg import sql
 
-from undodb.cli.database import connect, rows, value
+from undodb._shared.database import connect, rows, value
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json

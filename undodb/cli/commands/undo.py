@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
-from undodb.cli import render, times
-from undodb.cli.database import Connection, connect, full_handle, schema_changes, value
-from undodb.cli.failures import Failure, Status, sentence
+from undodb._shared import times
+from undodb._shared.database import Connection, connect, full_handle, schema_changes, value
+from undodb._shared.text import sentence
+from undodb.cli import render
+from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import emit
 from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import progress, say
