@@ -9,10 +9,12 @@ LANGUAGE sql IMMUTABLE AS $$
     '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
     '_undo_handle', '_undo_period', '_write_locked_tables',
+    -- called by the console and the history command
+    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines', '_search_start',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
-    '_format_version', '_handles_touching', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write',
+    '_format_version', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write',
     '_rehearse_deferred', '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp',
     '_transaction_ids_held', '_usable_approval', '_version')
 $$;

@@ -186,11 +186,3 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   WHERE parse_ident(name) IN (parse_ident(table_name), (parse_ident(table_name))[2:]) AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)
   HAVING count(DISTINCT table_name) = 1
 $$;
-
--- The handles of the caller's actions that changed a table.
-CREATE OR REPLACE FUNCTION undodb._handles_touching(tbl regclass) RETURNS SETOF text
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT a.handle FROM undodb.actions a
-  WHERE a.id IN (SELECT action FROM undodb.changes WHERE layout = ANY (ARRAY(SELECT id FROM undodb._layouts_holding(tbl))))
-    AND ((SELECT undodb._caller_is_operator()) OR a.db_user = session_user::text COLLATE "default")
-$$;

@@ -27,10 +27,11 @@ def conninfo(given: str | None) -> str:
     name, text = _source(given)
     if given is not None and not given.strip():
         # Usually an unset shell variable, and falling back could reach the wrong database.
-        raise Unreachable("--dsn is empty. Give it a connection string, or leave it out.")
+        raise Unreachable("--dsn is empty.", "Give it a connection string, or leave it out.")
     malformed = Unreachable(
-        f"{name} is not a valid connection string. Write postgresql://user@host:port/database, with "
-        "special characters percent-encoded, or key=value pairs."
+        f"{name} is not a valid connection string.",
+        "Write postgresql://user@host:port/database, with special characters percent-encoded, or "
+        "key=value pairs.",
     )
     if url := _URL.fullmatch(text.strip()):
         # libpq would take part of a password with a bare @ or / for the host, and print it.
@@ -55,7 +56,7 @@ def unreachable(given: str | None, error: psycopg.Error) -> Unreachable:
     reason = re.sub(r"^connection (failed|is bad): |connection to server (?=at|on)|FATAL: +", "", reason)
     name, text = _source(given)
     step = f"Check {name}, and that the server runs." if text else "Pass --dsn, or set UNDODB_DSN."
-    return Unreachable(f"Cannot connect: {sentence(reason)} {step}")
+    return Unreachable(f"Cannot connect: {sentence(reason)}", step)
 
 
 def url_for(info: psycopg.ConnectionInfo, user: str, password: str) -> str:

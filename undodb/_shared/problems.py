@@ -21,7 +21,11 @@ class NotFound(Problem):
 
 
 class Unreachable(Problem):
-    """There is no connection to the database."""
+    """There is no connection to the database. The step is in the command line's terms."""
+
+    def __init__(self, cause: str, step: str) -> None:
+        super().__init__(f"{cause} {step}")
+        self.cause = cause
 
 
 _BUSY = "Another transaction holds a lock that this needs. Try again when it has ended."

@@ -17,6 +17,7 @@ from undodb._shared.database import (
     value,
 )
 from undodb._shared.text import counted, shortened, who
+from undodb._shared.timeline import Search, table_id
 from undodb.cli import render
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
@@ -25,13 +26,11 @@ from undodb.cli.terminal import progress, say
 from undodb.models import RowChange
 
 _FILTERS = {"actor": "actor = %(actor)s", "since": "created_at >= %(since)s"}
-_TOUCHES_TABLE = "handle IN (SELECT undodb._handles_touching(%(table)s::regclass))"
-_DROPS_TABLE = """EXISTS (
+_DROPS_TABLE = """handle = ANY ((SELECT undodb._handles_reshaping())::text[]) AND EXISTS (
     SELECT FROM undodb.schema_changes(handle) change, parse_ident(%(table)s) name
     WHERE change IN (SELECT format('drops table %%I.%%I', schema, name[cardinality(name)])
                      FROM unnest(CASE cardinality(name) WHEN 1 THEN current_schemas(false)::text[]
                                  ELSE name[:1] END) schema))"""
-_RECENT = ("10 seconds", "5 minutes", "1 hour", "1 day")
 _HISTORY = "SELECT * FROM undodb.history WHERE {} ORDER BY created_at DESC LIMIT %(limit)s"
 _VERSIONS = """
     SELECT * FROM undodb.row_versions(%(table)s::regclass, %(key)s::jsonb) WITH ORDINALITY
@@ -88,13 +87,8 @@ def _newest(
         is_gone = value(conn, "SELECT to_regclass(%s) IS NULL", [table])
         if is_gone and (drops := rows(conn, _HISTORY.format(f"{where} AND {_DROPS_TABLE}"), params)):
             return drops
-        return rows(conn, _HISTORY.format(f"{where} AND {_TOUCHES_TABLE}"), params)
-    # A security barrier hides the index from ORDER BY but not from a range, so try the recent past first.
-    for span in _RECENT if limit else ():
-        found = rows(conn, _HISTORY.format(f"{where} AND created_at >= now() - interval '{span}'"), params)
-        if len(found) == limit:
-            return found
-    return rows(conn, _HISTORY.format(where), params)
+    search = Search(table=None if table is None else table_id(conn, table), **filters)
+    return search.newest(conn, limit)
 
 
 def _versions(versions: list[Row]) -> None:
