@@ -120,6 +120,18 @@ def test_ask_a_person(shop, answer, status, left):
     assert value(shop, "SELECT count(*) FROM page_views") == left
 
 
+def test_langgraph_agent(shop):
+    assert "A person must approve" in python(shop, "examples/langgraph_agent.py")
+    assert history(shop) == [("shop-agent", 2, True), ("shop-agent", 2, False), ("shop-agent", 1, False)]
+    assert rows(shop, "SELECT name FROM products ORDER BY id") == [("Mug",), ("Kettle",)]
+
+
+def test_the_sqlalchemy_page(shop):
+    assert "undodb approve" in python(shop, "-c", code("docs/sqlalchemy.md", "python"))
+    assert history(shop) == [("support-bot", 2, True), ("support-bot", 2, False), ("support-bot", 1, False)]
+    assert rows(shop, "SELECT name FROM products ORDER BY id") == [("Mug",), ("Kettle",)]
+
+
 def test_every_example_is_listed_and_tested():
     for example in ROOT.glob("examples/*.py"):
         assert example.name in read("examples/README.md")
