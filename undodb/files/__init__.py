@@ -1,0 +1,1 @@
+"""Tools that write, move and delete files under one root, and can be undone."""
