@@ -412,3 +412,12 @@ def test_a_row_of_a_dropped_table_can_be_forgotten(server, dsn):
     assert [row in dump(server, dsn) for row in ("1,1,one", "2,2,two")] == [True, False]
     with pytest.raises(undodb.NotUndoable):
         undo(dsn, handle)
+
+
+def test_a_columns_own_options_come_back(server, agent, dsn):
+    run(dsn, "ALTER TABLE t ALTER note SET (n_distinct = 5)")
+    before = loose_dump(server, dsn)
+    conn = agent(dsn)
+    conn.undo(conn.execute("ALTER TABLE t DROP note").action.handle)
+    assert "n_distinct=5" in before
+    assert loose_dump(server, dsn) == before

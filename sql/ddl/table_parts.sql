@@ -25,7 +25,9 @@ BEGIN
   RETURN (
     SELECT string_agg(concat(prefix, quote_ident(option_name),
                              CASE WHEN with_values THEN '=' || quote_literal(option_value) END), ', ')
-    FROM pg_options_to_table(options));
+    FROM pg_options_to_table(options)
+    -- Some servers stamp each column with this. No command sets it, and pg_dump leaves it out too.
+    WHERE option_name <> 'pg_attver');
 END $$;
 
 -- Storage options and tablespace, of a table or an index.
