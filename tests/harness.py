@@ -1,6 +1,9 @@
 """Snapshot, write, undo, compare: the steps that most tests share."""
 
+import os
+
 import psycopg
+import pytest
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
@@ -10,6 +13,11 @@ _TABLES = """
     SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind = 'r' AND n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', 'undodb')
 """
+
+
+def lacks(what):
+    """Skip for want of a program. In CI, which installs them all, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
 
 
 def connect(dsn, **options):

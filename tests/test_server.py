@@ -157,8 +157,8 @@ def test_a_restart_keeps_what_was_committed(server, end):
 
 
 def test_a_port_that_was_taken_meanwhile_is_given_up(server, monkeypatch):
-    ports = iter([server.port, server_module._free_port()])
-    monkeypatch.setattr(server_module, "_free_port", lambda: next(ports))
+    ports = iter([server.port, server_module.free_port()])
+    monkeypatch.setattr(server_module, "free_port", lambda: next(ports))
     with Server(server.binaries) as own:
         assert own.port != server.port
 

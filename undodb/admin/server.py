@@ -47,15 +47,24 @@ class Server:
 
     `stop` and `kill` keep the data and the port, so `start` brings the same server back. The superuser has
     a random password, which `dsn` includes; `trust=True` lets any local user in as any role instead.
+    With `standby_of`, it starts as a copy of that running server, and follows it.
     """
 
     def __init__(
-        self, binaries: Path | None = None, settings: Mapping[str, str] = {}, *, trust: bool = False
+        self,
+        binaries: Path | None = None,
+        settings: Mapping[str, str] = {},
+        *,
+        trust: bool = False,
+        standby_of: Server | None = None,
     ) -> None:
         self.binaries = (binaries or find_binaries()).absolute()
         self.port = 0
         self._settings = dict(settings)
         self._password = None if trust else secrets.token_hex(16)
+        self._primary = standby_of
+        if standby_of:
+            self._password = standby_of._password
         self._directory: Path | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None
@@ -135,7 +144,7 @@ class Server:
     def _make_directory(self) -> None:
         account = unprivileged()
         with _signals_deferred():
-            self._directory = Path(tempfile.mkdtemp(prefix="undodb-", dir=_temporary_root()))
+            self._directory = Path(tempfile.mkdtemp(prefix="undodb-", dir=temporary_root()))
             _open.add(self)
             self._watchdog = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHDOG, "undodb-watchdog", self._directory],
@@ -152,16 +161,20 @@ class Server:
                 os.chown(path, account["user"], account["group"])
 
     def _initialize(self) -> None:
-        self._spawn(
-            "initdb",
-            "--pgdata=data",
-            f"--username={SUPERUSER}",
-            "--pwfile=password",
-            f"--auth={'scram-sha-256' if self._password else 'trust'}",
-            "--encoding=UTF8",
-            "--locale=C",  # The one locale that every machine has.
-            "--no-sync",
-        )
+        if self._primary:
+            copying = ("--write-recovery-conf", "--checkpoint=fast", "--no-manifest", "--no-sync")
+            self._spawn("pg_basebackup", "--pgdata=data", f"--dbname={self._primary.dsn()}", *copying)
+        else:
+            self._spawn(
+                "initdb",
+                "--pgdata=data",
+                f"--username={SUPERUSER}",
+                "--pwfile=password",
+                f"--auth={'scram-sha-256' if self._password else 'trust'}",
+                "--encoding=UTF8",
+                "--locale=C",  # The one locale that every machine has.
+                "--no-sync",
+            )
         if not _wait_until(lambda: self._poll() is not None, _START_SECONDS) or self._poll() != 0:
             raise self._failure("create its cluster")
         (self.directory / "password").unlink()
@@ -169,7 +182,7 @@ class Server:
     def _launch_on_free_port(self) -> None:
         # Another program can take the port between our finding it and Postgres binding it.
         for attempt in range(1, _PORT_ATTEMPTS + 1):
-            self.port = _free_port()
+            self.port = free_port()
             try:
                 self._launch()
             except ServerError as error:
@@ -256,7 +269,7 @@ class Server:
         )
 
 
-def _temporary_root() -> Path:
+def temporary_root() -> Path:
     folder = Path(tempfile.gettempdir()).resolve()
     # Root's own temporary folder may be closed to the user who runs the server.
     if os.geteuid() == 0 and not all(path.stat().st_mode & 0o001 for path in (folder, *folder.parents)):
@@ -264,7 +277,7 @@ def _temporary_root() -> Path:
     return folder
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return int(probe.getsockname()[1])

@@ -1,0 +1,37 @@
+"""Strikes a bank under load with faults, audits it, and prints the counts. Fails if a check does."""
+
+import argparse
+import sys
+from functools import partial
+
+from benchmarks.faults.report import report
+from benchmarks.faults.trial import run
+from benchmarks.faults.waiting import Stuck
+from undodb.admin.binaries import ServerError, find_binaries
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev faults", description=__doc__)
+    parser.add_argument("--short", action="store_true", help="one light round, as in the tests")
+    parser.add_argument("--rounds", type=int, help="how often each fault strikes at each moment; default: 10")
+    parser.add_argument("--seed", type=int, default=1, help="for the work and the order of the faults")
+    parser.add_argument("--postgres", type=int, metavar="VERSION", help="the major version to run on")
+    arguments = parser.parse_args()
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    trial = run(
+        find_binaries(arguments.postgres),
+        arguments.seed,
+        arguments.rounds or (1 if arguments.short else 10),
+        short=arguments.short,
+        say=partial(print, file=sys.stderr),
+    )
+    print(report(trial))
+    return 1 if any(trial.findings.values()) else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (ServerError, Stuck) as error:
+        sys.exit(str(error))

@@ -1,0 +1,158 @@
+"""The checks. The ledger and the bank's tables say what committed, and only then is undodb asked."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import undodb
+from benchmarks.faults import bank
+from benchmarks.faults.ledger import Attempt, Outcome, Transfer
+
+_HISTORY = """
+    SELECT h.transaction, h.handle, d.table_name, d.before, d.after
+    FROM undodb.history h LEFT JOIN LATERAL undodb.diff(h.handle) d ON true
+"""
+_IN_EFFECT = """
+    SELECT transaction FROM undodb.history WHERE undoes IS NULL AND undone_by IS NULL
+    GROUP BY transaction ORDER BY max(created_at) DESC
+"""
+
+
+class Change(NamedTuple):
+    """A transfer's making or removal."""
+
+    transfer: Transfer
+    removes: bool
+
+    def __str__(self) -> str:
+        return f"the {'removal' if self.removes else 'making'} of {self.transfer.reference}"
+
+
+@dataclass
+class Entry:
+    """What the history holds of one transaction."""
+
+    handles: set[str] = field(default_factory=set)
+    changes: list[Change] = field(default_factory=list)
+    moved: Counter[int] = field(default_factory=Counter)
+
+
+class Audit:
+    """Each check yields what is wrong. The clients must have stopped."""
+
+    def __init__(self, conn: bank.Connection, attempts: list[Attempt]) -> None:
+        self._conn = conn
+        self._attempts = attempts
+        rows = conn.execute("SELECT reference, source, target, amount FROM transfers")
+        self._present = Counter(Transfer(*row) for row in rows)
+        self.committed: Counter[Change] = Counter()
+        self.committed_in_doubt: list[Attempt] = []
+        self.undone = 0
+        self._expected: Counter[Transfer] = Counter()
+        by_transfer = defaultdict(list)
+        for attempt in attempts:
+            for transfer in attempt.transfers:
+                by_transfer[transfer].append(attempt)
+        for transfer, its_attempts in by_transfer.items():
+            self._settle(transfer, its_attempts)
+        self._history = _read_history(conn)
+        self._recorded = Counter(change for entry in self._history.values() for change in entry.changes)
+
+    def _settle(self, transfer: Transfer, attempts: list[Attempt]) -> None:
+        """Only a transfer's last attempts can be in doubt, so its row says whether one of them committed."""
+        exists, doubtful = False, None
+        for attempt in attempts:
+            if attempt.removes != exists:
+                continue
+            if attempt.outcome is Outcome.ACKNOWLEDGED:
+                self.committed[Change(transfer, exists)] += 1
+                exists, doubtful = not exists, None
+            elif attempt.outcome is Outcome.IN_DOUBT:
+                doubtful = attempt
+        if doubtful and exists != (transfer in self._present):
+            self.committed[Change(transfer, exists)] += 1
+            self.committed_in_doubt.append(doubtful)
+            exists = not exists
+        self._expected[transfer] = int(exists)
+
+    def tables_match_the_ledger(self) -> Iterator[str]:
+        for transfer in self._expected.keys() | self._present.keys():
+            if (found := self._present[transfer]) != (expected := self._expected[transfer]):
+                yield f"{transfer.reference} has {found} rows, and the ledger says {expected}"
+        moved = _movements(Change(transfer, False) for transfer in self._present.elements())
+        for account, balance in self._conn.execute("SELECT id, balance FROM accounts"):
+            if balance != (expected := bank.OPENING_BALANCE + moved[account]):
+                yield f"account {account} holds {balance}, and its transfers come to {expected}"
+
+    def committed_changes_have_history(self) -> Iterator[str]:
+        for change in self.committed - self._recorded:
+            yield f"{change} committed, and has no history"
+        by_handle = {handle: entry for entry in self._history.values() for handle in entry.handles}
+        for attempt in self._attempts:
+            if attempt.handle and attempt.outcome is Outcome.ACKNOWLEDGED:
+                change = Change(attempt.transfers[0], attempt.removes)
+                if change not in by_handle.get(attempt.handle, Entry()).changes:
+                    yield f"{change} was given the handle {attempt.handle}, whose history lacks it"
+        for transaction, entry in self._history.items():
+            if entry.changes and entry.moved != _movements(entry.changes):
+                yield f"the balances in the history of {transaction} do not fit its transfers"
+
+    def uncommitted_changes_have_none(self) -> Iterator[str]:
+        for change in self._recorded - self.committed:
+            yield f"{change} is in the history more often than it committed"
+        for transaction, entry in self._history.items():
+            if not entry.changes:
+                yield f"the history of {transaction} holds no transfer"
+
+    def undoing_everything_gives(self, start: set[str]) -> Iterator[str]:
+        """Newest first. Actions do not commit in the order that they began, so one may need a second pass."""
+        remaining = [transaction for (transaction,) in self._conn.execute(_IN_EFFECT)]
+        while remaining:
+            blocked = self._undo_all(remaining)
+            if len(blocked) == len(remaining):
+                break
+            remaining = blocked
+        for transaction in remaining:
+            yield f"{transaction} cannot be undone"
+        for row in sorted(bank.snapshot(self._conn) ^ start):
+            yield f"{row} is {'missing' if row in start else 'left over'}"
+
+    def _undo_all(self, transactions: list[str]) -> list[str]:
+        """Returns those that conflict."""
+        blocked: list[str] = []
+        for transaction in transactions:
+            if not self._undo(transaction):
+                blocked.append(transaction)
+            elif blocked:  # At once, or every older transfer of the same accounts would conflict in turn.
+                blocked = [each for each in blocked[:10] if not self._undo(each)] + blocked[10:]
+        return blocked
+
+    def _undo(self, transaction: str) -> bool:
+        try:
+            self._conn.execute("SELECT undodb.undo(%s)", [transaction])
+        except undodb.Error:
+            return False
+        self.undone += 1
+        return True
+
+
+def _movements(changes: Iterable[Change]) -> Counter[int]:
+    moved: Counter[int] = Counter()
+    for transfer, removes in changes:
+        amount = -transfer.amount if removes else transfer.amount
+        moved.update({transfer.source: -amount, transfer.target: amount})
+    return moved
+
+
+def _read_history(conn: bank.Connection) -> dict[str, Entry]:
+    history: dict[str, Entry] = defaultdict(Entry)
+    for transaction, handle, table, before, after in conn.execute(_HISTORY):
+        entry = history[transaction]
+        entry.handles |= {transaction, handle}
+        for row, removes in ((before, True), (after, False)):
+            if row and table == "public.transfers":
+                entry.changes.append(Change(Transfer(*(row[name] for name in Transfer._fields)), removes))
+            elif row:
+                entry.moved[row["id"]] += -row["balance"] if removes else row["balance"]
+    return history
