@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from undodb.admin.scripts import VERSION
-from undodb.cli.commands import approvals, demo, execute, history, install, roles, settings, undo
+from undodb.cli.commands import approvals, demo, execute, history, install, mcp, roles, settings, undo
 from undodb.cli.terminal import say
 
 _Command = Callable[..., None]
 
 _PANELS: dict[str, Sequence[_Command]] = {
     "Start": (demo.demo, install.install, install.status, install.extension, install.uninstall),
-    "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo),
+    "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo, mcp.mcp),
     "Supervise": (approvals.pending, approvals.approve, approvals.deny, roles.pause, roles.resume),
     "Configure": (settings.policy, settings.track, settings.untrack, settings.allow),
     "History and privacy": (settings.mask, settings.unmask, history.forget, history.purge),
