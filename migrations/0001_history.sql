@@ -155,3 +155,88 @@ ALTER TABLE undodb.approvals ALTER call SET STATISTICS 0, ALTER preview SET STAT
 CREATE TABLE undodb.unjudged (
   action text COLLATE "C" PRIMARY KEY
 );
+
+-- A process's sign of life, under which it works on tasks and tool calls. It has a row of its own, so that renewing it
+-- never meets a lock or a snapshot of that work.
+CREATE TABLE undodb.leases (
+  id text COLLATE "C" PRIMARY KEY,
+  db_user text NOT NULL,
+  worker text,  -- a worker's name
+  backend int,  -- the process's connection, unless a pooler hides it
+  seen_at timestamptz NOT NULL,
+  expires_at timestamptz NOT NULL
+);
+
+CREATE TABLE undodb.task_runs (
+  handle text COLLATE "C" PRIMARY KEY DEFAULT gen_random_uuid(),
+  db_user text NOT NULL,
+  key text COLLATE "C",
+  attempt int NOT NULL,  -- a key starts afresh once its task has been rolled back
+  actor text NOT NULL,
+  goal text NOT NULL,
+  is_staged boolean NOT NULL,
+  verdict text CHECK (verdict IN ('kept', 'rolled_back')),
+  reasons text[] NOT NULL DEFAULT '{}',
+  lease text COLLATE "C",
+  created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  ended_at timestamptz,  -- after the verdict, and after each step's rollback has been tried
+  resolved_by text,
+  UNIQUE (db_user, key, attempt)
+);
+CREATE INDEX task_runs_created_at ON undodb.task_runs (created_at);
+CREATE INDEX task_runs_ended_at ON undodb.task_runs (ended_at);
+
+-- A task's writes and tool calls, for its rollback and its replay. It also spares undodb.actions an index on task,
+-- which every write of the application would pay for.
+CREATE TABLE undodb.task_calls (
+  task text COLLATE "C" NOT NULL,
+  id bigint NOT NULL DEFAULT (date_part('epoch', clock_timestamp()) * 1e6)::bigint * 1000 + pg_backend_pid() % 1000,
+  tool text,                     -- NULL for SQL
+  digest text COLLATE "C",
+  transaction text COLLATE "C",  -- NULL, as is action, if it changed nothing
+  action text COLLATE "C",
+  outcome jsonb,                 -- of SQL: its verdict and row count; NULL if it failed
+  results jsonb,                 -- the rows that it returned, in a task with a key
+  is_rolled_back boolean NOT NULL DEFAULT false,
+  obstacle text,                 -- why that did not succeed; holds no row's values
+  PRIMARY KEY (task, id)
+);
+ALTER TABLE undodb.task_calls ALTER results SET STATISTICS 0;
+
+-- The journal of effects outside the database. See sql/tasks/effects.sql for the states.
+CREATE TABLE undodb.tool_calls (
+  handle text COLLATE "C" PRIMARY KEY,  -- its action's
+  task text COLLATE "C",
+  actor text NOT NULL,
+  db_user text NOT NULL,
+  tool text NOT NULL,
+  -- Not jsonb, which would reorder keys and reject \u0000.
+  args json NOT NULL,
+  volatile_args json NOT NULL,
+  saved json,
+  result json,
+  tier text NOT NULL CHECK (tier IN ('compensable', 'irreversible')),
+  state text NOT NULL CHECK (state IN ('held', 'running', 'done', 'failed', 'unknown', 'cancelled', 'compensating', 'compensated')),
+  was_held boolean NOT NULL,
+  can_compensate boolean NOT NULL,
+  is_uncertain boolean NOT NULL DEFAULT false,  -- an attempt may have gone through
+  attempts int NOT NULL,
+  error text,
+  created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  due_at timestamptz,                           -- NULL when no worker has anything to do
+  lease text COLLATE "C",
+  undone_by text COLLATE "C"
+);
+CREATE INDEX tool_calls_due_at ON undodb.tool_calls (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX tool_calls_task ON undodb.tool_calls (task) WHERE task IS NOT NULL;
+CREATE INDEX tool_calls_unsettled ON undodb.tool_calls (undone_by) WHERE state IN ('running', 'unknown', 'compensating');
+
+CREATE TABLE undodb.idempotency_keys (
+  db_user text NOT NULL,
+  key text COLLATE "C" NOT NULL,
+  digest text COLLATE "C" NOT NULL,
+  outcome jsonb,
+  created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  PRIMARY KEY (db_user, key)
+);
+CREATE INDEX idempotency_keys_created_at ON undodb.idempotency_keys (created_at);

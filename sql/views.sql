@@ -17,3 +17,18 @@ SELECT r.id, undodb._request_status(r.status, r.expires_at) AS status, r.actor, 
        r.created_at, r.expires_at, r.decided_by, r.decided_at, r.reason, r.used_by
 FROM undodb.approvals r, undodb._shown_request(r.id) shown
 WHERE (SELECT undodb._caller_is_operator()) OR r.db_user = session_user::text COLLATE "default";
+
+CREATE OR REPLACE VIEW undodb.effects WITH (security_barrier) AS
+SELECT c.handle, c.task, c.actor, c.db_user, c.tool, undodb._all_args(c.args, c.volatile_args) AS args, c.tier, c.state,
+       c.result, c.error, c.attempts, c.created_at, c.due_at, c.undone_by
+FROM undodb.tool_calls c
+WHERE (SELECT undodb._caller_is_operator()) OR c.db_user = session_user::text COLLATE "default";
+
+-- Newest first, as undodb.history is.
+CREATE OR REPLACE VIEW undodb.tasks WITH (security_barrier) AS
+SELECT t.handle, t.key, t.goal, t.actor, t.db_user, (undodb._task_progress(t.handle)).state, t.is_staged AS staged, t.reasons,
+       (undodb._task_progress(t.handle)).remaining, undodb._shown_task_actions(t.handle) AS actions, t.created_at, t.ended_at,
+       t.resolved_by
+FROM undodb.task_runs t
+WHERE (SELECT undodb._caller_is_operator()) OR t.db_user = session_user::text COLLATE "default"
+ORDER BY t.created_at DESC;

@@ -1,24 +1,29 @@
 """Undo for what AI agents write to Postgres."""
 
+from undodb import rules
 from undodb.admin.scripts import VERSION as __version__  # noqa: N811
 from undodb.classify import classify
+from undodb.connections import AsyncConnection, Connection, connect
 from undodb.errors import (
     ApprovalRequired,
     Conflict,
     Denied,
     Error,
     Expired,
+    Mismatch,
     NotInstalled,
     NotUndoable,
     Refused,
+    TaskRejected,
     UnknownHandle,
     Unreadable,
 )
-from undodb.guard.connections import AsyncConnection, Connection, connect
 from undodb.guard.cursors import AsyncCursor, Cursor
 from undodb.models import (
     Action,
     Classification,
+    Effect,
+    EffectState,
     OnConflict,
     Preview,
     Request,
@@ -26,23 +31,36 @@ from undodb.models import (
     RowChange,
     RowConflict,
     TableEffect,
+    TaskReport,
+    TaskState,
     Tier,
+    ToolCall,
+    ToolResult,
     UndoResult,
     UndoStatus,
+    Verdict,
 )
+from undodb.tasks.decorator import tool
+from undodb.tasks.running import current_call
+from undodb.tasks.task import AsyncTask, Task
+from undodb.tasks.worker import Worker
 
 __all__ = [
     "Action",
     "ApprovalRequired",
     "AsyncConnection",
     "AsyncCursor",
+    "AsyncTask",
     "Classification",
     "Conflict",
     "Connection",
     "Cursor",
     "Denied",
+    "Effect",
+    "EffectState",
     "Error",
     "Expired",
+    "Mismatch",
     "NotInstalled",
     "NotUndoable",
     "OnConflict",
@@ -53,12 +71,23 @@ __all__ = [
     "RowChange",
     "RowConflict",
     "TableEffect",
+    "Task",
+    "TaskRejected",
+    "TaskReport",
+    "TaskState",
     "Tier",
+    "ToolCall",
+    "ToolResult",
     "UndoResult",
     "UndoStatus",
     "UnknownHandle",
     "Unreadable",
+    "Verdict",
+    "Worker",
     "__version__",
     "classify",
     "connect",
+    "current_call",
+    "rules",
+    "tool",
 ]

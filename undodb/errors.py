@@ -5,7 +5,7 @@ from typing import Any
 
 import psycopg
 
-from undodb.models import Request, RowConflict
+from undodb.models import Request, RowConflict, TaskState
 
 
 class Error(psycopg.DatabaseError):
@@ -59,6 +59,19 @@ class NotUndoable(Error, code="UD007", name="UNDODB_NOT_UNDOABLE"):
 
 class NotInstalled(Error, code="UD008", name="UNDODB_NOT_INSTALLED"):
     """The database lacks undodb, or has a version that this package cannot use."""
+
+
+class Mismatch(Error, code="UD009", name="UNDODB_MISMATCH"):
+    """The call differs from the one that was first made under its key, or in its task."""
+
+
+class TaskRejected(Error):
+    """The task was not kept. It has been rolled back, except for what `remaining` lists."""
+
+    task: str
+    state: TaskState
+    reasons: list[str]
+    remaining: list[str]
 
 
 class Unreadable(Error, psycopg.errors.SyntaxError):

@@ -8,7 +8,7 @@ LANGUAGE sql IMMUTABLE AS $$
     '_caller_is_operator', '_checked_value', '_close_client_step', '_exempt_roles', '_fail_rehearsal',
     '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
-    '_undo_handle', '_undo_period', '_write_locked_tables',
+    '_undo_handle', '_undo_period', '_write_locked_tables', '_all_args', '_shown_task_actions', '_task_progress',
     -- called by the console and the history command
     '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines', '_search_start',
     -- called by the Python package
@@ -16,7 +16,11 @@ LANGUAGE sql IMMUTABLE AS $$
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
     '_format_version', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write',
     '_rehearse_deferred', '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp',
-    '_transaction_ids_held', '_usable_approval', '_version')
+    '_transaction_ids_held', '_usable_approval', '_version',
+    -- called by the Python package, for keys, tools and tasks
+    '_adopt_task', '_begin_task', '_claim_effect', '_finish_effect', '_give_up_lapsed', '_hold_lease', '_keep_task',
+    '_keyed_outcome', '_note_failed_write', '_own_effect', '_reject_task', '_release_lease', '_request_tool_approval',
+    '_restart_effect', '_roll_back_next', '_start_effect', '_task_outcome', '_task_report')
 $$;
 
 -- Starts from nothing, since default privileges may have opened the new objects to anyone.
@@ -37,7 +41,7 @@ BEGIN
                   REVOKE ALL ON ALL FUNCTIONS IN SCHEMA undodb FROM %1$s CASCADE;
                   REVOKE ALL ON SCHEMA undodb FROM %1$s CASCADE', concat_ws(', ', 'PUBLIC', grantees));
   GRANT USAGE ON SCHEMA undodb TO PUBLIC;
-  GRANT SELECT ON undodb.history, undodb.requests TO PUBLIC;
+  GRANT SELECT ON undodb.history, undodb.requests, undodb.effects, undodb.tasks TO PUBLIC;
   EXECUTE (SELECT format('GRANT EXECUTE ON FUNCTION %s TO PUBLIC', string_agg(oid::regprocedure::text, ', '))
            FROM pg_proc WHERE pronamespace = 'undodb'::regnamespace AND undodb._is_entry_point(proname));
 END $$;

@@ -54,7 +54,7 @@ LANGUAGE sql STABLE AS $$
     'exempt', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'exempt' ORDER BY 1),
     'paused', ARRAY(SELECT actor FROM undodb.pauses ORDER BY 1),
     'allowed', ARRAY(SELECT to_jsonb(a) FROM undodb.allowances a ORDER BY kind, name),
-    'masked', ARRAY(SELECT undodb._masked_columns() ORDER BY 1))
+    'masked', ARRAY(SELECT undodb._masked_columns() ORDER BY 1)) || undodb._work_status()
 $$;
 
 CREATE OR REPLACE FUNCTION undodb.status() RETURNS jsonb

@@ -30,6 +30,12 @@ BEGIN
   RETURN undodb._is_operator(session_user) AND NOT undodb._has_kind(session_user, 'agent');
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._caller_may_see(owner_name text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN owner_name = session_user::text COLLATE "default" OR undodb._caller_is_operator();
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._require_operator(deed text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -11,6 +11,8 @@ LANGUAGE sql IMMUTABLE AS $$
     WHEN 'lock_wait' THEN '10 seconds'
     WHEN 'max_saved_size' THEN '1 GB'
     WHEN 'guard_drops' THEN 'off'
+    WHEN 'lease' THEN '30 seconds'
+    WHEN 'max_attempts' THEN '10'
   END
 $$;
 
@@ -20,18 +22,25 @@ BEGIN
   RETURN coalesce((SELECT value FROM undodb.settings WHERE name = setting), undodb._policy_default(setting));
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._limit_lock_waits() RETURNS text
+LANGUAGE sql AS $$
+  SELECT set_config('lock_timeout', greatest(ceil(extract(epoch FROM least(undodb._policy('lock_wait')::interval, '1 day')) * 1000), 1)::text, true)
+$$;
+
 CREATE OR REPLACE FUNCTION undodb.policy() RETURNS TABLE (name text, value text, meaning text)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT name, undodb._policy(name), meaning
   FROM (VALUES
     ('undo_window', 'how long the maker of a new action may undo it'),
     ('retention', 'how long history is kept before purge drops it'),
-    ('max_rows', 'rows that one transaction of an agent may delete or overwrite unasked'),
+    ('max_rows', 'rows that one transaction or task of an agent may delete or overwrite unasked'),
     ('dry_run', 'two_pass rehearses a destructive statement first; single_pass judges the run itself'),
     ('approval_window', 'how long a request may be answered, and then how long its approval may be used'),
     ('lock_wait', 'how long an undo keeps trying for its locks'),
     ('max_saved_size', 'the size of the tables that one schema change may copy into the history'),
-    ('guard_drops', 'on refuses, from any client, a drop that could not be undone')
+    ('guard_drops', 'on refuses, from any client, a drop that could not be undone'),
+    ('lease', 'how long a task or a tool call may go without a sign of life before a worker takes it over'),
+    ('max_attempts', 'how often a held effect or a compensation is tried before it is left to a person')
   ) known (name, meaning)
 $$;
 
@@ -41,11 +50,13 @@ LANGUAGE plpgsql STABLE SET IntervalStyle = postgres AS $$
 BEGIN
   RETURN CASE setting
     WHEN 'max_rows' THEN CASE WHEN wanted::bigint >= 0 THEN wanted::bigint::text END
+    WHEN 'max_attempts' THEN CASE WHEN wanted::int >= 1 THEN wanted::int::text END
     WHEN 'dry_run' THEN CASE WHEN wanted IN ('two_pass', 'single_pass') THEN wanted END
     WHEN 'guard_drops' THEN CASE WHEN wanted::boolean THEN 'on' WHEN NOT wanted::boolean THEN 'off' END
     WHEN 'max_saved_size' THEN CASE WHEN pg_size_bytes(wanted) >= 0 THEN wanted END
     -- A bare number would be read as seconds, and a sign depends on each session's IntervalStyle.
     ELSE CASE WHEN wanted ~ '[[:alpha:]:]|^0$' AND wanted !~ '-' AND wanted::interval BETWEEN '0' AND '100 years'
+                   AND (setting <> 'lease' OR wanted::interval >= '1 second')
               THEN wanted END
   END;
 EXCEPTION WHEN data_exception THEN
@@ -64,6 +75,8 @@ BEGIN
   ELSIF stored IS NULL THEN
     PERFORM undodb._fail('22023', format('%L is not a valid %s. Give %s.', value, name, CASE name
       WHEN 'max_rows' THEN 'a whole number, 0 or more'
+      WHEN 'max_attempts' THEN 'a whole number, 1 or more'
+      WHEN 'lease' THEN 'a length of time with its unit, from ''1 second'' up'
       WHEN 'dry_run' THEN 'two_pass or single_pass'
       WHEN 'guard_drops' THEN 'on or off'
       WHEN 'max_saved_size' THEN 'a size such as ''500 MB'''

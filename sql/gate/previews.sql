@@ -28,7 +28,14 @@ LANGUAGE sql AS $$
   WHERE rel IS NOT NULL
 $$;
 
--- Up to three rows for each operation on each of the first few tables. Of a very long row only the key is shown.
+-- Of a very long row only the key is shown.
+CREATE OR REPLACE FUNCTION undodb._brief_change(display jsonb, op text, before text, after text) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT to_jsonb(shown) || CASE WHEN length(concat($3, $4)) > 20000 THEN '{"before": null, "after": null}' ELSE '{}' END::jsonb
+  FROM undodb._shown_change($1, $2, $3, $4) shown
+$$;
+
+-- Up to three rows for each operation on each of the first few tables.
 CREATE OR REPLACE FUNCTION undodb._first_rows(action_id bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -38,11 +45,9 @@ BEGIN
       FROM (SELECT min(id) AS id, layout FROM undodb.changes WHERE action = action_id AND rows > 0 GROUP BY layout, op
             ORDER BY 1 LIMIT 8) picked
       JOIN undodb.layouts l ON l.id = picked.layout)
-    SELECT to_jsonb(shown) || CASE WHEN length(concat(r.before, r.after)) > 20000 THEN '{"before": null, "after": null}'
-                                   ELSE '{}' END::jsonb
+    SELECT undodb._brief_change(f.display, c.op, r.before, r.after)
     FROM firsts f JOIN undodb.changes c ON c.action = action_id AND c.id = f.id,
-         unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n),
-         undodb._shown_change(f.display, c.op, r.before, r.after) shown
+         unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n)
     ORDER BY f.id, r.n));
 END $$;
 

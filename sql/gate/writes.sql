@@ -25,6 +25,8 @@ END $$;
 --   has_steps         it changes the schema
 --   is_undo           it calls undo, which makes its own checks
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
+--   task, task_lease  the task that it is a step of
+--   key, digest       see receipts.sql
 CREATE OR REPLACE FUNCTION undodb._begin_write(actor_name text, statement_text text, options jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -35,6 +37,12 @@ BEGIN
     RETURN;
   END IF;
   PERFORM undodb._start_action(undodb._checked_actor(actor_name), statement_text, true);
+  IF options ? 'task' THEN
+    PERFORM undodb._join_task(options ->> 'task', options ->> 'task_lease');
+  END IF;
+  IF options ? 'key' THEN
+    PERFORM undodb._claim_key(options ->> 'key', options ->> 'digest');
+  END IF;
   IF options ? 'is_undo' THEN
     RETURN;
   END IF;
@@ -52,8 +60,7 @@ BEGIN
     WHERE r.id = options ->> 'approval';
   END IF;
   IF options ? 'is_dry_run' AND current_setting('lock_timeout') = '0' THEN
-    setting := set_config('lock_timeout', greatest(
-      ceil(extract(epoch FROM least(undodb._policy('lock_wait')::interval, '1 day')) * 1000), 1)::text, true);
+    PERFORM undodb._limit_lock_waits();
     setting := set_config('undodb.limits_waits', 'on', true);
   END IF;
   IF undodb._probe(options) IS NOT NULL THEN
@@ -167,7 +174,8 @@ BEGIN
   PERFORM undodb._point_at(NULL);
   IF action.step > 1 THEN
     UPDATE undodb.actions SET is_open = true
-    WHERE transaction = action.transaction AND step = action.step - 1 AND NOT is_undo AND undone_by IS NULL;
+    WHERE transaction = action.transaction AND step = action.step - 1 AND NOT is_undo AND undone_by IS NULL
+      AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = actions.handle);
     PERFORM undodb._latest_action();
   END IF;
 END $$;
@@ -205,17 +213,13 @@ END $$;
 
 -- Returns the verdict with the action's handles, or NULL if nothing changed. Raises UD004, with the verdict as
 -- its detail, if a person must approve.
-CREATE OR REPLACE FUNCTION undodb._finish_write(options jsonb) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
-SET enable_seqscan = off SET jit = off AS $$
+CREATE OR REPLACE FUNCTION undodb._judge_write(options jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
   judged undodb.actions;
   verdict jsonb;
   setting text;
 BEGIN
-  IF options ? 'is_undo' THEN
-    RETURN undodb._finish_undo_call();
-  END IF;
   judged := undodb._provisional_action();
   IF judged.id IS NULL THEN
     RETURN NULL;
@@ -237,6 +241,18 @@ BEGIN
   judged.undo_until := undodb._store_verdict(verdict);
   RETURN verdict || jsonb_build_object(
     'handle', judged.handle, 'transaction', judged.transaction, 'undo_until', judged.undo_until);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._finish_write(options jsonb) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+  verdict jsonb := CASE WHEN options ? 'is_undo' THEN undodb._finish_undo_call() ELSE undodb._judge_write(options) END;
+BEGIN
+  IF options ?| '{key,task}' AND NOT current_setting('transaction_read_only')::boolean THEN
+    PERFORM undodb._store_receipt(options, verdict);
+  END IF;
+  RETURN verdict;
 END $$;
 
 -- In a dry run inside a transaction, a deferred check may fail now and hold by the commit.

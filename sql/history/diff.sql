@@ -11,9 +11,13 @@ BEGIN
   WHERE (a.handle = cleaned OR a.transaction = cleaned)
     AND (is_operator OR a.db_user = session_user::text COLLATE "default")
   ORDER BY a.created_at, a.id;
-  IF NOT FOUND THEN
+  IF FOUND THEN
+    RETURN;
+  ELSIF NOT EXISTS (SELECT FROM undodb.task_runs t WHERE t.handle = cleaned AND undodb._caller_may_see(t.db_user)) THEN
     PERFORM undodb._fail_unknown(wanted);
   END IF;
+  RETURN QUERY SELECT a.* FROM unnest(undodb._task_actions(cleaned)) WITH ORDINALITY step (handle, n)
+  JOIN undodb.actions a ON a.handle = step.handle ORDER BY step.n;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._fail_unknown(handle text) RETURNS void

@@ -176,6 +176,8 @@ BEGIN
                               expires_at = least(expires_at, clock_timestamp())
   WHERE table_names && ARRAY(SELECT undodb._table_name(kin) FROM undodb._family(tbl) kin
                              UNION SELECT table_name FROM undodb._layouts_holding(tbl));
+  UPDATE undodb.task_calls c SET results = NULL
+  WHERE c.results IS NOT NULL AND (c.action IS NULL OR EXISTS (SELECT FROM undodb.actions a WHERE a.handle = c.action AND a.is_erased));
   RETURN total;
 END $$;
 

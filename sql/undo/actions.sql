@@ -40,8 +40,18 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._why_not_undoable(action undodb.actions, is_operator boolean, OUT code text, OUT reason text)
 LANGUAGE plpgsql AS $$
+DECLARE
+  call undodb.tool_calls;
 BEGIN
-  IF action.is_erased THEN
+  IF action.tier <> 'reversible' THEN
+    SELECT * INTO call FROM undodb.tool_calls c WHERE c.handle = action.handle;
+  END IF;
+  IF undodb._is_unsent(call) THEN
+    RETURN;
+  ELSIF undodb._why_not_compensable(call) IS NOT NULL THEN
+    code := 'UD007';
+    reason := undodb._why_not_compensable(call);
+  ELSIF action.is_erased THEN
     code := 'UD007';
     reason := 'some of its rows were erased from the history';
   ELSIF action.tier = 'irreversible' THEN
@@ -97,22 +107,28 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._apply_undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles));
+  calls text[] := ARRAY(SELECT handle FROM undodb.tool_calls WHERE handle = ANY (handles));
+  ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles) AND handle NOT IN (SELECT unnest(calls)));
   undo undodb.actions;
-  skipped jsonb;
+  skipped jsonb := '[]';
   written bigint;
 BEGIN
   undo := undodb._start_undo(named);
-  skipped := undodb._reverse_patiently(ids, handles, undo.id, on_conflict);
+  IF ids <> '{}' THEN
+    skipped := undodb._reverse_patiently(ids, handles, undo.id, on_conflict);
+  END IF;
   -- A row that had to be deleted and inserted again still counts once.
   written := least(undodb._row_count(ARRAY[undo.id]), undodb._row_count(ids));
   IF EXISTS (SELECT FROM undodb.changes WHERE action = ANY (ids) AND op = 'schema') THEN
     written := undodb._row_count(ids) - jsonb_array_length(jsonb_path_query_array(skipped, '$.table_name'));  -- a restore is not recorded row by row
   END IF;
-  IF dry_run OR (skipped <> '[]' AND NOT EXISTS (SELECT FROM undodb.changes WHERE action = undo.id)) THEN
+  IF dry_run OR (skipped <> '[]' AND calls = '{}' AND NOT EXISTS (SELECT FROM undodb.changes WHERE action = undo.id)) THEN
     RAISE SQLSTATE 'UDX02';
   END IF;
   PERFORM undodb._mark_undone(handles, undo.handle);
+  IF calls <> '{}' THEN
+    PERFORM undodb._take_back_effects(calls, undo.handle);
+  END IF;
   PERFORM undodb._advance_sequences(ids);
   PERFORM undodb._latest_action();
   RETURN jsonb_build_object('handle', undo.handle, 'rows', written, 'skipped', skipped);
@@ -120,10 +136,10 @@ EXCEPTION WHEN SQLSTATE 'UDX02' THEN
   RETURN jsonb_build_object('handle', NULL, 'rows', written, 'skipped', skipped);
 END $$;
 
--- "named" is the handle that the caller gave. Without one, what cannot be undone is listed and left out.
+-- "named" is the handle that the caller gave. With "leaves_out", what cannot be undone is listed and left out.
 -- No setting of the caller's may change how images are read, or have plans with values in them sent back.
-CREATE OR REPLACE FUNCTION undodb._undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
-LANGUAGE plpgsql SET jit = off SET work_mem = '8MB' SET hash_mem_multiplier = 2 SET array_nulls = on SET xmloption = content
+CREATE OR REPLACE FUNCTION undodb._undo(handles text[], named text, on_conflict text, dry_run boolean, leaves_out boolean)
+RETURNS jsonb LANGUAGE plpgsql SET jit = off SET work_mem = '8MB' SET hash_mem_multiplier = 2 SET array_nulls = on SET xmloption = content
 SET enable_nestloop = on SET enable_hashjoin = on SET enable_indexscan = on SET standard_conforming_strings = on
 SET transform_null_equals = off SET client_min_messages = warning /* pinned settings */ AS $$
 DECLARE
@@ -134,6 +150,7 @@ DECLARE
   left_out jsonb[] := '{}';
   result jsonb := '{"handle": null, "rows": 0, "skipped": []}';
   skipped jsonb;
+  compensates boolean;
 BEGIN
   IF on_conflict IS NULL OR on_conflict NOT IN ('fail', 'skip', 'merge') THEN
     PERFORM undodb._fail('22023', format('on_conflict is fail, skip or merge, not %L. There is no force.', on_conflict));
@@ -142,21 +159,29 @@ BEGIN
   END IF;
   -- A second undo of the same action waits here, and then finds it undone.
   PERFORM FROM undodb.actions WHERE handle = ANY (ARRAY(SELECT unnest(undodb._with_reversed(handles)))) ORDER BY id FOR UPDATE;
+  -- No worker can claim one of these from here on, and one that has is seen.
+  PERFORM FROM undodb.tool_calls WHERE handle = ANY (handles) ORDER BY handle FOR UPDATE;
 
   FOR action IN SELECT * FROM undodb._in_effect(handles) LOOP
     obstacle := undodb._why_not_undoable(action, is_operator);
     IF obstacle.code IS NULL OR (on_conflict = 'skip' AND is_operator AND undodb._is_rescuable(action)) THEN
       chosen := chosen || action.handle;
-    ELSIF named IS NULL THEN
+    ELSIF leaves_out THEN
       left_out := left_out || jsonb_build_object('handle', action.handle, 'reason', obstacle.reason);
     ELSE
       PERFORM undodb._fail(obstacle.code, format('%s cannot be undone, because %s. %s', named, obstacle.reason, CASE obstacle.code
         WHEN 'UD002' THEN 'An operator can still undo it.'
         WHEN CASE WHEN undodb._is_rescuable(action) THEN 'UD007' END THEN 'An operator can bring back the rest with on_conflict ''skip''.'
+        WHEN CASE WHEN named = action.task THEN 'UD007' END THEN 'on_conflict ''skip'' undoes the rest of the task.'
+        WHEN CASE WHEN EXISTS (SELECT FROM undodb.tool_calls WHERE handle = action.handle) THEN 'UD007' END THEN 'Put it right by hand.'
         ELSE 'Repair the data by hand, or from a backup.' END));
     END IF;
   END LOOP;
 
+  compensates := undodb._leaves_compensations(handles, chosen);
+  IF compensates AND dry_run IS NOT TRUE THEN
+    PERFORM undodb._retry_compensations(handles);
+  END IF;
   IF chosen <> '{}' THEN
     result := undodb._apply_undo(chosen, named, on_conflict, coalesce(dry_run, false));
   END IF;
@@ -167,5 +192,6 @@ BEGIN
   IF skipped <> '[]' THEN
     RETURN result || jsonb_build_object('status', 'partial', 'skipped', skipped);
   END IF;
-  RETURN result - 'skipped' || jsonb_build_object('status', CASE WHEN chosen = '{}' THEN 'already_undone' ELSE 'undone' END);
+  RETURN result - 'skipped' || jsonb_build_object(
+    'status', CASE WHEN compensates THEN 'compensating' WHEN chosen = '{}' THEN 'already_undone' ELSE 'undone' END);
 END $$;

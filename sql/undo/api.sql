@@ -41,26 +41,32 @@ LANGUAGE sql AS $$
 $$;
 
 -- Through the wrapper an agent undoes only its own work, whatever its role may do.
-CREATE OR REPLACE FUNCTION undodb._may_undo(action undodb.actions, caller undodb.actions) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._may_undo(actor_name text, role_name text, caller undodb.actions) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT caller.is_guarded IS NOT TRUE OR action.actor = caller.actor
-      OR (caller.actor = caller.db_user AND action.db_user = caller.db_user)
+  SELECT caller.is_guarded IS NOT TRUE OR actor_name = caller.actor
+      OR (caller.actor = caller.db_user AND role_name = caller.db_user)
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._undo_handle(handle text, on_conflict text, dry_run boolean) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   caller undodb.actions := undodb._latest_action();
+  task undodb.task_runs := undodb._lock_task(lower(btrim(handle)));
   handles text[];
   permitted boolean;
+  result jsonb;
 BEGIN
-  SELECT array_agg(a.handle), bool_and(undodb._may_undo(a, caller)) INTO handles, permitted
+  SELECT coalesce(array_agg(a.handle), '{}'), bool_and(undodb._may_undo(a.actor, a.db_user, caller)) INTO handles, permitted
   FROM undodb._actions_under(_undo_handle.handle) a;
-  IF NOT permitted THEN
+  IF NOT coalesce(permitted, undodb._may_undo(task.actor, task.db_user, caller)) THEN
     PERFORM undodb._fail('UD003', format('%s is another actor''s, and %s may undo only its own actions. Ask an operator to run: undodb undo %1$s',
                                          handle, caller.actor));
   END IF;
-  RETURN undodb._undo(handles, lower(btrim(handle)), on_conflict, dry_run);
+  result := undodb._undo(handles, lower(btrim(handle)), on_conflict, dry_run, task.handle IS NOT NULL AND on_conflict = 'skip');
+  IF task.handle IS NOT NULL AND dry_run IS NOT TRUE THEN
+    PERFORM undodb._note_task_undone(task.handle);
+  END IF;
+  RETURN result;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._undo_period(actor_name text, since timestamptz, until timestamptz, on_conflict text,
@@ -78,10 +84,10 @@ BEGIN
     SELECT a.handle FROM undodb.actions a
     WHERE a.actor = actor_name AND a.created_at >= since AND a.created_at <= coalesce(until, 'infinity')
       AND a.id IS DISTINCT FROM (SELECT caller.id WHERE undodb._is_blank(caller))
-      AND (is_operator OR a.db_user = session_user::text COLLATE "default") AND undodb._may_undo(a, caller));
+      AND (is_operator OR a.db_user = session_user::text COLLATE "default") AND undodb._may_undo(a.actor, a.db_user, caller));
   IF handles = '{}' THEN
     PERFORM undodb._fail('UD003', format('%s has no action of yours in that time. Check the name and the time in undodb.history.',
                                          actor_name));
   END IF;
-  RETURN undodb._undo(handles, NULL, on_conflict, dry_run);
+  RETURN undodb._undo(handles, NULL, on_conflict, dry_run, true);
 END $$;

@@ -17,7 +17,7 @@ _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
     "status",
     "policy",
 }
-_OPEN_VIEWS = frozenset({"history", "requests"})
+_OPEN_VIEWS = frozenset({"history", "requests", "effects", "tasks"})
 
 # Listed, since an application may give its own tables the prefix too.
 _CATALOG_NAMES = """

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import psycopg
-from psycopg import pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from undodb.errors import ApprovalRequired, Error
-from undodb.guard import schema, wire
+from undodb.guard import schema, verdicts, wire
 from undodb.guard.calls import Call
 from undodb.guard.plans import Plan
+from undodb.guard.receipts import Receipt
+from undodb.guard.scopes import SAVEPOINT, TRANSACTION, discard, is_idle, recover
 from undodb.guard.steps import AnyConnection, T
 from undodb.guard.verdicts import Verdict
 from undodb.guard.wire import Command
@@ -55,6 +56,10 @@ class NotPlain(Error, code="UDX06", name="UNDODB_NOT_PLAIN"):
     """The write needs the checks that the short way leaves out."""
 
 
+class Repeated(Error, code="UDX07", name="UNDODB_KEY_USED"):
+    """Another call has just used the idempotency key."""
+
+
 _NOT_A_READ = (psycopg.errors.ReadOnlySqlTransaction,)
 _NOT_PLAIN = (NotPlain, ApprovalRequired, *_NOT_A_READ)
 
@@ -71,43 +76,8 @@ class Outcome(NamedTuple):
     verdict: Verdict | None = None
 
 
-class Scope(NamedTuple):
-    """What makes an attempt atomic."""
-
-    opening: Command
-    keeping: Command
-    discarding: tuple[Command, ...]
-
-
-_RELEASE = Command(b"RELEASE undodb_call")
-TRANSACTION = Scope(
-    Command(b"BEGIN"), Command(b"COMMIT"), (Command(b"ROLLBACK", prepare=False, is_own=True),)
-)
-SAVEPOINT = Scope(
-    Command(b"SAVEPOINT undodb_call"),
-    _RELEASE,
-    (Command(b"ROLLBACK TO undodb_call", prepare=False, is_own=True), _RELEASE),
-)
-
-
-def is_idle(conn: AnyConnection) -> bool:
-    return conn.pgconn.transaction_status == pq.TransactionStatus.IDLE
-
-
 def is_fresh(conn: AnyConnection, plan: Plan) -> PQGen[bool]:
     return bool((yield from wire.ask(conn, _CHECK_PLAN, *plan.watch, plan.stamp)))
-
-
-def discard(conn: AnyConnection, scope: Scope) -> PQGen[None]:
-    if not (conn.closed or is_idle(conn)):
-        yield from wire.exchange(conn, scope.discarding, prepare=False)
-
-
-def recover(conn: AnyConnection, scope: Scope, error: BaseException) -> PQGen[None]:
-    """After undodb's own errors the caller's transaction goes on. Any other aborts it, as in psycopg."""
-    is_aborted = conn.pgconn.transaction_status == pq.TransactionStatus.INERROR
-    if scope is TRANSACTION or isinstance(error, Error) or not is_aborted:
-        yield from discard(conn, scope)
 
 
 def _briefly(
@@ -182,6 +152,7 @@ class Write:
     actor: str | None
     approval: dict[str, Any] | None = None
     """The `approval` and `call` options of `undodb._begin_write`."""
+    receipt: Receipt | None = None
 
     def __post_init__(self) -> None:
         self.scope = TRANSACTION if is_idle(self.conn) else SAVEPOINT
@@ -193,6 +164,8 @@ class Write:
         self.has_steps = self.call.shape.changes_schema and not self.plan.irreversible
         if self.has_steps:
             self._options["has_steps"] = True
+        if self.receipt:
+            self._options |= self.receipt.options
         self._may_defer = reach.has_deferred or (reach.is_open_ended and not self.plan.irreversible)
 
     def opening(self) -> list[Command]:
@@ -213,8 +186,12 @@ class Write:
         own = results[2 : 2 + len(body)]
         return schema.callers_results(body, own) if self.has_steps else own, results
 
-    def closing(self) -> list[Command]:
-        finish = [wire.own(self.conn, _FINISH_WRITE, self._options or None), self.scope.keeping]
+    def closing(self, results: Sequence[PGresult] = ()) -> list[Command]:
+        options = self._options
+        if results and self.receipt and self.receipt.can_be_replayed:
+            options = options | self.receipt.noting(self.conn, self.call, results)
+            options["targets"] = verdicts.targets(self.call.shape, self.plan)
+        finish = [wire.own(self.conn, _FINISH_WRITE, options or None), self.scope.keeping]
         # What a deferred trigger writes belongs to the action, so it is fired in time to be judged.
         if self.scope is TRANSACTION:
             return [_FIRE_TRIGGERS, *finish] if self._may_defer else finish
@@ -248,7 +225,11 @@ class Write:
 
     def run(self) -> PQGen[Outcome]:
         closing = self.closing()
-        results, every = yield from self._attempt(closing[:-2], closing[-2:])
+        if self.receipt and self.receipt.can_be_replayed:  # its results must commit with it
+            results, _ = yield from self._attempt(closing[:-2], [])
+            every = yield from self.send(self.closing(results)[-2:])
+        else:
+            results, every = yield from self._attempt(closing[:-2], closing[-2:])
         return Outcome(results, self.verdict_in(every))
 
     def run_concurrently(self) -> PQGen[Outcome]:
@@ -272,7 +253,7 @@ class Write:
         verdict = wire.answer(self.conn, every[-1])
         outcome = None
         if verdict.get("may_keep") and _TRY_TRIGGERS not in deferred:
-            outcome = Outcome(results, self.verdict_in((yield from self.send(self.closing()))))
+            outcome = Outcome(results, self.verdict_in((yield from self.send(self.closing(results)))))
         else:
             yield from discard(self.conn, self.scope)
         del self._options["is_dry_run"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
+from uuid import UUID
 
 import psycopg
 from psycopg import pq
@@ -114,6 +115,8 @@ class Call:
     """The text as the caller gave it, once for each set of parameters."""
     commands: Sequence[Command]
     """The same, one statement at a time."""
+    key: str | None = None
+    """Its idempotency key."""
 
     @classmethod
     def of(cls, conn: AnyConnection, sent: Sequence[Command]) -> Self:
@@ -185,7 +188,7 @@ class Call:
             ],
             "encoding": encoding,
             "shown": _shown(conn, self.sent),
-        }
+        } | ({"key": self.key} if self.key else {})
 
     @classmethod
     def from_identity(cls, conn: AnyConnection, identity: dict[str, Any]) -> Self:
@@ -199,7 +202,21 @@ class Call:
             )
             for parameters in identity["parameters"]
         ]
-        return cls.of(conn, sent)
+        return replace(cls.of(conn, sent), key=identity.get("key"))
+
+
+def checked_text(given: object, what: str, longest: int, example: str) -> str:
+    if not (isinstance(given, str) and 0 < len(given) <= longest and "\0" not in given):
+        raise psycopg.ProgrammingError(
+            f"{what} has 1 to {longest:,} characters. Choose one such as {example}."
+        )
+    return given
+
+
+def checked_key(given: object) -> str | None:
+    if given is None:
+        return None
+    return checked_text(str(given) if isinstance(given, UUID) else given, "A key", 500, "refund-7")
 
 
 def _check_setting(command: Command, number: int, encoding: str) -> None:

@@ -6,7 +6,7 @@ They override private hooks of psycopg, which is why pyproject.toml bounds its v
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import psycopg
 from psycopg import adapt, generators, pq
@@ -18,16 +18,14 @@ from psycopg.pq.abc import PGresult
 from psycopg.rows import Row
 
 from undodb.errors import Refused
-from undodb.guard import attempts
+from undodb.guard import attempts, scopes
 from undodb.guard.attempts import Write
-from undodb.guard.calls import Call
+from undodb.guard.calls import Call, checked_key
+from undodb.guard.drivers import AsyncDriver, Driver
 from undodb.guard.guard import Done, start
 from undodb.guard.steps import Flow
 from undodb.guard.wire import Command
 from undodb.models import Action
-
-if TYPE_CHECKING:
-    from undodb.guard.connections import AsyncConnection, Connection
 
 AnyCursor = BaseCursor[Any, Any]
 
@@ -41,7 +39,7 @@ def _reset(cursor: AnyCursor, query: Query | None) -> None:
         cursor._last_query = None
         cursor._tx = adapt.Transformer(cursor)
     if isinstance(cursor, _Guarded):
-        cursor._action = None
+        cursor._action, cursor._replayed = None, False
 
 
 def make_call(
@@ -70,6 +68,11 @@ def _command(cursor: AnyCursor, converted: Any, prepare: bool | None, binary: bo
 
 def deliver(cursor: AnyCursor, done: Done) -> Flow[None]:
     cursor._set_results(done.results)
+    if done.replayed_rows is not None:
+        cursor._rowcount = done.replayed_rows
+        if isinstance(cursor, _Guarded):
+            cursor._action, cursor._replayed = done.make_action, True
+        return
     if done.make_action is None:
         return
     guard = cursor._conn._guard
@@ -81,18 +84,23 @@ def deliver(cursor: AnyCursor, done: Done) -> Flow[None]:
 
 
 def execute(
-    cursor: AnyCursor, query: Query, params: Params | None, prepare: bool | None, binary: bool | None
+    cursor: AnyCursor,
+    query: Query,
+    params: Params | None,
+    prepare: bool | None,
+    binary: bool | None,
+    key: str | None = None,
 ) -> Flow[None]:
-    done = yield from cursor._conn._guard.execute(
-        cursor._conn, make_call(cursor, query, params, prepare, binary)
-    )
+    call = make_call(cursor, query, params, prepare, binary)
+    call.key = checked_key(key)
+    done = yield from cursor._conn._guard.execute(cursor._conn, call)
     cursor._last_query = query
     yield from deliver(cursor, done)
 
 
-def run_approved(cursor: AnyCursor, request_id: str) -> Flow[None]:
+def run_approved(cursor: AnyCursor, request_id: str, identity: dict[str, Any]) -> Flow[None]:
     _reset(cursor, None)
-    call, done = yield from cursor._conn._guard.run_approved(cursor._conn, request_id)
+    call, done = yield from cursor._conn._guard.run_approved(cursor._conn, request_id, identity)
     if len(call.sent) > 1:
         cursor._execmany_returning, cursor._rowcount = False, 0
     yield from deliver(cursor, done)
@@ -100,6 +108,12 @@ def run_approved(cursor: AnyCursor, request_id: str) -> Flow[None]:
 
 class _Guarded(BaseCursor[Any, Row]):
     _action: Action | Callable[[], Action] | None = None
+    _replayed = False
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the last call ran nothing, because it had been made before under its key or in its task."""
+        return self._replayed
 
     @property
     def action(self) -> Action | None:
@@ -121,7 +135,9 @@ class _Guarded(BaseCursor[Any, Row]):
             yield from generators.execute(self._pgconn)
         return result
 
-    def _many(self, query: Query, params_seq: Iterable[Params], returning: bool) -> Flow[None]:
+    def _many(
+        self, query: Query, params_seq: Iterable[Params], returning: bool, key: str | None
+    ) -> Flow[None]:
         _reset(self, query)
         sent: list[Command] = []
         for params in params_seq:
@@ -136,7 +152,9 @@ class _Guarded(BaseCursor[Any, Row]):
         if not sent:
             yield from start(self._conn)
             return
-        done = yield from self._conn._guard.execute(self._conn, Call.of_many(self._conn, sent))
+        call = Call.of_many(self._conn, sent)
+        call.key = checked_key(key)
+        done = yield from self._conn._guard.execute(self._conn, call)
         yield from deliver(self, done)
 
     def _only_reads(self, query: Query, params: Params | None) -> Flow[bool]:
@@ -171,7 +189,7 @@ class _Guarded(BaseCursor[Any, Row]):
 
     def _abandon_copy(self, write: Write | None, error: BaseException) -> Flow[None]:
         if write and not self._conn.closed and self._pgconn.transaction_status != pq.TransactionStatus.ACTIVE:
-            yield attempts.recover(self._conn, write.scope, error)
+            yield scopes.recover(self._conn, write.scope, error)
 
     def _finish_copy(self, write: Write | None) -> Flow[None]:
         self._select_current_result(0)
@@ -189,7 +207,7 @@ class _Guarded(BaseCursor[Any, Row]):
 
 
 class Cursor(_Guarded[Row], psycopg.Cursor[Row]):
-    _conn: "Connection[Any]"
+    _conn: Driver[Any]
 
     def execute(
         self,
@@ -198,12 +216,20 @@ class Cursor(_Guarded[Row], psycopg.Cursor[Row]):
         *,
         prepare: bool | None = None,
         binary: bool | None = None,
+        idempotency_key: str | None = None,
     ) -> Self:
-        self._conn._run(execute(self, query, params, prepare, binary))
+        self._conn._run(execute(self, query, params, prepare, binary, idempotency_key))
         return self
 
-    def executemany(self, query: Query, params_seq: Iterable[Params], *, returning: bool = False) -> None:
-        self._conn._run(self._many(query, params_seq, returning))
+    def executemany(
+        self,
+        query: Query,
+        params_seq: Iterable[Params],
+        *,
+        returning: bool = False,
+        idempotency_key: str | None = None,
+    ) -> None:
+        self._conn._run(self._many(query, params_seq, returning, idempotency_key))
 
     def stream(
         self, query: Query, params: Params | None = None, *, binary: bool | None = None, size: int = 1
@@ -231,7 +257,7 @@ class Cursor(_Guarded[Row], psycopg.Cursor[Row]):
 
 
 class AsyncCursor(_Guarded[Row], psycopg.AsyncCursor[Row]):
-    _conn: "AsyncConnection[Any]"
+    _conn: AsyncDriver[Any]
 
     async def execute(
         self,
@@ -240,14 +266,20 @@ class AsyncCursor(_Guarded[Row], psycopg.AsyncCursor[Row]):
         *,
         prepare: bool | None = None,
         binary: bool | None = None,
+        idempotency_key: str | None = None,
     ) -> Self:
-        await self._conn._run(execute(self, query, params, prepare, binary))
+        await self._conn._run(execute(self, query, params, prepare, binary, idempotency_key))
         return self
 
     async def executemany(
-        self, query: Query, params_seq: Iterable[Params], *, returning: bool = False
+        self,
+        query: Query,
+        params_seq: Iterable[Params],
+        *,
+        returning: bool = False,
+        idempotency_key: str | None = None,
     ) -> None:
-        await self._conn._run(self._many(query, params_seq, returning))
+        await self._conn._run(self._many(query, params_seq, returning, idempotency_key))
 
     async def stream(
         self, query: Query, params: Params | None = None, *, binary: bool | None = None, size: int = 1
@@ -301,7 +333,7 @@ class ServerCursor(_Named[Row], Cursor[Row], psycopg.ServerCursor[Row]):
         self._is_vouched = True
         return self
 
-    executemany = psycopg.ServerCursor.executemany
+    executemany = psycopg.ServerCursor.executemany  # type: ignore[assignment]
 
 
 class AsyncServerCursor(_Named[Row], AsyncCursor[Row], psycopg.AsyncServerCursor[Row]):
@@ -313,7 +345,7 @@ class AsyncServerCursor(_Named[Row], AsyncCursor[Row], psycopg.AsyncServerCursor
         self._is_vouched = True
         return self
 
-    executemany = psycopg.AsyncServerCursor.executemany
+    executemany = psycopg.AsyncServerCursor.executemany  # type: ignore[assignment]
 
 
 @cache

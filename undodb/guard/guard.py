@@ -1,6 +1,7 @@
 """The guard of one connection: decides how each call runs, and whether a person is asked."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -10,23 +11,29 @@ from psycopg import BaseConnection
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
-from undodb.errors import Error
-from undodb.guard import approvals, attempts, verdicts, wire
-from undodb.guard.attempts import Held, Outcome, Spent, Stale, Unsure, Write
+from undodb.errors import Error, Refused
+from undodb.guard import approvals, attempts, receipts, scopes, verdicts, wire
+from undodb.guard.attempts import Held, Outcome, Repeated, Spent, Stale, Unsure, Write
 from undodb.guard.calls import Call
+from undodb.guard.journal import Journal
 from undodb.guard.plans import Plan, Plans
+from undodb.guard.receipts import Receipt
 from undodb.guard.steps import AnyConnection, Aside, Callback, Flow
 from undodb.models import Action, Preview, Request, RequestStatus, Tier
 
 T = TypeVar("T")
+_Approval = dict[str, Any] | None
 
 _USABLE_APPROVAL = b"SELECT pg_catalog.to_jsonb(undodb._usable_approval($1, $2))"
+_ENDS_TRANSACTION = frozenset({"COMMIT", "ROLLBACK", "PREPARE TRANSACTION"})
 
 
 class Done(NamedTuple):
     results: list[PGresult]
     make_action: Callable[[], Action] | None = None
     """Building the models is a good part of a small write's cost, so it waits until someone asks."""
+    replayed_rows: int | None = None
+    """The first call's row count, if this one ran nothing."""
 
 
 @dataclass
@@ -40,13 +47,21 @@ class Guard:
     def __post_init__(self) -> None:
         self._plans = Plans()
         self._deferring: Plan | None = None
+        self.task: Journal | None = None
+
+    def check_may_end_transaction(self) -> None:
+        if self.task and self.task.is_staged:
+            raise Refused(
+                "A staged task is one transaction, which its verdict ends. Leave out COMMIT and ROLLBACK, "
+                "or use conn.transaction() for a savepoint."
+            )
 
     def note_new_transaction(self) -> None:
         self._deferring = None
 
     def _in_transaction(self, conn: AnyConnection, plan: Plan) -> Plan:
         """What a deferred trigger will do depends on all later writes, so each of those tries it again."""
-        if attempts.is_idle(conn):
+        if scopes.is_idle(conn):
             self._deferring = None
         elif not plan.reach.undoes:
             plan = plan.beside(self._deferring) if self._deferring else plan
@@ -61,26 +76,54 @@ class Guard:
         shape = call.shape
         if shape.copies_with_client:
             raise psycopg.ProgrammingError("COPY cannot be used with this method; use copy() instead")
+        if self.task and any(each.command in _ENDS_TRANSACTION for each in shape.script.statements):
+            self.check_may_end_transaction()
         yield from start(conn)
         if not shape.body:
             return Done((yield wire.exchange(conn, call.commands)))
         if len(shape.body) == len(shape.script.statements):
-            return (yield from self._settle(conn, call, self._attempt, approval))
+            return (yield from self._run_body(conn, call, approval))
 
-        was_idle = attempts.is_idle(conn)
+        was_idle = scopes.is_idle(conn)
         leading = yield wire.exchange(conn, call.leading)
         # Postgres would run the body and what ends it in one transaction.
-        is_implicit = bool(call.trailing) and attempts.is_idle(conn)
+        is_implicit = bool(call.trailing) and scopes.is_idle(conn)
         if is_implicit:
-            yield wire.exchange(conn, [attempts.TRANSACTION.opening])
+            yield wire.exchange(conn, [scopes.TRANSACTION.opening])
         try:
-            results, make_action = yield from self._settle(conn, call, self._attempt, approval)
+            done = yield from self._run_body(conn, call, approval)
         except psycopg.Error as error:
             if is_implicit or (was_idle and isinstance(error, Error)):
-                yield attempts.discard(conn, attempts.TRANSACTION)
+                yield scopes.discard(conn, scopes.TRANSACTION)
             raise
         trailing = yield wire.exchange(conn, call.trailing)
-        return Done([*leading, *results, *trailing], None if shape.rolls_back else make_action)
+        make_action = None if shape.rolls_back else done.make_action
+        return done._replace(results=[*leading, *done.results, *trailing], make_action=make_action)
+
+    def _run_body(self, conn: AnyConnection, call: Call, approval: str | None) -> Flow[Done]:
+        if not (call.key or self.task):
+            return (yield from self._settle(conn, call, self._attempt, approval, None))
+        if call.key and _is_concurrent(call):
+            raise Refused(
+                "No transaction can hold this statement and its key. Send it with no idempotency_key."
+            )
+        receipt = Receipt(receipts.digest(call), call.key, self.task)
+        while (outcome := (yield from receipts.recall(conn, receipt))) is None:
+            try:
+                return (yield from self._settle(conn, call, self._attempt, approval, receipt))
+            except Repeated:
+                continue
+            except psycopg.Error:
+                if receipt.was_admitted and receipt.task and receipt.task.has_key:
+                    with suppress(psycopg.Error):
+                        yield Aside(partial(receipts.note_failure, receipt=receipt))
+                raise
+        make_action = None
+        if verdict := outcome.get("verdict"):
+            make_action = partial(verdicts.action, call.shape, outcome.get("targets"), verdict)
+        row_count = outcome.get("row_count")
+        results = yield receipts.replayed_results(conn, outcome)
+        return Done(results, make_action, -1 if row_count is None else row_count)
 
     def announce(self, action: Action | None) -> Flow[None]:
         if action and self.on_action:
@@ -99,9 +142,10 @@ class Guard:
         if call.shape.copies_with_client or not call.shape.is_repeatable or _is_concurrent(call):
             reason = "it cannot be tried without its effects, so it is judged when it runs"
             return Preview(tier=Tier.REVERSIBLE, reasons=[reason])
-        verdict, _ = yield Write(conn, call, replace(plan.with_digest(), stamp=None), self.actor).dry_run(
-            only=True
-        )
+        # In a task, its earlier steps count toward max_rows.
+        receipt = Receipt("", None, self.task) if self.task and not self.task.is_kept else None
+        write = Write(conn, call, replace(plan.with_digest(), stamp=None), self.actor, None, receipt)
+        verdict, _ = yield write.dry_run(only=True)
         return verdicts.preview(call.shape, plan, verdict)
 
     def current_plan(self, conn: AnyConnection, call: Call) -> Flow[Plan]:
@@ -120,18 +164,23 @@ class Guard:
             return None
 
         def attempt(
-            conn: AnyConnection, call: Call, plan: Plan, approval: dict[str, Any] | None
+            conn: AnyConnection, call: Call, plan: Plan, approval: _Approval, receipt: Receipt | None
         ) -> Flow[Write]:
             if approval is None:
                 # Its data cannot be sent twice, so an approval from an earlier try is looked for first.
                 identity = _identity(conn, call, plan)
                 if request_id := (yield wire.ask(conn, _USABLE_APPROVAL, self.actor, identity)):
                     approval = {"approval": request_id, "call": identity}
-            write = Write(conn, call, self._in_transaction(conn, plan).with_digest(), self.actor, approval)
+            plan = self._in_transaction(conn, plan).with_digest()
+            write = Write(conn, call, plan, self.actor, approval, receipt)
             yield write.send(write.opening())
             return write
 
-        return (yield from self._settle(conn, call, attempt, None))
+        # Its data is no part of its text, so no later call may pass for the same one.
+        receipt = Receipt("", None, self.task) if self.task else None
+        if receipt:
+            receipt.admit()
+        return (yield from self._settle(conn, call, attempt, None, receipt))
 
     def finish_copy(self, write: Write) -> Flow[Action | None]:
         conn, call, plan = write.conn, write.call, write.plan
@@ -142,17 +191,17 @@ class Guard:
             request = yield from self._request(
                 conn, call, plan, verdicts.preview(call.shape, plan, held.verdict), used
             )
-            if self.on_approval and request.status is RequestStatus.PENDING:
-                yield from self._consult(request)
+            yield from self._consult(request)
             raise approvals.why_not_approved(
                 request.model_copy(update={"status": RequestStatus.PENDING})
                 if request.status is RequestStatus.APPROVED
                 else request
             ) from None
-        return verdicts.action(call.shape, plan, verdict) if verdict else None
+        return verdicts.action(call.shape, verdicts.targets(call.shape, plan), verdict) if verdict else None
 
-    def run_approved(self, conn: AnyConnection, request_id: str) -> Flow[tuple[Call, Done]]:
-        identity = yield Aside(lambda side: approvals.approved_call(side, request_id, self.actor))
+    def run_approved(
+        self, conn: AnyConnection, request_id: str, identity: dict[str, Any]
+    ) -> Flow[tuple[Call, Done]]:
         call = Call.from_identity(conn, identity)
         if call.shape.copies_with_client:
             raise psycopg.ProgrammingError(
@@ -164,23 +213,23 @@ class Guard:
         self,
         conn: AnyConnection,
         call: Call,
-        attempt: Callable[[AnyConnection, Call, Plan, dict[str, Any] | None], Flow[T]],
+        attempt: Callable[[AnyConnection, Call, Plan, _Approval, Receipt | None], Flow[T]],
         approval: str | None,
+        receipt: Receipt | None,
     ) -> Flow[T]:
         """Try the call until it has run, or waits for a person."""
         shape, demanded = call.shape, approval
         plan, preview = self._plans.kept(shape), None
         while True:
             plan = plan or (yield self._plans.make(conn, shape))
+            if receipt and (approval or plan.irreversible):
+                receipt.admit()
             try:
                 if approval:
-                    return (
-                        yield from attempt(
-                            conn, call, plan.with_digest(), (yield from self._use(conn, call, plan, approval))
-                        )
-                    )
+                    used = yield from self._use(conn, call, plan, approval)
+                    return (yield from attempt(conn, call, plan.with_digest(), used, receipt))
                 if not plan.irreversible:
-                    return (yield from attempt(conn, call, plan, None))
+                    return (yield from attempt(conn, call, plan, None, receipt))
                 preview = verdicts.unrehearsed(shape, plan)
             except Stale:
                 plan = None
@@ -193,17 +242,12 @@ class Guard:
                 preview = verdicts.preview(shape, plan, held.verdict)
             except Spent:
                 if demanded:
-                    used = yield Aside(partial(approvals.fetch, request_id=demanded))
-                    raise approvals.why_not_approved(used) from None
+                    spent = yield Aside(partial(approvals.fetch, request_id=demanded))
+                    raise approvals.why_not_approved(spent) from None
                 if preview is None:
                     continue
             request = yield from self._request(conn, call, plan, preview, approval)
-            if self.on_approval and request.status is RequestStatus.PENDING:
-                request = yield from self._consult(request)
-            # Someone else has just used it, so this call needs one of its own.
-            if request.status not in (RequestStatus.APPROVED, RequestStatus.USED):
-                raise approvals.why_not_approved(request)
-            approval, demanded, plan = request.id, None, None
+            approval, demanded, plan = (yield from self.require_approval(request)), None, None
 
     def _request(
         self, conn: AnyConnection, call: Call, plan: Plan, preview: Preview, outgrown: str | None
@@ -215,15 +259,24 @@ class Guard:
         )
         return request
 
+    def require_approval(self, request: Request) -> Flow[str]:
+        """The approval to try the call under. Raises if the call must wait, or was denied."""
+        request = yield from self._consult(request)
+        # If someone else has just used it, the try fails, and this call asks for one of its own.
+        if request.status not in (RequestStatus.APPROVED, RequestStatus.USED):
+            raise approvals.why_not_approved(request)
+        return request.id
+
     def _consult(self, request: Request) -> Flow[Request]:
-        assert self.on_approval
+        if not self.on_approval or request.status is not RequestStatus.PENDING:
+            return request
         answer = yield Callback(self.on_approval, request)
         answered: Request = yield Aside(lambda side: approvals.take_answer(side, request.id, answer))
         return answered
 
     def _use(self, conn: AnyConnection, call: Call, plan: Plan, request_id: str) -> Flow[dict[str, Any]]:
         identity = _identity(conn, call, plan)
-        if _runs_alone(call, plan) and not attempts.is_idle(conn):
+        if _runs_alone(call, plan) and not scopes.is_idle(conn):
             raise psycopg.errors.ActiveSqlTransaction(
                 "This call cannot run in a transaction. Its approval is unused: send it with autocommit on."
             )
@@ -235,20 +288,22 @@ class Guard:
         return {"approval": request_id, "call": identity}
 
     def _attempt(
-        self, conn: AnyConnection, call: Call, plan: Plan, approval: dict[str, Any] | None
+        self, conn: AnyConnection, call: Call, plan: Plan, approval: _Approval, receipt: Receipt | None
     ) -> Flow[Done]:
         if approval is None and plan.is_read and (results := (yield attempts.read(conn, call, plan))):
             return Done(results)
+        if receipt:
+            receipt.admit()
         plan = self._in_transaction(conn, plan)
-        is_plain = approval is None and plan.is_plain_write and call.shape.is_repeatable
+        is_plain = approval is None and receipt is None and plan.is_plain_write and call.shape.is_repeatable
         if is_plain and (results := (yield attempts.write_plainly(conn, call, plan, self.actor))):
             report = results.pop().get_value(0, 0)
             return Done(results, report and partial(verdicts.plain_action, call.shape, plan, report))
-        write = Write(conn, call, plan, self.actor, approval)
+        write = Write(conn, call, plan, self.actor, approval, receipt)
         outcome, sample = None, []
         if approval and _runs_alone(call, plan):
             outcome = yield _run_alone(write)
-        elif _is_concurrent(call) and attempts.is_idle(conn):
+        elif _is_concurrent(call) and scopes.is_idle(conn):
             outcome = yield write.run_concurrently()
         elif write.wants_dry_run:
             verdict, outcome = yield write.dry_run(only=False)
@@ -258,14 +313,19 @@ class Guard:
         results, verdict = outcome or (yield write.run())
         if not verdict:
             return Done(results)
-        return Done(results, partial(verdicts.action, call.shape, plan, {"sample": sample} | verdict))
+        return Done(
+            results,
+            partial(
+                verdicts.action, call.shape, verdicts.targets(call.shape, plan), {"sample": sample} | verdict
+            ),
+        )
 
 
 def start(conn: AnyConnection) -> Flow[None]:
     """Begin a transaction where psycopg would."""
     if conn._pipeline is not None:
         yield wire.settle(conn)
-    if not conn._autocommit and attempts.is_idle(conn):
+    if not conn._autocommit and scopes.is_idle(conn):
         yield BaseConnection._start_query(conn)
 
 
@@ -287,4 +347,5 @@ def _run_alone(write: Write) -> PQGen[Outcome]:
     results = []
     for command in write.call.body:
         results += yield from wire.exchange(write.conn, [command])
-    return Outcome(results, write.verdict_in((yield from write.send([*write.opening(), *write.closing()]))))
+    entered = yield from write.send([*write.opening(), *write.closing(results)])
+    return Outcome(results, write.verdict_in(entered))

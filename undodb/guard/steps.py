@@ -4,9 +4,10 @@ A step is one of psycopg's own generators, or one of the classes here. Each leav
 settled state, so a flow that is interrupted between two steps needs no cleaning up.
 """
 
+import inspect
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from psycopg import BaseConnection
 from psycopg.abc import PQGen
@@ -35,8 +36,30 @@ class Sleep:
     seconds: float
 
 
-Step: TypeAlias = PQGen[Any] | Aside | Callback | Sleep
+@dataclass(frozen=True)
+class Work:
+    """Run a tool, a rule or the like. Under asyncio, one that blocks gets a thread. The reply is `Worked`."""
+
+    function: Callable[[], Any]
+    is_async: bool
+
+
+class Worked(NamedTuple):
+    value: Any
+    error: BaseException | None = None
+    """Also an interruption, which the flow raises once it has recorded it."""
+
+
+Step: TypeAlias = PQGen[Any] | Aside | Callback | Sleep | Work
 Flow: TypeAlias = Generator[Step, Any, T]
+
+
+def single(step: Step) -> Flow[Any]:
+    return (yield step)
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def resume(flow: Flow[Any], reply: object, error: Exception | None) -> Step:

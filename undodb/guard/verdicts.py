@@ -17,7 +17,16 @@ def unrehearsed(shape: Shape, plan: Plan) -> Preview:
     return Preview(tier=Tier.IRREVERSIBLE, reasons=_reasons(shape, plan.irreversible), needs_approval=True)
 
 
+def targets(shape: Shape, plan: Plan) -> list[str] | None:
+    """The tables that the call writes to by name. None where no write counts as a cascade."""
+    return None if plan.reach.undoes or shape.changes_schema else sorted(plan.targets)
+
+
 def preview(shape: Shape, plan: Plan, verdict: Verdict) -> Preview:
+    return _preview(shape, targets(shape, plan), verdict)
+
+
+def _preview(shape: Shape, named: list[str] | None, verdict: Verdict) -> Preview:
     sizes = verdict.get("sizes") or {}
     tables = [
         TableEffect(
@@ -27,7 +36,7 @@ def preview(shape: Shape, plan: Plan, verdict: Verdict) -> Preview:
             updated=updated,
             deleted=deleted,
             share=min((updated + deleted) / size, 1) if (size := sizes.get(table)) else None,
-            cascade=table not in plan.targets and not (plan.reach.undoes or shape.changes_schema),
+            cascade=named is not None and table not in named,
             recorded=table not in verdict.get("unrecorded", ()),
         )
         for table, (inserted, updated, deleted) in (verdict["effects"] or {}).items()
@@ -48,8 +57,8 @@ def preview(shape: Shape, plan: Plan, verdict: Verdict) -> Preview:
     )
 
 
-def action(shape: Shape, plan: Plan, verdict: Verdict) -> Action:
-    shown = preview(shape, plan, verdict)
+def action(shape: Shape, named: list[str] | None, verdict: Verdict) -> Action:
+    shown = _preview(shape, named, verdict)
     return Action(
         handle=verdict["handle"],
         transaction=verdict["transaction"],
@@ -67,7 +76,7 @@ def plain_action(shape: Shape, plan: Plan, report: bytes) -> Action:
     for table, op, rows in changes:
         effects.setdefault(table, [0, 0, 0])[_OPS.index(op)] += int(rows)
     verdict = {"handle": handle, "transaction": transaction, "undo_until": undo_until, "effects": effects}
-    return action(shape, plan, verdict | {"tier": Tier.REVERSIBLE})
+    return action(shape, targets(shape, plan), verdict | {"tier": Tier.REVERSIBLE})
 
 
 def _reasons(shape: Shape, found: list[str] | tuple[str, ...]) -> list[str]:

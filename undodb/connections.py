@@ -1,43 +1,37 @@
-"""psycopg's connections with the guard in them. They add only I/O: they carry out the steps of its flows."""
+"""psycopg's connections with the guard in them. Each method only starts a flow."""
 
 # ruff: noqa: ASYNC109  # The timeout argument is psycopg's.
 
-import asyncio
 import inspect
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Self, TypeVar, cast, overload
 from uuid import UUID
 
-import psycopg
-from psycopg import BaseConnection
 from psycopg._cursor_base import BaseCursor
 from psycopg.abc import Params, PQGen, Query
-from psycopg.conninfo import make_conninfo
 from psycopg.rows import Row, TupleRow
 
-from undodb.admin.install import check_format
-from undodb.errors import Refused
-from undodb.guard import approvals, attempts, cursors, wire
-from undodb.guard.calls import Call
+from undodb.guard import approvals, cursors, wire
+from undodb.guard.calls import Call, checked_text
 from undodb.guard.cursors import AsyncCursor, AsyncServerCursor, Cursor, ServerCursor
+from undodb.guard.drivers import AsyncDriver, Driver, Guarded
 from undodb.guard.guard import Guard
-from undodb.guard.steps import Aside, Callback, Flow, Sleep, Step, resume
-from undodb.models import Action, OnConflict, Preview, Request, UndoResult
+from undodb.guard.steps import Aside, Flow, single
+from undodb.models import Action, OnConflict, Preview, Request, ToolResult, UndoResult
+from undodb.tasks import calling, compensating
+from undodb.tasks.task import AsyncTask, Task
+from undodb.tasks.tools import tool_of
+from undodb.tasks.verifier import Judge, Rule
 
 T = TypeVar("T")
 
-_MAX_ACTOR_LENGTH = 200
-_FORMAT = b"SELECT undodb._format_version()"
 _UNDO = b"SELECT undodb.undo($1::pg_catalog.text, $2, $3)"
-_UNLOCKED_STEPS = (Callback, Sleep)
 _BARE_EXECUTE = BaseCursor._execute_gen.__code__
 
 
-class _Guarded(BaseConnection[Row]):
+class _Shared(Guarded[Row]):
     """What the sync and the async connection share."""
 
-    _guard: Guard
     _cursor_bases: tuple[Any, Any]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -50,33 +44,30 @@ class _Guarded(BaseConnection[Row]):
         """The name under which this connection's actions are recorded. None stands for the login role's."""
         return self._guard.actor
 
-    def _start_query(self) -> PQGen[None]:
-        raise Refused(
-            "This cursor was not made by its connection, so undodb cannot judge the call. Use conn.cursor()."
-        )
-
-    def _get_tx_start_command(self) -> bytes:
-        self._guard.note_new_transaction()
-        return super()._get_tx_start_command()
-
-    def _check_install(self) -> Flow[None]:
-        check_format((yield wire.ask(self, _FORMAT)))
-
     def _preview(self, cursor: cursors.AnyCursor, query: Query, params: Params | None) -> Flow[Preview]:
         return (yield from self._guard.preview(self, cursors.make_call(cursor, query, params)))
 
     def _undo(self, handle: str | UUID, on_conflict: str, dry_run: bool) -> Flow[UndoResult]:
         self._check_connection_ok()
         command = wire.own(self, _UNDO, _identifier(handle), on_conflict, bool(dry_run))
-        [result], make_action = yield from self._guard.execute(self, Call.of(self, [command]))
-        yield from self._guard.announce(make_action() if make_action else None)
-        return UndoResult(**wire.answer(self, result))
+        done = yield from self._guard.execute(self, Call.of(self, [command]))
+        if done.make_action and done.replayed_rows is None:
+            yield from self._guard.announce(done.make_action())
+        return (yield from compensating.finish_undo(self, UndoResult(**wire.answer(self, done.results[0]))))
+
+    def _run_approved(self, cursor: cursors.AnyCursor, given: str | UUID) -> Flow[Any]:
+        request_id = _identifier(given)
+        identity = yield Aside(lambda side: approvals.approved_call(side, request_id, self.actor))
+        if "tool" in identity:
+            return (yield from calling.call_approved(self, request_id, identity))
+        yield from cursors.run_approved(cursor, request_id, identity)
+        return cursor
 
     def _flow_for(self, awaited: object, timeout: float | None) -> Flow[Any] | None:
         """The flow that stands in for an argument of `wait`, or None if psycopg can take it as it is."""
         if not isinstance(awaited, Generator):
             request_id = _identifier(awaited.id if isinstance(awaited, Request) else awaited)
-            return _single(Aside(lambda side: approvals.wait(side, request_id, timeout)))
+            return single(Aside(lambda side: approvals.wait(side, request_id, timeout)))
         if getattr(awaited, "gi_code", None) is _BARE_EXECUTE:
             # psycopg itself makes cursors this way, to look up types.
             given = inspect.getgeneratorlocals(awaited)
@@ -85,36 +76,23 @@ class _Guarded(BaseConnection[Row]):
             )
         return None
 
-    def _has_no_transaction(self) -> bool:
-        return attempts.is_idle(self) and self._pipeline is None
-
-    def _side_conninfo(self) -> str:
-        """The same login on the same server, wherever the DSN's list of hosts led."""
-        options = {
-            each.keyword.decode(): each.val.decode() for each in self.pgconn.info if each.val is not None
-        }
-        return make_conninfo("", **options)
-
-
-def _single(step: Step) -> Flow[Any]:
-    return (yield step)
-
 
 def _identifier(given: object) -> str:
     return str(given).replace("\0", "").strip().lower()
 
 
+def _keyed(key: str | None) -> dict[str, Any]:
+    """An application's own cursor class need not know the argument until it is used."""
+    return {} if key is None else {"idempotency_key": key}
+
+
 def _new_guard(actor: str | None, on_action: Any, on_approval: Any) -> Guard:
-    if actor is not None and not (
-        isinstance(actor, str) and 0 < len(actor) <= _MAX_ACTOR_LENGTH and "\0" not in actor
-    ):
-        raise psycopg.ProgrammingError(
-            f"An actor's name has 1 to {_MAX_ACTOR_LENGTH} characters. Choose one such as support-bot."
-        )
+    if actor is not None:
+        checked_text(actor, "An actor's name", 200, "support-bot")
     return Guard(actor, on_action, on_approval)
 
 
-class Connection(_Guarded[Row], psycopg.Connection[Row]):
+class Connection(_Shared[Row], Driver[Row]):
     """A psycopg connection on which every change gets an undo handle, or waits for a person."""
 
     _cursor_bases = (Cursor, ServerCursor)
@@ -145,9 +123,33 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
         return conn
 
     def execute(
-        self, query: Query, params: Params | None = None, *, prepare: bool | None = None, binary: bool = False
+        self,
+        query: Query,
+        params: Params | None = None,
+        *,
+        prepare: bool | None = None,
+        binary: bool = False,
+        idempotency_key: str | None = None,
     ) -> Cursor[Row]:
-        return cast("Cursor[Row]", self.cursor(binary=binary)).execute(query, params, prepare=prepare)
+        """As psycopg's. Under a used `idempotency_key`, a write runs nothing and gives its first action."""
+        cursor = cast("Cursor[Row]", self.cursor(binary=binary))
+        return cursor.execute(query, params, prepare=prepare, **_keyed(idempotency_key))
+
+    def call(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ToolResult:
+        """Call a function that `undodb.tool` has decorated."""
+        return self._run(calling.call(self, tool_of(tool), args, kwargs))
+
+    def task(
+        self,
+        goal: str,
+        *,
+        key: str | None = None,
+        rules: Iterable[Rule] = (),
+        judge: Judge | None = None,
+        staged: bool = False,
+    ) -> Task:
+        """What this connection does in the `with` block is verified together, then kept or rolled back."""
+        return Task(self, goal, key, rules, judge, staged)
 
     def preview(self, query: Query, params: Params | None = None) -> Preview:
         """What the call would do. Changes nothing."""
@@ -156,14 +158,12 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
     def undo(
         self, handle: str | UUID, on_conflict: OnConflict | str = OnConflict.FAIL, *, dry_run: bool = False
     ) -> UndoResult:
-        """Take back an action or a transaction of this actor, as part of the present transaction."""
+        """Take back an action, a transaction or a task of this actor, as part of the present transaction."""
         return self._run(self._undo(handle, on_conflict, dry_run))
 
-    def run_approved(self, request_id: str | UUID) -> Cursor[Row]:
-        """Run the call that a person has approved."""
-        cursor = cast("Cursor[Row]", self.cursor())
-        self._run(cursors.run_approved(cursor, _identifier(request_id)))
-        return cursor
+    def run_approved(self, request_id: str | UUID) -> Any:
+        """Run the call that a person has approved. Returns its cursor, or a tool's `ToolResult`."""
+        return self._run(self._run_approved(self.cursor(), request_id))
 
     @overload  # type: ignore[override]
     def wait(self, request_id: str | UUID | Request, /, timeout: float | None = None) -> Request: ...
@@ -175,39 +175,8 @@ class Connection(_Guarded[Row], psycopg.Connection[Row]):
             return super().wait(awaited, timeout=timeout, **kwargs)
         return self._drive(flow) if isinstance(awaited, Generator) else self._run(flow)
 
-    def _run(self, flow: Flow[T]) -> T:
-        with self.lock:
-            return self._drive(flow)
 
-    def _drive(self, flow: Flow[T], on: psycopg.Connection[Any] | None = None) -> T:
-        """Carry out a flow, with the lock held."""
-        reply, failure = None, None
-        while True:
-            try:
-                step = resume(flow, reply, failure)
-            except StopIteration as finished:
-                return cast(T, finished.value)
-            try:
-                reply, failure = self._carry_out(step, on or self), None
-            except Exception as error:
-                failure = error
-
-    def _carry_out(self, step: Step, on: psycopg.Connection[Any]) -> Any:
-        if isinstance(step, Aside):
-            if self._has_no_transaction():
-                return self._drive(step.flow(self))
-            with psycopg.connect(self._side_conninfo(), autocommit=True, prepare_threshold=None) as side:
-                return self._drive(step.flow(side), side)
-        if not isinstance(step, _UNLOCKED_STEPS):
-            return psycopg.Connection.wait(on, step)
-        self.lock.release()
-        try:
-            return time.sleep(step.seconds) if isinstance(step, Sleep) else step.function(step.argument)
-        finally:
-            self.lock.acquire()
-
-
-class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
+class AsyncConnection(_Shared[Row], AsyncDriver[Row]):
     """The same as `Connection`, for asyncio. Its callbacks may be coroutine functions."""
 
     _cursor_bases = (AsyncCursor, AsyncServerCursor)
@@ -233,10 +202,30 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
         return conn
 
     async def execute(
-        self, query: Query, params: Params | None = None, *, prepare: bool | None = None, binary: bool = False
+        self,
+        query: Query,
+        params: Params | None = None,
+        *,
+        prepare: bool | None = None,
+        binary: bool = False,
+        idempotency_key: str | None = None,
     ) -> AsyncCursor[Row]:
         cursor = cast("AsyncCursor[Row]", self.cursor(binary=binary))
-        return await cursor.execute(query, params, prepare=prepare)
+        return await cursor.execute(query, params, prepare=prepare, **_keyed(idempotency_key))
+
+    async def call(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ToolResult:
+        return await self._run(calling.call(self, tool_of(tool), args, kwargs))
+
+    def task(
+        self,
+        goal: str,
+        *,
+        key: str | None = None,
+        rules: Iterable[Rule] = (),
+        judge: Judge | None = None,
+        staged: bool = False,
+    ) -> AsyncTask:
+        return AsyncTask(self, goal, key, rules, judge, staged)
 
     async def preview(self, query: Query, params: Params | None = None) -> Preview:
         return await self._run(self._preview(self.cursor(), query, params))
@@ -246,10 +235,8 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
     ) -> UndoResult:
         return await self._run(self._undo(handle, on_conflict, dry_run))
 
-    async def run_approved(self, request_id: str | UUID) -> AsyncCursor[Row]:
-        cursor = cast("AsyncCursor[Row]", self.cursor())
-        await self._run(cursors.run_approved(cursor, _identifier(request_id)))
-        return cursor
+    async def run_approved(self, request_id: str | UUID) -> Any:
+        return await self._run(self._run_approved(self.cursor(), request_id))
 
     @overload  # type: ignore[override]
     async def wait(self, request_id: str | UUID | Request, /, timeout: float | None = None) -> Request: ...
@@ -259,40 +246,6 @@ class AsyncConnection(_Guarded[Row], psycopg.AsyncConnection[Row]):
         if (flow := self._flow_for(awaited, timeout)) is None:
             return await super().wait(awaited, timeout=timeout, **kwargs)
         return await (self._drive(flow) if isinstance(awaited, Generator) else self._run(flow))
-
-    async def _run(self, flow: Flow[T]) -> T:
-        async with self.lock:
-            return await self._drive(flow)
-
-    async def _drive(self, flow: Flow[T], on: psycopg.AsyncConnection[Any] | None = None) -> T:
-        reply, failure = None, None
-        while True:
-            try:
-                step = resume(flow, reply, failure)
-            except StopIteration as finished:
-                return cast(T, finished.value)
-            try:
-                reply, failure = await self._carry_out(step, on or self), None
-            except Exception as error:
-                failure = error
-
-    async def _carry_out(self, step: Step, on: psycopg.AsyncConnection[Any]) -> Any:
-        if isinstance(step, Aside):
-            if self._has_no_transaction():
-                return await self._drive(step.flow(self))
-            connecting = psycopg.AsyncConnection.connect(
-                self._side_conninfo(), autocommit=True, prepare_threshold=None
-            )
-            async with await connecting as side:
-                return await self._drive(step.flow(side), side)
-        if not isinstance(step, _UNLOCKED_STEPS):
-            return await psycopg.AsyncConnection.wait(on, step)
-        self.lock.release()
-        try:
-            reply = asyncio.sleep(step.seconds) if isinstance(step, Sleep) else step.function(step.argument)
-            return await reply if inspect.isawaitable(reply) else reply
-        finally:
-            await self.lock.acquire()
 
 
 connect = Connection[TupleRow].connect

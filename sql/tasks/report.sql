@@ -1,0 +1,36 @@
+-- What a task really did, for its verifier.
+
+-- Every changed row of a small task, and a sample of each statement's in a large one.
+CREATE OR REPLACE FUNCTION undodb._task_rows(ids bigint[]) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF undodb._row_count(ids) <= 200 AND pg_client_encoding() = 'UTF8' THEN
+    RETURN to_jsonb(ARRAY(
+      SELECT undodb._brief_change(r.display, r.op, r.before, r.after) FROM undodb._changed_rows(ids, NULL, 0, false) r));
+  END IF;
+  RETURN to_jsonb(ARRAY(SELECT jsonb_array_elements(undodb._sample(id)) FROM unnest(ids[1:100]) id));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._task_report(task_handle text, lease_id text) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
+DECLARE
+  task undodb.task_runs := undodb._open_task(task_handle, lease_id);
+  steps undodb.actions[] := ARRAY(
+    SELECT a FROM undodb._in_effect(undodb._task_actions(task_handle)) a
+    WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle) ORDER BY a.created_at);
+BEGIN
+  RETURN jsonb_build_object(
+    'handle', task.handle, 'goal', task.goal, 'actor', task.actor,
+    'statements', ARRAY(SELECT coalesce(statement, '') FROM unnest(steps)),
+    'schema_changes', ARRAY(SELECT jsonb_array_elements_text(undodb._schema_changes(id)) FROM unnest(steps)),
+    'changes', undodb._task_rows(ARRAY(SELECT id FROM unnest(steps))),
+    'tables', ARRAY(
+      SELECT jsonb_build_object('table', e.key, 'inserted', sum(inserted), 'updated', sum(updated), 'deleted', sum(deleted),
+                                'rows', sum(inserted + updated + deleted), 'recorded', NOT bool_or(unrecorded ? e.key))
+      FROM unnest(steps) a LEFT JOIN undodb.task_calls c ON c.task = task_handle AND c.action = a.handle,
+           LATERAL (SELECT c.outcome -> 'verdict') judged (verdict), coalesce(verdict -> 'unrecorded', '{}') unrecorded,
+           -- The verdict has the unrecorded tables, and the action has what deferred triggers wrote after it.
+           jsonb_each(coalesce(nullif(verdict -> 'effects', 'null'), '{}') || coalesce(a.effects, '{}')) e,
+           LATERAL (SELECT (e.value -> 0)::bigint, (e.value -> 1)::bigint, (e.value -> 2)::bigint) counts (inserted, updated, deleted)
+      GROUP BY e.key HAVING sum(inserted + updated + deleted) > 0 OR bool_or(unrecorded ? e.key) ORDER BY e.key));
+END $$;

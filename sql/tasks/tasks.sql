@@ -1,0 +1,143 @@
+-- Beginning, resuming and keeping a task. Whoever holds its lease may act for it; nobody else's steps get in.
+
+CREATE OR REPLACE FUNCTION undodb._checked_key(key text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  IF length(key) NOT BETWEEN 1 AND 500 THEN
+    RAISE invalid_parameter_value USING MESSAGE = 'A key has 1 to 500 characters. Choose one such as refund-7.';
+  END IF;
+  RETURN key;
+END $$;
+
+-- The caller's open task. The lock makes its rollback wait for the step at hand. A staged task needs none, since
+-- its steps commit only together with its verdict.
+CREATE OR REPLACE FUNCTION undodb._open_task(task_handle text, lease_id text) RETURNS undodb.task_runs
+LANGUAGE plpgsql AS $$
+DECLARE
+  task undodb.task_runs;
+BEGIN
+  PERFORM FROM undodb.task_runs WHERE handle = task_handle AND lease = lease_id AND NOT is_staged FOR KEY SHARE;
+  SELECT * INTO task FROM undodb.task_runs WHERE handle = task_handle AND db_user = session_user::text COLLATE "default";
+  IF task.verdict = 'rolled_back' THEN
+    PERFORM undodb._fail('UD005', format('The task %s has been rolled back: %s. End it, and begin another if there is still work to do.',
+                                         task_handle, array_to_string(task.reasons, '; ')));
+  ELSIF (task.lease = lease_id AND task.verdict IS NULL) IS NOT TRUE THEN
+    PERFORM undodb._fail('UD005', format('The task %s has ended, or another process has taken it over. Stop, and see undodb.tasks.',
+                                         task_handle));
+  END IF;
+  RETURN task;
+END $$;
+
+-- Makes the open action a step of the task, which carries on the task's count toward max_rows.
+CREATE OR REPLACE FUNCTION undodb._join_task(task_handle text, lease_id text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  pointer text;
+BEGIN
+  PERFORM undodb._open_task(task_handle, lease_id);
+  UPDATE undodb.actions a SET task = task_handle, overwritten = greatest(a.overwritten, (
+    SELECT earlier.overwritten FROM undodb.task_calls c JOIN undodb.actions earlier ON earlier.handle = c.action
+    WHERE c.task = task_handle AND c.tool IS NULL ORDER BY c.id DESC LIMIT 1))
+  WHERE a.ctid = undodb._action_address() RETURNING undodb._point_at(a.ctid) INTO pointer;
+END $$;
+
+-- Oldest first. It goes by transaction, since what deferred triggers write at commit may be an action of its own.
+CREATE OR REPLACE FUNCTION undodb._task_actions(task_handle text) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(
+    SELECT a.handle FROM undodb.actions a
+    WHERE a.transaction = ANY (ARRAY(SELECT c.transaction FROM undodb.task_calls c WHERE c.task = task_handle)) AND a.task = task_handle
+    ORDER BY a.created_at, a.id);
+END $$;
+
+-- What to do about the key's latest task: "start" another, "resume" it, "replay" it, "roll_back" first, or "wait".
+CREATE OR REPLACE FUNCTION undodb._way_into(task undodb.task_runs, actor_name text, goal_text text, staged boolean) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  progress record;
+BEGIN
+  IF task.handle IS NULL THEN
+    RETURN 'start';
+  ELSIF task.verdict IS DISTINCT FROM 'rolled_back' AND (task.actor, task.goal, task.is_staged) <> (actor_name, goal_text, staged) THEN
+    PERFORM undodb._fail('UD009', format('The key %L belongs to the task %s, which has another goal, actor or staging. '
+                                         'Give the same ones to resume it, or a new key.', task.key, task.handle));
+  ELSIF task.ended_at IS NULL THEN
+    RETURN CASE WHEN undodb._is_leased(task.lease) THEN 'wait' WHEN task.verdict IS NULL THEN 'resume' ELSE 'roll_back' END;
+  END IF;
+  progress := undodb._task_progress(task.handle);
+  IF task.verdict = 'kept' AND progress.state = 'rolled_back' THEN
+    PERFORM undodb._fail('UD005', format('The task under the key %L was kept and then undone. To do it again, give a new key.', task.key));
+  ELSIF task.verdict = 'rolled_back' AND progress.state <> 'rolled_back' THEN
+    PERFORM undodb._fail('UD005', format('The last task under the key %L is not yet rolled back: %s. See: undodb task show %s',
+                                         task.key, array_to_string(progress.remaining, '; '), task.handle));
+  END IF;
+  RETURN CASE task.verdict WHEN 'kept' THEN 'replay' ELSE 'start' END;
+END $$;
+
+-- Returns {way, handle, calls}: see _way_into. "calls" are those that a resumed task has made.
+CREATE OR REPLACE FUNCTION undodb._begin_task(actor_name text, goal_text text, task_key text, staged boolean, lease_id text)
+RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  task undodb.task_runs;
+  way text;
+BEGIN
+  actor_name := coalesce(undodb._checked_actor(actor_name), session_user);
+  PERFORM undodb._require_unpaused(actor_name);
+  IF (length(goal_text) BETWEEN 1 AND 100000) IS NOT TRUE THEN
+    PERFORM undodb._fail('22023', 'A task''s goal has 1 to 100,000 characters. Say what the task is to do.');
+  END IF;
+  PERFORM pg_advisory_xact_lock(hashtextextended(session_user || undodb._checked_key(task_key), 0));
+  SELECT * INTO task FROM undodb.task_runs WHERE db_user = session_user::text COLLATE "default" AND key = task_key
+  ORDER BY attempt DESC LIMIT 1;
+  way := undodb._way_into(task, actor_name, goal_text, staged);
+  IF way = 'start' THEN
+    INSERT INTO undodb.task_runs (db_user, key, attempt, actor, goal, is_staged, lease)
+    VALUES (session_user, task_key, coalesce(task.attempt, 0) + 1, actor_name, goal_text, staged, lease_id) RETURNING * INTO task;
+  ELSIF way IN ('resume', 'roll_back') THEN
+    -- A step that is still on its way from the old holder must commit, or fail, before the calls are read.
+    PERFORM FROM undodb.task_runs WHERE handle = task.handle AND lease IS NOT DISTINCT FROM task.lease AND ended_at IS NULL
+    FOR UPDATE SKIP LOCKED;
+    way := CASE WHEN FOUND THEN way ELSE 'wait' END;
+    UPDATE undodb.task_runs SET lease = lease_id WHERE handle = task.handle AND way <> 'wait';
+  END IF;
+  RETURN jsonb_build_object('way', way, 'handle', task.handle, 'calls', ARRAY(
+    SELECT jsonb_build_object('id', c.id, 'tool', c.tool, 'digest', c.digest, 'action', c.action,
+                              'has_failed', CASE WHEN c.tool IS NULL THEN c.outcome IS NULL
+                                                 ELSE e.state IN ('failed', 'cancelled') AND e.undone_by IS NULL END)
+    FROM undodb.task_calls c LEFT JOIN undodb.tool_calls e ON e.handle = c.action
+    WHERE c.task = task.handle AND way IN ('resume', 'replay') ORDER BY c.id));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._keep_task(task_handle text, lease_id text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM FROM undodb.task_runs WHERE handle = task_handle AND lease = lease_id FOR UPDATE;
+  PERFORM undodb._require_unpaused((undodb._open_task(task_handle, lease_id)).actor);
+  UPDATE undodb.task_runs SET verdict = 'kept', ended_at = clock_timestamp(), lease = NULL WHERE handle = task_handle;
+END $$;
+
+-- An operator has dealt with what remained of a task.
+CREATE OR REPLACE FUNCTION undodb.resolve_task(handle text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  task_handle text := lower(btrim(handle));
+  present text;
+BEGIN
+  PERFORM undodb._require_operator('resolve a task');
+  present := (undodb._task_progress(task_handle)).state;
+  IF present IS NULL THEN
+    PERFORM undodb._fail('UD003', format('No task has the handle %L. Look it up in undodb.tasks.', left(handle, 80)));
+  ELSIF present <> 'needs_attention' THEN
+    PERFORM undodb._fail('UD005', format('The task %s is %s, and needs no resolving. To take it back, undo it.', task_handle, present));
+  ELSIF EXISTS (SELECT FROM undodb.tool_calls c WHERE c.task = task_handle AND c.state IN ('running', 'unknown', 'compensating')) THEN
+    PERFORM undodb._fail('UD005', format('Some effects of the task %s are unsettled. See them in undodb.effects, and resolve them first.',
+                                         task_handle));
+  END IF;
+  UPDATE undodb.task_runs t SET resolved_by = session_user WHERE t.handle = task_handle;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.resolve_task(handle uuid) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb.resolve_task(handle::pg_catalog.text)
+$$;

@@ -1,0 +1,65 @@
+"""Running compensations in this process: a task's rollback, and the undo of a tool that asks for that."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from undodb.errors import Conflict
+from undodb.guard import scopes, wire
+from undodb.guard.drivers import Guarded
+from undodb.guard.steps import Flow
+from undodb.models import RowConflict, UndoResult, UndoStatus
+from undodb.tasks import running, tools
+from undodb.tasks.leases import Lease
+from undodb.tasks.running import Attempt
+from undodb.tasks.tools import Tool
+
+_CLAIM = b"SELECT undodb._claim_effect($1, $2, $3)"
+_ROLL_BACK_NEXT = b"SELECT undodb._roll_back_next($1, $2, $3)"
+_COUNT_EFFECTS = b"""SELECT pg_catalog.to_jsonb(pg_catalog.count(*)) FROM undodb.effects
+    WHERE undone_by OPERATOR(pg_catalog.=) $1
+      AND state OPERATOR(pg_catalog.=) ANY ('{running,unknown,compensating}')"""
+
+
+def attempt_next(lease_id: str, known: Mapping[str, Tool], within: str | None = None) -> Flow[Attempt | None]:
+    """Claim one call that is due, and try it. `within` keeps to the compensations of one task or undo."""
+    effect = yield scopes.aside(_CLAIM, lease_id, wire.array(list(known)), within)
+    return (yield from running.later_attempt(lease_id, known[effect["tool"]], effect)) if effect else None
+
+
+def compensate_all(lease_id: str, known: Mapping[str, Tool], within: str) -> Flow[list[Attempt]]:
+    attempts = []
+    while attempt := (yield from attempt_next(lease_id, known, within)):
+        attempts.append(attempt)
+    return attempts
+
+
+def roll_back(task: str, lease_id: str, known: Mapping[str, Tool]) -> Flow[list[Attempt]]:
+    """Take back a rejected task, newest step first. Compensations of other tools are left to a worker."""
+    attempts = []
+    while step := (yield scopes.aside(_ROLL_BACK_NEXT, task, lease_id, wire.array(list(known)))):
+        if effect := step["effect"]:
+            attempts.append((yield from running.later_attempt(lease_id, known[effect["tool"]], effect)))
+    return attempts
+
+
+def finish_undo(conn: Guarded[Any], result: UndoResult) -> Flow[UndoResult]:
+    """Compensate at once what may be, if the undo has committed."""
+    if result.status is UndoStatus.UNDONE or result.handle is None or not conn._has_no_transaction():
+        return result
+    if not (known := {name: tool for name, tool in tools.defined().items() if tool.compensates_at_once}):
+        return result
+    lease = Lease(conn)
+    attempts = yield from lease.held_for(partial(compensate_all, lease.id, known, result.handle))
+    conflicts = [attempt for attempt in attempts if isinstance(attempt.error, Conflict)]
+    if conflicts and len(attempts) == 1 and not result.rows:
+        raise conflicts[0].error  # type: ignore[misc]
+    skipped = [
+        *result.skipped,
+        *(RowConflict(handle=each.handle, reason=str(each.error)) for each in conflicts),
+    ]
+    if skipped:
+        return result.model_copy(update={"status": UndoStatus.PARTIAL, "skipped": skipped})
+    if attempts and not (yield scopes.ask(conn, _COUNT_EFFECTS, result.handle)):
+        return result.model_copy(update={"status": UndoStatus.UNDONE})
+    return result

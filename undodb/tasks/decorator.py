@@ -1,0 +1,75 @@
+"""`@undodb.tool`."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+from undodb.errors import Refused
+from undodb.guard.steps import is_async
+from undodb.models import Tier, ToolCall
+from undodb.tasks import task, tools
+from undodb.tasks.tools import Tool
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def tool(
+    function: None = None,
+    /,
+    *,
+    tier: Tier | str | Callable[..., Tier | str] = Tier.IRREVERSIBLE,
+    compensate: Callable[[ToolCall], object] | None = None,
+    hold: timedelta | None = None,
+    volatile: Iterable[str] = (),
+    cache: bool = False,
+    save: Callable[..., object] | None = None,
+    name: str | None = None,
+) -> Callable[[F], F]:
+    """Make a function a tool. It keeps its signature and its docstring.
+
+    `tier` may be a function of the arguments. `compensate` takes a call back. `hold` keeps a call waiting,
+    cancellable, before a worker makes it. `volatile` names arguments that differ between tries of one call.
+    `cache` lets a task reuse a safe call's result. `save` first notes what a call's compensation will need.
+    """
+    names = frozenset([volatile] if isinstance(volatile, str) else volatile)
+
+    def decorate(function: F) -> F:
+        called = getattr(function, "__name__", "") if name is None else name
+        defined = Tool(function, called, tier, compensate, hold, names, cache, save)
+        wrapper = functools.wraps(function)(
+            _async_wrapper(defined) if is_async(function) else _wrapper(defined)
+        )
+        setattr(wrapper, tools.MARK, defined)
+        tools.register(defined)
+        return cast(F, wrapper)
+
+    return decorate if function is None else decorate(function)
+
+
+def _wrapper(defined: Tool) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if running := task.current.get():
+            return running._call(defined, args, kwargs)
+        return _outside_a_task(defined, args, kwargs)
+
+    return call
+
+
+def _async_wrapper(defined: Tool) -> Callable[..., Any]:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        if running := task.current.get():
+            return await running._call_async(defined, args, kwargs)
+        return await _outside_a_task(defined, args, kwargs)
+
+    return call
+
+
+def _outside_a_task(defined: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    arguments = defined.bind(args, kwargs)
+    if defined.tier_of(arguments)[0] is not Tier.SAFE:
+        raise Refused(
+            f"{defined.name} was called outside a task, where nothing would journal it, so it did not run. "
+            f"Call it inside `with conn.task(...)`, or, also from a thread, as conn.call({defined.name}, ...)."
+        )
+    return defined.run(arguments, None)

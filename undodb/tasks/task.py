@@ -1,0 +1,314 @@
+"""A task from its beginning to its verdict."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+import psycopg
+from psycopg import pq
+
+from undodb.errors import Refused, TaskRejected
+from undodb.guard import scopes, wire
+from undodb.guard.calls import checked_key, checked_text
+from undodb.guard.drivers import AsyncDriver, Driver
+from undodb.guard.journal import Entry, Journal
+from undodb.guard.loops import callers_loop
+from undodb.guard.steps import Aside, Flow, Sleep
+from undodb.guard.wire import Command
+from undodb.models import TaskState, ToolResult
+from undodb.tasks import calling, compensating, tools, verifier
+from undodb.tasks.leases import Lease
+from undodb.tasks.running import described
+from undodb.tasks.tools import Tool
+from undodb.tasks.verifier import Invariant, Judge, Rule
+
+_BEGIN = b"SELECT undodb._begin_task($1, $2, $3, $4, $5)"
+_KEEP = b"SELECT NULL FROM undodb._keep_task($1, $2)"
+_REJECT = b"SELECT NULL FROM undodb._reject_task($1, $2, $3)"
+_PROGRESS = b"""SELECT pg_catalog.jsonb_build_array(state, reasons, remaining) FROM undodb.tasks
+    WHERE handle OPERATOR(pg_catalog.=) $1"""
+_HAS_WRITTEN = b"SELECT pg_catalog.to_jsonb(pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL)"
+_FIRE_TRIGGERS = b"SELECT NULL FROM undodb._fire_deferred('{t}')"
+# The server takes a moment to notice that a killed process has gone.
+_PATIENCE_SECONDS = 3
+
+DriverT = TypeVar("DriverT", Driver[Any], AsyncDriver[Any])
+
+current: ContextVar["Task | AsyncTask | None"] = ContextVar("current_task", default=None)
+
+
+class _Task(Generic[DriverT]):
+    handle: str
+    """Undoes the whole task. It is set when the task begins."""
+
+    def __init__(
+        self,
+        conn: DriverT,
+        goal: str,
+        key: str | None,
+        rules: Iterable[Rule],
+        judge: Judge | None,
+        staged: bool,
+    ) -> None:
+        self.goal = checked_text(goal, "A task's goal", 100_000, "Refund order 7")
+        self.key = checked_key(key)
+        self.state = TaskState.OPEN
+        self.reasons: list[str] = []
+        """Why it was rolled back."""
+        self.remaining: list[str] = []
+        """What is left for a worker or a person to do."""
+        self._conn: DriverT = conn
+        self._rules, self._judge, self._is_staged = list(rules), judge, bool(staged)
+        self._journal: Journal | None = None
+        checks = [*self._rules, *([] if judge is None else [judge])]
+        if not all(callable(each) or isinstance(each, Invariant) for each in checks):
+            raise TypeError("A rule or a judge is a function of a TaskReport. See undodb.rules for some.")
+
+    @property
+    def _is_running(self) -> bool:
+        return self._journal is not None and self._conn._guard.task is self._journal
+
+    def _running_journal(self) -> Journal:
+        if not (self._journal and self._is_running) or self._journal.is_ending:
+            raise Refused("The task has not begun, or has ended. Begin one with conn.task(goal).")
+        return self._journal
+
+    def _begin(self) -> Flow[None]:
+        conn = self._conn
+        conn._check_connection_ok()
+        if self._journal or conn._guard.task:
+            raise psycopg.ProgrammingError(
+                "A connection is in one task at a time, and a task begins once. End it, then make a new one."
+            )
+        yield from self._leave_transaction()
+        self._lease = Lease(conn)
+        yield from self._lease.take(conn)
+        try:
+            found = yield from self._find_way_in()
+            if conn._guard.task:
+                raise psycopg.ProgrammingError(
+                    "Another task has begun on this connection. Give each its own."
+                )
+            if self._is_staged and found["way"] != "replay":
+                yield wire.exchange(conn, [Command(conn._get_tx_start_command())])
+        except BaseException:
+            self._lease.stop()
+            raise
+        self.handle = found["handle"]
+        earlier = [Entry(**each) for each in found["calls"]]
+        self._journal = conn._guard.task = Journal(
+            self.handle, self._lease.id, bool(self.key), self._is_staged, found["way"] == "replay", earlier
+        )
+        self._was_autocommit, conn._autocommit = conn._autocommit, True
+
+    def _leave_transaction(self) -> Flow[None]:
+        """End the transaction that a mere read has opened, with autocommit off."""
+        conn = self._conn
+        yield wire.settle(conn)
+        if scopes.is_idle(conn):
+            return
+        if (
+            conn._autocommit
+            or conn._num_transactions
+            or self._is_aborted
+            or (yield wire.ask(conn, _HAS_WRITTEN))
+        ):
+            raise psycopg.ProgrammingError(
+                "A task cannot begin inside a transaction. Commit or roll back first."
+            )
+        yield wire.exchange(conn, [scopes.TRANSACTION.keeping])
+
+    @property
+    def _is_aborted(self) -> bool:
+        return self._conn.pgconn.transaction_status == pq.TransactionStatus.INERROR
+
+    def _find_way_in(self) -> Flow[dict[str, Any]]:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        task = (self._conn._guard.actor, self.goal, self.key, self._is_staged, self._lease.id)
+        while True:
+            found: dict[str, Any] = yield scopes.ask(self._conn, _BEGIN, *task)
+            if found["way"] == "roll_back":
+                yield from compensating.roll_back(found["handle"], self._lease.id, tools.defined())
+            elif found["way"] != "wait":
+                return found
+            elif time.monotonic() < deadline:
+                yield Sleep(0.1)
+            else:
+                raise Refused(
+                    f"Another process is running the task under this key ({found['handle']}). "
+                    "Try again when it has ended, or when its lease has lapsed."
+                )
+
+    def _finish(self) -> Flow[None]:
+        journal = self._running_journal()
+        journal.is_ending = True
+        try:
+            try:
+                reasons = [] if journal.is_kept else (yield from self._verify_and_keep(journal))
+            except Refused as refusal:  # someone has undone it, or paused its actor
+                reasons = [str(refusal)]
+            except psycopg.Error as error:
+                yield from self._end_after(journal, error)
+                raise
+            yield from self._end(journal, reasons)
+        finally:
+            self._detach()
+        if reasons:
+            raise self._rejection(self.reasons or reasons)
+
+    def _verify_and_keep(self, journal: Journal) -> Flow[list[str]]:
+        conn, commit = self._conn, [scopes.TRANSACTION.keeping]
+        yield wire.settle(conn)
+        if self._is_aborted:
+            return ["a statement failed, and left its transaction aborted"]
+        if not scopes.is_idle(conn):
+            # The verifier must see what deferred triggers write.
+            yield wire.ask(conn, _FIRE_TRIGGERS) if journal.is_staged else wire.exchange(conn, commit)
+        if reasons := (yield from verifier.objections(conn, journal, self._rules, self._judge)):
+            return reasons
+        yield scopes.ask(conn, _KEEP, journal.handle, journal.lease)
+        if not scopes.is_idle(conn):
+            yield wire.exchange(conn, commit)
+        return []
+
+    def _roll_back(self, reason: str) -> Flow[None]:
+        journal = self._running_journal()
+        journal.is_ending = True
+        try:
+            yield from self._end(journal, [reason])
+        finally:
+            self._detach()
+
+    def _exit(self, error: BaseException | None) -> Flow[None]:
+        if not self._is_running:
+            return
+        if error is None:
+            yield from self._finish()
+            return
+        journal = self._running_journal()
+        journal.is_ending = True
+        try:
+            yield from self._end_after(journal, error)
+        finally:
+            self._detach()
+
+    def _end_after(self, journal: Journal, error: BaseException) -> Flow[None]:
+        """The caller gets its own error, whatever becomes of the rollback."""
+        try:
+            yield from self._end(journal, [described(error)])
+        except psycopg.Error as second:
+            error.add_note(f"The task {self.handle} is left to a worker to roll back: {described(second)}")
+        if self.remaining:
+            error.add_note(f"Of the task {self.handle} this remains: {'; '.join(self.remaining)}")
+
+    def _end(self, journal: Journal, reasons: Sequence[str]) -> Flow[None]:
+        """Roll back if there are reasons to, and learn how the task stands."""
+        yield scopes.discard(self._conn, scopes.TRANSACTION)
+        self._conn._guard.task = None  # what a compensation writes is no step of the task
+        if reasons:
+            sendable = [_sendable(reason, self._conn.pgconn._encoding) for reason in reasons]
+            yield scopes.aside(_REJECT, journal.handle, journal.lease, wire.array(sendable))
+            yield from compensating.roll_back(journal.handle, journal.lease, tools.defined() | journal.tools)
+        if progress := (yield scopes.aside(_PROGRESS, journal.handle)):
+            state, self.reasons, self.remaining = progress
+            self.state = TaskState(state)
+        yield Aside(self._lease.release)
+
+    def _detach(self) -> None:
+        self._lease.stop()
+        if self._is_running:
+            self._conn._guard.task = None
+        self._conn._autocommit = self._was_autocommit
+
+    def _rejection(self, reasons: list[str]) -> TaskRejected:
+        outcome = "All that it did has been taken back."
+        if self.state is not TaskState.ROLLED_BACK:
+            outcome = f"This remains: {'; '.join(self.remaining)}. See: undodb task show {self.handle}"
+        rejected = TaskRejected(f"The task was rejected: {'; '.join(reasons).rstrip('.')}. {outcome}")
+        rejected.task, rejected.state = self.handle, self.state
+        rejected.reasons, rejected.remaining = reasons, self.remaining
+        return rejected
+
+    def _calling(
+        self, conn: Any, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Flow[ToolResult]:
+        if not self._is_running:
+            raise Refused(
+                f"The task has ended, so {tool.name} was not called. Call it before the task's end."
+            )
+        return (yield from calling.call(conn, tool, args, kwargs))
+
+
+def _sendable(text: str, encoding: str) -> str:
+    return text.replace("\0", "").encode(encoding, "backslashreplace").decode(encoding)
+
+
+class Task(_Task[Driver[Any]]):
+    """Made by `conn.task`. Use it in a `with` block, or call `begin` and then `finish` or `roll_back`."""
+
+    def begin(self) -> None:
+        self._conn._run(self._begin())
+
+    def finish(self) -> None:
+        """Verify the task and keep it, or roll it back and raise `TaskRejected`."""
+        self._conn._run(self._finish())
+
+    def roll_back(self, reason: str = "it was given up") -> None:
+        self._conn._run(self._roll_back(reason))
+
+    def __enter__(self) -> Self:
+        self.begin()
+        self._outer = current.get()
+        current.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        current.set(self._outer)
+        self._conn._run(self._exit(error))
+
+    def _call(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._conn._run(self._calling(self._conn, tool, args, kwargs)).value
+
+    async def _call_async(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        token = callers_loop.set(asyncio.get_running_loop())
+        try:
+            return await asyncio.to_thread(self._call, tool, args, kwargs)
+        finally:
+            callers_loop.reset(token)
+
+
+class AsyncTask(_Task[AsyncDriver[Any]]):
+    """The same as `Task`, for `async with`."""
+
+    async def begin(self) -> None:
+        await self._conn._run(self._begin())
+
+    async def finish(self) -> None:
+        await self._conn._run(self._finish())
+
+    async def roll_back(self, reason: str = "it was given up") -> None:
+        await self._conn._run(self._roll_back(reason))
+
+    async def __aenter__(self) -> Self:
+        await self.begin()
+        self._outer = current.get()
+        current.set(self)
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        current.set(self._outer)
+        await self._conn._run(self._exit(error))
+
+    def _call(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A plain function cannot wait for the async connection, so it journals on a blocking one."""
+        with closing(Driver._open(self._conn._side_conninfo, self._conn._guard)) as side:
+            return side._run(self._calling(side, tool, args, kwargs)).value
+
+    async def _call_async(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return (await self._conn._run(self._calling(self._conn, tool, args, kwargs))).value

@@ -1,0 +1,197 @@
+"""What a tool is, and the tools that this process has defined, by name."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from undodb.models import Tier, ToolCall
+from undodb.tasks import values
+from undodb.tasks.values import Reader
+
+Arguments = dict[str, Any]
+
+MARK = "_undodb_tool"
+_KEY_PARAMETER = "idempotency_key"
+_TIERS = (Tier.SAFE, Tier.COMPENSABLE, Tier.IRREVERSIBLE)
+_LONGEST_HOLD = timedelta(days=3650)
+
+_defined: dict[str, "Tool"] = {}
+_places: dict[str, set[str]] = {}
+
+
+class Packed(NamedTuple):
+    """Arguments as JSON. The volatile ones play no part in which call it is."""
+
+    args: Arguments
+    volatile: Arguments
+
+
+@dataclass(eq=False)
+class Tool:
+    function: Callable[..., Any]
+    name: str
+    tier: Tier | str | Callable[..., Tier | str]
+    compensate: Callable[[ToolCall], object] | None
+    hold: timedelta | None
+    volatile: frozenset[str]
+    cache: bool
+    save: Callable[..., object] | None
+    compensates_at_once: bool = False
+    """`conn.undo` runs its compensation there and then."""
+
+    def __post_init__(self) -> None:
+        self._signature = inspect.signature(self.function)
+        if problem := self._problem():
+            raise ValueError(f"{self.name} cannot be a tool: {problem}.")
+
+    def _problem(self) -> str | None:
+        kinds = {each.kind for each in self._signature.parameters.values()}
+        unknown = self.volatile - self._signature.parameters.keys()
+        if not (0 < len(self.name) <= 200 and self.name.isprintable()):
+            return "give it a name of 1 to 200 printable characters"
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+            return "a generator would run after its call was recorded, so return a list"
+        if Parameter.VAR_POSITIONAL in kinds:
+            return "arguments are journaled by name, so replace *args with a list"
+        if unknown and Parameter.VAR_KEYWORD not in kinds:
+            return f"it has no parameter {min(unknown)}, so correct volatile="
+        if not callable(self.tier) and self.tier not in _TIERS:
+            return f"its tier is safe, compensable, irreversible or a function, not {self.tier!r}"
+        if self.hold is not None and not (
+            isinstance(self.hold, timedelta) and timedelta() <= self.hold <= _LONGEST_HOLD
+        ):
+            return "give hold= a timedelta from zero to ten years"
+        if not all(each is None or callable(each) for each in (self.compensate, self.save)):
+            return "give compensate= and save= functions"
+        if self.tier == Tier.COMPENSABLE and not self._can_be_taken_back:
+            return "nothing would take it back, so give it compensate= or hold=, or call it irreversible"
+        if self.tier == Tier.SAFE and self._can_be_taken_back:
+            return "a safe call changes nothing, so leave out compensate= and hold=, or call it compensable"
+        return None
+
+    @property
+    def _can_be_taken_back(self) -> bool:
+        return self.compensate is not None or self.hold is not None
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        """By name, with the defaults that can be journaled. Raises TypeError as the function would."""
+        parameters = self._signature.parameters
+        given = self._signature.bind_partial(*args, **kwargs).arguments
+        bound: Arguments = {}
+        for name, parameter in parameters.items():
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                bound |= dict(sorted(given.get(name, {}).items()))
+            elif name == _KEY_PARAMETER and given.get(name) is None:
+                continue
+            elif name in given:
+                bound[name] = given[name]
+            elif parameter.default is Parameter.empty:
+                raise TypeError(f"{self.name}() is missing its argument {name!r}")
+            elif _fits_json(parameter.default):
+                bound[name] = parameter.default
+        return bound
+
+    def run(self, arguments: Arguments, key: str | None) -> Any:
+        parameters = self._signature.parameters
+        named = {_KEY_PARAMETER: key} | arguments if _KEY_PARAMETER in parameters else dict(arguments)
+        leading = [
+            named.pop(name, each.default)
+            for name, each in parameters.items()
+            if each.kind is Parameter.POSITIONAL_ONLY
+        ]
+        return self.function(*leading, **named)
+
+    def tier_of(self, arguments: Arguments) -> tuple[Tier, str]:
+        """The tier, and why a person is asked if it is irreversible. In any doubt, it is."""
+        try:
+            tier = with_its_arguments(self.tier, arguments) if callable(self.tier) else self.tier
+        except Exception as error:
+            return (
+                Tier.IRREVERSIBLE,
+                f"the tier of {self.name} could not be worked out ({type(error).__name__})",
+            )
+        if tier not in _TIERS:
+            return Tier.IRREVERSIBLE, f"the tier of {self.name} came out as {tier!r:.40}, which is no tool's"
+        if tier == Tier.COMPENSABLE and not self._can_be_taken_back:
+            return Tier.IRREVERSIBLE, f"{self.name} has neither a compensation nor a hold"
+        return Tier(tier), f"this call of {self.name} cannot be taken back"
+
+    def pack(self, arguments: Arguments) -> Packed:
+        packed = Packed({}, {})
+        for name, value in arguments.items():
+            try:
+                plain = values.to_json(value)
+            except (ValueError, RecursionError):
+                raise TypeError(
+                    f"The argument {name!r} of {self.name} cannot be journaled as JSON. Nothing was run. "
+                    "Pass plain data, and let the tool find its clients itself."
+                ) from None
+            if name not in self.volatile and self.hold is not None and not self._reader(name).survives(value):
+                raise TypeError(
+                    f"The argument {name!r} of {self.name} would reach the worker as another value. "
+                    f"Nothing was run. Annotate it with its type ({type(value).__name__}), or pass plain data."
+                )
+            (packed.volatile if name in self.volatile else packed.args)[name] = plain
+        return packed
+
+    def unpack(self, args: Arguments, volatile: Arguments) -> Arguments:
+        """Nothing passes as volatile but what the tool declares: an approval is bound to all the rest."""
+        declared = {name: plain for name, plain in volatile.items() if name in self.volatile}
+        return {name: self._reader(name).read(plain) for name, plain in (declared | args).items()}
+
+    def read_result(self, plain: Any) -> Any:
+        return self._reader("return").read(plain)
+
+    def _reader(self, name: str) -> Reader:
+        return self._readers.get(name) or Reader()
+
+    @cached_property
+    def _readers(self) -> dict[str, Reader]:
+        try:
+            hints = typing.get_type_hints(self.function, include_extras=True)
+        except (NameError, TypeError):  # an annotation names something that is not there at run time
+            hints = {}
+        return {name: Reader(hint) for name, hint in hints.items()}
+
+
+def with_its_arguments(function: Callable[..., Any], arguments: Arguments) -> Any:
+    """Call a function with those of the arguments that it takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
+    return function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
+
+
+def _fits_json(value: object) -> bool:
+    try:
+        values.to_json(value)
+    except ValueError:
+        return False
+    return True
+
+
+def register(tool: Tool) -> None:
+    _defined[tool.name] = tool
+    if code := getattr(inspect.unwrap(tool.function), "__code__", None):
+        _places.setdefault(tool.name, set()).add(f"{code.co_filename}:{code.co_firstlineno}")
+
+
+def defined() -> dict[str, Tool]:
+    return dict(_defined)
+
+
+def namesakes() -> dict[str, list[str]]:
+    """The names that several tools have, with where each is defined."""
+    return {name: sorted(places) for name, places in _places.items() if len(places) > 1}
+
+
+def tool_of(function: object) -> Tool:
+    found = getattr(function, MARK, None)
+    if not isinstance(found, Tool):
+        name = getattr(function, "__name__", type(function).__name__)
+        raise TypeError(f"{name} is not a tool. Decorate it with @undodb.tool(tier=...).")
+    return found
