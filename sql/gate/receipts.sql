@@ -12,17 +12,17 @@ BEGIN
 END $$;
 
 -- "options" are those of _begin_write, with the call's row_count and targets and, in a task with a key, its results.
-CREATE OR REPLACE FUNCTION undodb._store_receipt(options jsonb, verdict jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._store_receipt(options jsonb, judged jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  stored jsonb := jsonb_build_object('verdict', verdict, 'row_count', options -> 'row_count', 'targets', options -> 'targets');
+  stored jsonb := jsonb_build_object('verdict', judged, 'row_count', options -> 'row_count', 'targets', options -> 'targets');
 BEGIN
   IF options ? 'key' THEN
     UPDATE undodb.idempotency_keys SET outcome = stored
     WHERE db_user = session_user::text COLLATE "default" AND key = options ->> 'key' AND outcome IS NULL;
   END IF;
   INSERT INTO undodb.task_calls (task, digest, transaction, action, outcome, results)
-  SELECT t.handle, options ->> 'digest', verdict ->> 'transaction', verdict ->> 'handle', stored, options -> 'results'
+  SELECT t.handle, options ->> 'digest', judged ->> 'transaction', judged ->> 'handle', stored, options -> 'results'
   FROM undodb.task_runs t WHERE t.handle = options ->> 'task' AND t.db_user = session_user::text COLLATE "default";
 END $$;
 

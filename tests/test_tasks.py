@@ -1,0 +1,481 @@
+"""Tasks: keeping, rolling back and verifying."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+import undodb
+from tests.cli_harness import wait_until
+from tests.harness import as_role, connect, rows, run, snapshot, undo, value
+from tests.outside_world import World, shop, states, task_state
+from tests.wrapper import held
+from undodb import rules
+
+REFUND = "UPDATE orders SET status = 'refunded' WHERE id = %s"
+
+
+@pytest.fixture
+def dsn(installed):
+    return shop(installed)
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+def status(dsn, order):
+    return value(dsn, "SELECT status FROM orders WHERE id = %s", [order])
+
+
+def rejection(task, *steps):
+    def work():
+        with task:
+            for step in steps:
+                step()
+
+    with pytest.raises(undodb.TaskRejected) as caught:
+        work()
+    return caught.value
+
+
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_steps_commit_one_by_one_and_held_effects_wait_for_the_verdict(world, dsn, either, autocommit):
+    conn = either(dsn, autocommit=autocommit)
+    conn.execute("SELECT 1")
+    with conn.task("Refund order 1") as task:
+        conn.execute(REFUND, [1])
+        conn.call(world.send_email, "a@example.com")
+        assert (status(dsn, 1), task_state(dsn, task.handle), world.work(dsn)) == ("refunded", "open", {})
+    assert (task.state, task_state(dsn, task.handle), world.work(dsn)) == ("kept", "kept", {"done": 1})
+    assert rows(dsn, "SELECT DISTINCT task FROM undodb.history") == [(task.handle,)]
+    assert conn.autocommit is autocommit
+    assert conn.execute(REFUND, [2]).action.handle not in value(dsn, "SELECT actions FROM undodb.tasks")
+
+
+def test_an_exception_rolls_back_newest_first_with_compensations_at_once(dsn, either):
+    seen, before = [], snapshot(dsn)
+
+    @undodb.tool(
+        tier="compensable", compensate=lambda call: seen.append((call.result, status(dsn, 1), status(dsn, 2)))
+    )
+    def note(n):
+        return n
+
+    conn = either(dsn)
+    task = conn.task("Refund two")
+
+    def work():
+        with task:
+            for n in (1, 2):
+                conn.execute(REFUND, [n])
+                conn.call(note, n)
+            conn.execute("DROP TABLE notes")
+            raise KeyError("oops")
+
+    with pytest.raises(KeyError):
+        work()
+    assert seen == [(2, "refunded", "refunded"), (1, "refunded", "paid")]
+    assert (task.state, task.reasons, task.remaining) == ("rolled_back", ["KeyError: 'oops'"], [])
+    assert snapshot(dsn) == before
+
+
+def test_inside_a_task_tools_of_both_kinds_are_called_plainly(world, dsn, agent):
+    @undodb.tool(tier="compensable", compensate=lambda call: world.log.append(("cancel", call.result)))
+    async def book(room):
+        await asyncio.sleep(0)
+        return room
+
+    async def both():
+        assert world.open_ticket("a")["title"] == "a"
+        assert await book(7) == 7
+
+    async def main():
+        async with await undodb.AsyncConnection.connect(dsn) as conn, conn.task("async") as task:
+            await both()
+            await task.roll_back()
+        with agent(dsn).task("sync") as task:
+            await both()
+            task.roll_back("no need")
+        assert (task.state, task.reasons) == ("rolled_back", ["no need"])
+        with pytest.raises(undodb.Refused, match="outside a task"):
+            await book(8)
+
+    asyncio.run(main())
+    assert world.log == [("open", "a"), ("cancel", 7), ("close", "a")] * 2
+
+
+def test_a_cancelled_or_straggling_call_is_compensated(dsn):
+    log, gate = [], asyncio.Event()
+
+    @undodb.tool(tier="compensable", compensate=lambda call: log.append(("cancel", call.result)))
+    async def book(room):
+        log.append(("book", room))
+        await gate.wait()
+        return room
+
+    async def main():
+        async with await undodb.AsyncConnection.connect(dsn) as conn:
+            async with conn.task("Book") as task:
+                cancelled, straggling = (asyncio.create_task(book(n)) for n in (1, 2))
+                while len(log) < 2:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+                cancelled.cancel()
+                await asyncio.wait([cancelled])
+                assert cancelled.cancelled()
+                await task.roll_back()
+            assert task.state == "open"
+            gate.set()
+            await straggling
+            return task.handle
+
+    assert task_state(dsn, asyncio.run(main())) == "rolled_back"
+    assert sorted(log) == [("book", 1), ("book", 1), ("book", 2), ("cancel", 1), ("cancel", 2)]
+
+
+def test_a_conflict_leaves_that_step_and_says_so(world, dsn, agent):
+    conn = agent(dsn)
+    with conn.task("Refund two") as task:
+        conn.execute(REFUND, [1])
+        stuck = conn.execute(REFUND, [2]).action.handle
+        world.send_email("a@example.com")
+        run(dsn, "UPDATE orders SET total = 0 WHERE id = 2")
+        task.roll_back()
+    [remains] = task.remaining
+    assert (task.state, stuck in remains, "public.orders" in remains) == ("needs_attention", True, True)
+    assert (status(dsn, 1), status(dsn, 2), states(dsn)) == ("paid", "refunded", ["cancelled"])
+
+    undo(dsn, task.handle, "merge")
+    assert (task_state(dsn, task.handle), status(dsn, 2)) == ("rolled_back", "paid")
+
+
+def test_a_failed_compensation_needs_attention_until_a_worker_gets_through(world, dsn, agent):
+    conn = agent(dsn)
+    world.failures["close"] = [OSError("desk is down")]
+    steps = (lambda: conn.execute(REFUND, [1]), lambda: world.open_ticket("a"))
+    rejected = rejection(conn.task("Refund", rules=[lambda _: False]), *steps)
+    assert (rejected.state, status(dsn, 1)) == ("needs_attention", "paid")
+    assert "desk is down" in rejected.remaining[0]
+    assert "desk is down" in str(rejected)
+    world.work(dsn)
+    assert task_state(dsn, rejected.task) == "rolled_back"
+    assert world.keys[1] == world.keys[2]
+
+
+def test_what_was_irreversible_remains_until_an_operator_resolves_it(world, dsn, agent):
+    conn = agent(dsn, on_approval=lambda _: True)
+    with conn.task("Pay") as task:
+        conn.execute(REFUND, [1])
+        conn.execute("DELETE FROM visits")
+        world.wire_money(5)
+        task.roll_back()
+    assert (task.state, len(task.remaining), status(dsn, 1)) == ("needs_attention", 2, "paid")
+    run(dsn, "SELECT undodb.set_policy('retention', '0')")
+    world.work(dsn)
+    assert value(dsn, "SELECT cardinality(actions) FROM undodb.tasks") == 3
+
+    run(dsn, "SELECT undodb.resolve_task(%s)", [task.handle])
+    assert task_state(dsn, task.handle) == "rolled_back"
+    world.work(dsn)
+    left = "SELECT FROM undodb.task_runs UNION ALL SELECT FROM undodb.task_calls UNION ALL SELECT FROM undodb.actions"
+    assert rows(dsn, f"SELECT count(*) FROM ({left}) t") == [(0,)]
+
+
+def test_a_call_that_failed_or_was_undone_in_the_task_needs_no_rollback(world, dsn, agent):
+    conn, before, reports = agent(dsn), snapshot(dsn), []
+    world.failures["open"] = [ValueError()]
+    with conn.task("Dither") as task:
+        with pytest.raises(ValueError, match=r"^$"):
+            world.open_ticket("a")
+        conn.undo(conn.execute(REFUND, [1]).action.handle)
+        conn.undo(conn.undo(conn.execute(REFUND, [2]).action.handle).handle)
+        conn.undo(conn.call(world.send_email, "a@example.com").action.handle)
+        task._rules = [lambda report: reports.append(report) or False]
+        with pytest.raises(undodb.TaskRejected):
+            task.finish()
+    assert (reports[0].rows, reports[0].effects) == (1, [])
+    assert (task.state, snapshot(dsn), world.log) == ("rolled_back", before, [])
+
+
+def test_a_kept_task_is_undone_by_its_handle(world, dsn, agent):
+    conn, before = agent(dsn), snapshot(dsn)
+    with conn.task("Refund") as task:
+        conn.execute(REFUND, [1])
+        world.open_ticket("a")
+        conn.execute("INSERT INTO notes (body) VALUES ('x')")
+        world.send_email("a@example.com")
+    assert len(rows(dsn, "SELECT * FROM undodb.diff(%s)", [task.handle])) == 2
+    with pytest.raises(undodb.UnknownHandle):
+        agent(dsn, actor="other").undo(task.handle)
+    world.work(dsn)
+    with pytest.raises(undodb.NotUndoable, match="'skip' undoes the rest"):
+        conn.undo(task.handle)
+    assert status(dsn, 1) == "refunded"
+
+    result = conn.undo(task.handle, "skip")
+    assert (result.status, result.rows, len(result.skipped), snapshot(dsn)) == ("partial", 2, 1, before)
+    world.work(dsn)
+    assert world.log[-1] == ("close", "a")
+
+
+def test_undoing_a_task_of_rows_alone_can_be_redone(dsn, agent):
+    conn = agent(dsn)
+    with conn.task("Nothing") as empty, pytest.raises(psycopg.ProgrammingError, match="one task at a time"):
+        conn.task("Nested").begin()
+    assert undo(dsn, empty.handle)["status"] == "already_undone"
+    with conn.task("Refund") as task:
+        conn.execute(REFUND, [1])
+    undone = undo(dsn, task.handle)
+    assert task_state(dsn, task.handle) == "rolled_back"
+    undo(dsn, undone["handle"])
+    assert (task_state(dsn, task.handle), status(dsn, 1)) == ("kept", "refunded")
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_person_may_undo_an_open_task_which_then_takes_no_more(world, dsn, agent, staged):
+    conn, before = agent(dsn), snapshot(dsn)
+    task = conn.task("Refund", staged=staged)
+
+    def interrupted():
+        undo(dsn, task.handle)
+        for late in (lambda: conn.execute(REFUND, [2]), lambda: world.open_ticket("b")):
+            with pytest.raises(undodb.Refused, match="rolled back"):
+                late()
+
+    rejected = rejection(
+        task, lambda: conn.execute(REFUND, [1]), lambda: world.send_email("a@example.com"), interrupted
+    )
+    assert (rejected.state, rejected.reasons) == ("rolled_back", ["postgres undid it"])
+    assert (snapshot(dsn), world.work(dsn)) == (before, {})
+
+
+def test_an_undo_of_a_task_waits_for_the_step_at_hand(dsn, agent):
+    conn, before = agent(dsn), snapshot(dsn)
+    task = conn.task("Refund")
+    task.begin()
+    with ThreadPoolExecutor() as pool:
+        with conn.transaction():
+            conn.execute(REFUND, [1])
+            undoing = pool.submit(undo, dsn, task.handle)
+            wait_until(
+                lambda: value(
+                    dsn, "SELECT count(*) FROM pg_locks WHERE NOT granted AND locktype = 'transactionid'"
+                )
+            )
+        assert undoing.result()["rows"] == 1
+    assert snapshot(dsn) == before
+
+
+def test_a_staged_task_is_invisible_until_it_is_kept(world, dsn, either):
+    conn = either(dsn)
+    refunded = rules.invariant("SELECT status = 'refunded' FROM orders WHERE id = 1")
+    with conn.task("Refund", staged=True, rules=[refunded]) as task:
+        conn.execute(REFUND, [1])
+        conn.call(world.open_ticket, "a")
+        conn.call(world.send_email, "a@example.com")
+        for ending in (
+            conn.commit,
+            conn.rollback,
+            lambda: conn.execute("COMMIT"),
+            lambda: conn.execute("SELECT 1; END"),
+        ):
+            with pytest.raises(undodb.Refused, match="staged"):
+                ending()
+        assert status(dsn, 1) == "paid"
+    assert (task.state, status(dsn, 1), world.work(dsn)) == ("kept", "refunded", {"done": 1})
+    assert value(dsn, "SELECT cardinality(actions) FROM undodb.tasks") == 3
+
+
+def test_a_rejected_staged_task_leaves_only_its_compensations(world, dsn, agent):
+    conn, before = agent(dsn), snapshot(dsn)
+    conn.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    steps = (
+        lambda: conn.execute(REFUND, [1]),
+        lambda: world.open_ticket("a"),
+        lambda: world.send_email("a@example.com"),
+    )
+    rejected = rejection(conn.task("Refund", staged=True, rules=[rules.only_tools(world.send_email)]), *steps)
+    assert (rejected.state, rejected.reasons) == ("rolled_back", ["it calls open_ticket, which it may not"])
+    assert (snapshot(dsn), world.work(dsn), world.log) == (before, {}, [("open", "a"), ("close", "a")])
+
+
+def test_a_staged_task_that_cannot_commit_is_rolled_back(world, dsn, agent):
+    conn = agent(dsn)
+
+    def failing():
+        with pytest.raises(psycopg.errors.DivisionByZero):
+            conn.execute("UPDATE orders SET total = 1 / (id - id)")
+
+    assert (
+        "aborted"
+        in rejection(conn.task("Refund", staged=True), lambda: world.open_ticket("a"), failing).reasons[0]
+    )
+
+    run(dsn, "ALTER TABLE orders ADD UNIQUE (total) DEFERRABLE INITIALLY DEFERRED")
+    task = conn.task("Refund", staged=True)
+    task.begin()
+    conn.call(world.open_ticket, "b")
+    conn.execute("UPDATE orders SET total = 10 WHERE id = 2")
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        task.finish()
+    assert (task.state, states(dsn)) == ("rolled_back", ["compensated"] * 2)
+
+
+def test_a_task_does_not_begin_amid_the_callers_writes(dsn, agent):
+    conn = agent(dsn, autocommit=False)
+    conn.execute(REFUND, [1])
+    with pytest.raises(psycopg.ProgrammingError, match="Commit or roll back first"):
+        conn.task("Refund").begin()
+    conn.commit()
+    assert status(dsn, 1) == "refunded"
+
+
+def test_max_rows_counts_across_a_tasks_steps(dsn, agent):
+    run(dsn, "SELECT undodb.set_policy('max_rows', '2')")
+    conn = agent(dsn)
+    with conn.task("Refund"):
+        conn.execute(REFUND, [1])
+        conn.execute("INSERT INTO notes (body) VALUES ('x')")
+        conn.execute(REFUND, [2])
+        assert conn.preview(REFUND, [3]).needs_approval
+        assert "3 rows" in held(conn.execute, REFUND, [3]).reasons[0]
+    assert conn.execute(REFUND, [3]).rowcount == 1
+
+
+def test_a_safe_tools_cache_lasts_until_the_task_changes_something(dsn, agent):
+    conn, reads = agent(dsn), []
+
+    @undodb.tool(tier="safe", cache=True, volatile="nonce")
+    def look_up(order, nonce=0):
+        reads.append(order)
+        return status(dsn, order)
+
+    with conn.task("Refund"):
+        assert [look_up(1), look_up(1, nonce=1), look_up(2)] == ["paid"] * 3
+        conn.execute(REFUND, [1])
+        assert look_up(1) == "refunded"
+    with conn.task("Again"):
+        look_up(1)
+    assert reads == [1, 2, 1, 1]
+
+
+def test_the_verifier_sees_the_goal_and_the_real_effects_masked(world, dsn, either):
+    run(dsn, "SELECT undodb.mask('orders', 'total')")
+    conn, reports = either(dsn, on_approval=lambda _: True), []
+
+    async def judge(report):
+        reports.append(report)
+        return undodb.Verdict(keep=True)
+
+    with conn.task("Refund order 1", judge=judge):
+        conn.execute("UPDATE orders SET status = 'refunded', total = 1234 WHERE id = 1")
+        conn.execute("DELETE FROM visits")
+        conn.execute("CREATE TABLE extra (id int)")
+        conn.call(world.open_ticket, "a", request_id="r")
+    [report] = reports
+    assert (report.goal, report.actor, report.rows) == ("Refund order 1", "bot", 2)
+    assert [(each.table, each.recorded) for each in report.tables] == [
+        ("public.orders", True),
+        ("public.visits", False),
+    ]
+    assert report.schema_changes == ["creates table public.extra"]
+    assert [change.after for change in report.changes] == [{"id": 1, "status": "refunded", "total": "***"}]
+    assert [effect.args for effect in report.effects] == [{"title": "a", "request_id": "r"}]
+    assert "1234" not in " ".join(report.statements)
+
+
+def broken(_report):
+    raise RuntimeError("no model")
+
+
+@pytest.mark.parametrize(
+    ("checks", "reason"),
+    [
+        ({"rules": [rules.max_rows(1)]}, "changes 2 rows, and may change 1"),
+        ({"rules": [rules.max_rows(0, "notes")]}, "1 rows of notes"),
+        ({"rules": [rules.only_tables("orders")]}, "changes public.notes"),
+        ({"rules": [rules.recipients("b@example.com", "@ample.com")]}, "a@example.com"),
+        (
+            {"rules": [rules.invariant("SELECT count(*) = %s FROM notes", [0], name="no notes")]},
+            "hold: no notes",
+        ),
+        ({"rules": [rules.invariant("SELECT NULL::boolean")]}, "does not hold"),
+        ({"rules": [rules.invariant("SELECT 1")]}, "one boolean"),
+        ({"rules": [rules.invariant("SELECT nonsense")]}, "could not be checked"),
+        ({"rules": [rules.invariant("DELETE FROM orders WHERE id = 5 RETURNING true")]}, "being verified"),
+        ({"rules": [lambda _: "too late"]}, "too late"),
+        ({"rules": [lambda _: 0]}, "gave 0"),
+        ({"rules": [broken], "judge": lambda _: True}, "broken raised RuntimeError"),
+        ({"judge": broken}, "the judge failed"),
+        ({"judge": lambda _: None}, "no Verdict"),
+        ({"judge": lambda _: "keep"}, "no Verdict"),
+        ({"judge": lambda _: undodb.Verdict(keep=False, reason="off \0topic")}, "off topic"),
+    ],
+)
+def test_a_failed_verdict_rolls_everything_back(world, dsn, agent, checks, reason):
+    conn, before = agent(dsn), snapshot(dsn)
+    rejected = rejection(
+        conn.task("Refund", **checks),
+        lambda: conn.execute(REFUND, [1]),
+        lambda: conn.execute("INSERT INTO notes (body) VALUES ('x')"),
+        lambda: world.send_email("a@example.com"),
+    )
+    assert (rejected.state, reason in rejected.reasons[0]) == ("rolled_back", True)
+    assert (snapshot(dsn), states(dsn)) == (before, ["cancelled"])
+
+
+def test_rules_that_hold_keep_the_task(world, dsn, agent):
+    conn = agent(dsn)
+    checks = [
+        rules.max_rows(1),
+        rules.only_tables("public.orders"),
+        rules.recipients("@EXAMPLE.com"),
+        lambda _: None,
+    ]
+    with conn.task("Refund", rules=checks, judge=lambda _: True) as task:
+        conn.execute(REFUND, [1])
+        world.send_email("a@example.com")
+    assert task.state == "kept"
+
+
+@pytest.mark.parametrize(
+    ("to", "is_allowed"),
+    [
+        ("Ann <ann@example.com>, bo@example.com", True),
+        (["ann@example.com", "boss@partner.test"], True),
+        ("ann@example.com, eve@evil.test", False),
+        ("eve@evil.test <ann@example.com>", False),
+        ("ann@example.com\nBcc: eve", False),
+        ("eve@evil.test@example.com", False),
+        ("ann@example.com.evil.test", False),
+        ("ann@notexample.com", False),
+        ({"email": "eve@evil.test"}, False),
+    ],
+)
+def test_recipients(to, is_allowed):
+    effect = undodb.Effect.model_construct(tool="mail", args={"cc": to})
+    report = undodb.TaskReport.model_construct(effects=[effect])
+    assert (rules.recipients("@example.com", "boss@partner.test")(report) is None) == is_allowed
+
+
+def test_an_agent_role_runs_tasks_and_cannot_touch_anothers(world, dsn, new_role, agent):
+    role = new_role()
+    run(dsn, "SELECT undodb.add_agent(%s)", [role])
+    confined, before = as_role(dsn, role), snapshot(dsn)
+    conn = agent(confined)
+    steps = (lambda: conn.execute(REFUND, [1]), lambda: world.open_ticket("a"))
+    assert rejection(conn.task("Refund", key="k", rules=[rules.max_rows(0)]), *steps).state == "rolled_back"
+    assert snapshot(dsn) == before
+
+    with agent(dsn).task("Another's", key="k") as other, connect(confined) as raw:
+        stolen = [other.handle, value(dsn, "SELECT lease FROM undodb.task_runs WHERE ended_at IS NULL")]
+        raw.execute("SELECT undodb._reject_task(%s, %s, '{x}')", stolen)
+        for function in ("_keep_task", "_task_report"):
+            with pytest.raises(undodb.Refused):
+                raw.execute(f"SELECT undodb.{function}(%s, %s)", stolen)
+        with pytest.raises(undodb.UnknownHandle):
+            undo(confined, other.handle)
+        assert raw.execute("SELECT goal FROM undodb.tasks").fetchall() == [("Refund",)]
+    assert other.state == "kept"
