@@ -179,8 +179,8 @@ def test_what_was_irreversible_remains_until_an_operator_resolves_it(world, dsn,
     run(dsn, "SELECT undodb.resolve_task(%s)", [task.handle])
     assert task_state(dsn, task.handle) == "rolled_back"
     world.work(dsn)
-    left = "SELECT FROM undodb.task_runs UNION ALL SELECT FROM undodb.task_calls UNION ALL SELECT FROM undodb.actions"
-    assert rows(dsn, f"SELECT count(*) FROM ({left}) t") == [(0,)]
+    for table in ("task_runs", "task_calls", "tool_calls", "actions"):
+        assert value(dsn, f"SELECT count(*) FROM undodb.{table}") == 0
 
 
 def test_a_call_that_failed_or_was_undone_in_the_task_needs_no_rollback(world, dsn, agent):

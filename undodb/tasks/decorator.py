@@ -70,6 +70,6 @@ def _outside_a_task(defined: Tool, args: Sequence[Any], kwargs: Mapping[str, Any
     if defined.tier_of(arguments)[0] is not Tier.SAFE:
         raise Refused(
             f"{defined.name} was called outside a task, where nothing would journal it, so it did not run. "
-            f"Call it inside `with conn.task(...)`, or, also from a thread, as conn.call({defined.name}, ...)."
+            f"Call it inside `with conn.task(...)`, or, in a thread too, as conn.call({defined.name}, ...)."
         )
     return defined.run(arguments, None)

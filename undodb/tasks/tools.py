@@ -134,7 +134,7 @@ class Tool:
             if name not in self.volatile and self.hold is not None and not self._reader(name).survives(value):
                 raise TypeError(
                     f"The argument {name!r} of {self.name} would reach the worker as another value. "
-                    f"Nothing was run. Annotate it with its type ({type(value).__name__}), or pass plain data."
+                    f"Nothing was run. Annotate it as {type(value).__name__}, or pass plain data."
                 )
             (packed.volatile if name in self.volatile else packed.args)[name] = plain
         return packed
