@@ -21,7 +21,10 @@ Row = dict[str, Any]
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 # Ranges, because the views are security barriers and LIKE would not reach the index through them.
-_HANDLES = """
+_TASKS = "SELECT handle FROM undodb.tasks WHERE handle >= %(low)s AND handle < %(high)s LIMIT 4"
+_HANDLES = f"""
+    ({_TASKS})
+    UNION
     (SELECT handle FROM undodb.history WHERE handle >= %(low)s AND handle < %(high)s LIMIT 4)
     UNION
     (SELECT DISTINCT transaction FROM undodb.history WHERE transaction >= %(low)s AND transaction < %(high)s
@@ -70,6 +73,10 @@ def schema_changes_of(conn: Connection, entries: Sequence[Row]) -> dict[str, lis
 
 def full_handle(conn: Connection, prefix: str) -> str:
     return _complete(conn, prefix, _HANDLES, "handle", "undodb history")
+
+
+def full_task_handle(conn: Connection, prefix: str) -> str:
+    return _complete(conn, prefix, _TASKS, "task's handle", "undodb task list")
 
 
 def full_request_id(conn: Connection, prefix: str) -> str:

@@ -1,12 +1,24 @@
 """The table of commands."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from undodb.admin.scripts import VERSION
-from undodb.cli.commands import approvals, demo, execute, history, install, mcp, roles, settings, undo
+from undodb.cli.commands import (
+    approvals,
+    demo,
+    execute,
+    history,
+    install,
+    mcp,
+    roles,
+    settings,
+    tasks,
+    undo,
+    worker,
+)
 from undodb.cli.terminal import say
 
 _Command = Callable[..., None]
@@ -15,13 +27,40 @@ _PANELS: dict[str, Sequence[_Command]] = {
     "Start": (demo.demo, install.install, install.status, install.extension, install.uninstall),
     "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo, mcp.mcp),
     "Supervise": (approvals.pending, approvals.approve, approvals.deny, roles.pause, roles.resume),
+    "Tasks and effects": (worker.worker,),
     "Configure": (settings.policy, settings.track, settings.untrack, settings.allow),
     "History and privacy": (settings.mask, settings.unmask, history.forget, history.purge),
     "Roles": (roles.exempt, roles.unexempt),
 }
-_ROLE_GROUPS: dict[str, tuple[str, _Command, _Command]] = {
-    "agent": ("Roles that the database itself confines.", roles.add_agent, roles.remove_agent),
-    "operator": ("Roles that may see, undo and approve.", roles.add_operator, roles.remove_operator),
+
+
+class _Group(NamedTuple):
+    panel: str
+    summary: str
+    verbs: dict[str, _Command]
+
+
+_GROUPS = {
+    "task": _Group(
+        "Tasks and effects",
+        "Agents' tasks.",
+        {"list": tasks.list_tasks, "show": tasks.show_task, "resolve": tasks.resolve_task},
+    ),
+    "effect": _Group(
+        "Tasks and effects",
+        "Tool calls with effects outside the database.",
+        {"list": tasks.list_effects, "resolve": tasks.resolve_effect},
+    ),
+    "agent": _Group(
+        "Roles",
+        "Roles that the database itself confines.",
+        {"add": roles.add_agent, "remove": roles.remove_agent},
+    ),
+    "operator": _Group(
+        "Roles",
+        "Roles that may see, undo and approve.",
+        {"add": roles.add_operator, "remove": roles.remove_operator},
+    ),
 }
 
 
@@ -48,11 +87,11 @@ def _app() -> typer.Typer:
                 rich_help_panel=panel,
                 context_settings={"ignore_unknown_options": takes_sql},
             )(command)
-    for name, (summary, add, remove) in _ROLE_GROUPS.items():
+    for name, (panel, summary, verbs) in _GROUPS.items():
         group = typer.Typer(help=summary)
-        group.command("add")(add)
-        group.command("remove")(remove)
-        app.add_typer(group, name=name, rich_help_panel="Roles")
+        for verb, command in verbs.items():
+            group.command(verb)(command)
+        app.add_typer(group, name=name, rich_help_panel=panel)
     return app
 
 

@@ -18,6 +18,13 @@ from undodb.models import (
     UndoStatus,
 )
 
+_STATE_STYLES = {
+    "needs_attention": "bold red",
+    "unknown": "bold red",
+    "failed": "red",
+    "kept": "green",
+    "done": "green",
+}
 _TIER_STYLES = {"safe": "green", "reversible": "green", "compensable": "yellow", "irreversible": "bold red"}
 _LONGEST_VALUE = 200
 _MOST_CONFLICTS = 20
@@ -137,8 +144,13 @@ def conflicts(found: Sequence[RowConflict]) -> None:
         say((f"  and {len(found) - _MOST_CONFLICTS:,} more; --json lists them", "dim"))
 
 
-def undone(result: UndoResult, changes: Sequence[str] = (), *, dry_run: bool = False) -> None:
-    """`changes` are the undo's own schema changes, or in a dry run those that it would take back."""
+def undone(
+    result: UndoResult, changes: Sequence[str] = (), calls: Sequence[Row] = (), *, dry_run: bool = False
+) -> None:
+    """`changes` are the undo's own schema changes, or in a dry run those that it would take back.
+
+    `calls` are the tool calls that it took back.
+    """
     rows = extent(result.rows, changes)
     if result.status is UndoStatus.ALREADY_UNDONE:
         say("Already undone. Nothing changed.")
@@ -155,10 +167,11 @@ def undone(result: UndoResult, changes: Sequence[str] = (), *, dry_run: bool = F
         schema_changes(changes[:_MOST_SCHEMA_CHANGES])
         if (more := len(changes) - _MOST_SCHEMA_CHANGES) > 0:
             say((f"  and {more:,} more; undodb show {result.handle} lists them", "dim"))
+    tool_calls(calls)
     if result.skipped:
         say(f"{'Would skip' if dry_run else 'Skipped'} {len(result.skipped):,}:")
         conflicts(result.skipped)
-    if result.handle:
+    if result.handle and not calls:
         say("To redo: undodb undo ", (result.handle, "cyan"))
 
 
@@ -208,3 +221,19 @@ def details(entry: Row) -> None:
     table([], [[(name, "dim"), fact] for name, fact in facts.items() if fact], indent="  ")
     if entry["statement"]:
         quote(entry["statement"])
+
+
+def state_of(row: Row) -> Part:
+    """A task's or an effect's."""
+    return (row["state"], _STATE_STYLES.get(row["state"], "yellow"))
+
+
+def tool_calls(effects: Sequence[Row]) -> None:
+    for effect in effects:
+        is_waiting = effect["due_at"] and (effect["state"] == "held" or effect["error"])
+        due = f", due {times.shown(effect['due_at'])}" if is_waiting else ""
+        say((effect["handle"], "cyan"), "  ", state_of(effect), due)
+        call = f"{effect['tool']}({exact_json.dumps(effect['args'], only_ascii=False)})"
+        say("  ", who(effect["actor"], effect["db_user"]), "  ", (shortened(call, 200), "dim"))
+        if effect["error"]:
+            say("  ", (effect["error"], "red"))

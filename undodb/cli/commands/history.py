@@ -36,7 +36,12 @@ _VERSIONS = """
     SELECT * FROM undodb.row_versions(%(table)s::regclass, %(key)s::jsonb) WITH ORDINALITY
     WHERE {} ORDER BY ordinality DESC LIMIT %(limit)s
 """
-_ACTIONS = "SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction) ORDER BY created_at"
+_ACTIONS = """
+    SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction)
+       OR handle = ANY (ARRAY(SELECT unnest(actions) FROM undodb.tasks WHERE handle = %(handle)s))
+    ORDER BY created_at
+"""
+_EFFECTS = "SELECT * FROM undodb.effects WHERE handle = ANY (%s) ORDER BY created_at"
 _LONGEST_INVERSE = 1000
 
 _DROPPED_TABLE = "SELECT CASE WHEN to_regclass(%s) IS NULL THEN undodb.dropped_table(%s)::text END"
@@ -100,7 +105,7 @@ def _versions(versions: list[Row]) -> None:
 
 def show(
     handle: Annotated[
-        str, typer.Argument(metavar="HANDLE", help="An action's or a transaction's, or its start.")
+        str, typer.Argument(metavar="HANDLE", help="An action's, a transaction's or a task's, or its start.")
     ],
     limit: Limit = 100,
     dsn: Dsn = None,
@@ -112,6 +117,7 @@ def show(
         changes = rows(conn, "SELECT * FROM undodb.diff(%(handle)s::text, %(limit)s)", wanted)
         inverse = [line for (line,) in conn.execute("SELECT undodb.inverse(%(handle)s, %(limit)s)", wanted)]
         actions = rows(conn, _ACTIONS, wanted)
+        effects = rows(conn, _EFFECTS, [[action["handle"] for action in actions]])
         reshaped = schema_changes(conn, str(wanted["handle"]))
     total = sum(action["rows"] for action in actions)
     if as_json:
@@ -123,13 +129,18 @@ def show(
                 "schema_changes": reshaped,
                 "diff": changes,
                 "inverse": inverse,
+                "effects": effects,
             }
         )
         return
 
     for action in actions[: limit or None]:
         render.details(action)
-    if not changes and not reshaped:
+    if effects:
+        say()
+        say(("Effects", "bold"))
+        render.tool_calls(effects)
+    if not (changes or reshaped or effects):
         say("No rows are recorded under this handle.")
         return
     is_capped = total > len(changes)

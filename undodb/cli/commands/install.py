@@ -58,7 +58,7 @@ def install(
 
 
 def status(dsn: Dsn = None, as_json: Json = False) -> None:
-    """Show the version, what is not protected and why, and the history's size."""
+    """Show the version, what is not protected and why, the history's size and the workers."""
     with connect(dsn) as conn:
         found = value(conn, "SELECT undodb.status()")
         database = conn.info.dbname
@@ -74,7 +74,27 @@ def status(dsn: Dsn = None, as_json: Json = False) -> None:
     for name, members in lists.items():
         if members:
             say(f"{name.capitalize()}: {', '.join(members)}")
+    if "workers" in found:
+        _work(found["workers"], found["work"])
     _coverage(found)
+
+
+def _work(workers: list[Row], work: Row) -> None:
+    for worker in workers:
+        state = "is running" if worker["is_alive"] else "has stopped"
+        seen = times.shown(datetime.fromisoformat(worker["seen_at"]))
+        say(f"Worker: {worker['name']} {state}, last heartbeat {seen}.")
+    if not workers:
+        say("Worker: no heartbeat in the last day.")
+    if work["held"]:
+        say(f"Held: {counted(work['held'], 'effect')}.")
+    if work["overdue"]:
+        say(("Overdue", "bold yellow"), f": {counted(work['overdue'], 'effect')}. Run: undodb worker MODULE")
+    if work["needs_attention"]:
+        say(
+            ("Needs attention", "bold red"),
+            f": {work['needs_attention']:,}. See: undodb task list, and undodb effect list",
+        )
 
 
 def _coverage(found: Row) -> None:

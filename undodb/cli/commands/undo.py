@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from undodb._shared import times
-from undodb._shared.database import Connection, connect, full_handle, schema_changes, value
+from undodb._shared.database import Connection, connect, full_handle, rows, schema_changes, value
 from undodb._shared.text import sentence
 from undodb.cli import render
 from undodb.cli.failures import Failure, Status
@@ -20,7 +20,8 @@ from undodb.models import OnConflict, UndoResult
 
 def undo(
     handle: Annotated[
-        str | None, typer.Argument(metavar="HANDLE", help="An action's or a transaction's, or its start.")
+        str | None,
+        typer.Argument(metavar="HANDLE", help="An action's, a transaction's or a task's, or its start."),
     ] = None,
     actor: Annotated[
         str | None,
@@ -61,7 +62,8 @@ def undo(
             return
         described = target if dry_run else result.handle
         changes = schema_changes(conn, described) if described else []
-    render.undone(result, changes, dry_run=dry_run)
+        calls = rows(conn, "SELECT * FROM undodb.effects WHERE undone_by = %s", [result.handle])
+    render.undone(result, changes, calls, dry_run=dry_run)
 
 
 def _period(since: str | None, until: str | None) -> tuple[times.Moment, times.Moment | None] | None:
