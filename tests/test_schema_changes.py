@@ -1,5 +1,7 @@
 """Conflicts, limits and rights of schema changes, through the wrapper and from other clients."""
 
+from contextlib import suppress
+
 import psycopg
 import pytest
 
@@ -219,6 +221,9 @@ def test_concurrently(server, either, dsn):
         conn.execute("CREATE UNIQUE INDEX CONCURRENTLY broken ON t ((1))")
     conn.undo(value(dsn, LATEST))
     assert value(dsn, "SELECT to_regclass('broken')") is None
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        run(dsn, "CREATE UNIQUE INDEX CONCURRENTLY broken ON t ((1))")
+    assert conn.execute("DROP INDEX CONCURRENTLY broken").action.tier == "irreversible"
     while handles:
         conn.undo(handles.pop())
         assert loose_dump(server, dsn) == dumps.pop()
@@ -421,3 +426,120 @@ def test_a_columns_own_options_come_back(server, agent, dsn):
     conn.undo(conn.execute("ALTER TABLE t DROP note").action.handle)
     assert "n_distinct=5" in before
     assert loose_dump(server, dsn) == before
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "/* a /* b */ c */ DROP TABLE child",
+        "/* /* */ it's; */ SELECT '/*'; DROP /**/ /*/* /*/ **/ */*/ TABLE child /* ' */",
+        "/* " * 8 + "*/ " * 8 + "DROP TABLE child",
+    ],
+)
+def test_nested_comments_do_not_hide_a_drop(server, dsn, script):
+    before = loose_dump(server, dsn)
+    undo(dsn, act(dsn, script))
+    assert loose_dump(server, dsn) == before
+
+
+def test_undoing_an_heir_gives_its_parent_statement_triggers_again(server, agent, dsn):
+    before = loose_dump(server, dsn)
+    conn = agent(dsn)
+    handle = conn.execute("CREATE TABLE heir () INHERITS (t); UPDATE t SET n = 5").action.handle
+    after = loose_dump(server, dsn)
+    assert "undodb_row" in after
+    undone = conn.undo(handle).handle
+    assert loose_dump(server, dsn) == before
+    redone = conn.undo(undone).handle
+    assert loose_dump(server, dsn) == after
+    conn.undo(redone)
+    assert loose_dump(server, dsn) == before
+
+
+def test_clustering_on_an_index_has_a_handle(server, agent, dsn):
+    run(dsn, "CREATE INDEX by_note ON t (note)")
+    conn = agent(dsn)
+    dumps, handles = [], []
+    for statement in ("CLUSTER t USING t_pkey", "CLUSTER by_note ON t"):
+        dumps.append(loose_dump(server, dsn))
+        handles.append(conn.execute(statement).action.handle)
+    assert [conn.execute(again).action for again in ("CLUSTER t USING by_note", "CLUSTER t")] == [None] * 2
+    while handles:
+        conn.undo(handles.pop())
+        assert loose_dump(server, dsn) == dumps.pop()
+
+
+REGRANT = "GRANT SELECT ON t TO {0} WITH GRANT OPTION; SET ROLE {0}; GRANT SELECT {1} ON t TO PUBLIC"
+
+
+@pytest.mark.parametrize(
+    ("setup", "script", "reason"),
+    [
+        (REGRANT.format("pg_monitor", ""), "DROP TABLE t CASCADE", "another role has granted"),
+        (REGRANT.format("pg_monitor", "(note)"), "ALTER TABLE t DROP note", "another role has granted"),
+        (
+            REGRANT.format("pg_monitor", ""),
+            "REVOKE ALL ON t FROM pg_monitor CASCADE; ALTER TABLE t DROP note",
+            "another role has granted",
+        ),
+        ("CREATE UNIQUE INDEX CONCURRENTLY ON t ((1))", "DROP TABLE t CASCADE", "invalid"),
+        ("CREATE MATERIALIZED VIEW m AS TABLE t", "DROP TABLE t CASCADE", "filled anew"),
+        ("CREATE MATERIALIZED VIEW m AS TABLE t", "ALTER TABLE t DROP note CASCADE", "filled anew"),
+        ("", 'CREATE COLLATION plain FROM "C"; DROP TABLE t CASCADE', "CREATE COLLATION"),
+        ("", "DROP TABLE t CASCADE; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO PUBLIC", "DEFAULT"),
+        ("", "COMMENT ON LANGUAGE sql IS 'x'; DROP TABLE t CASCADE", "COMMENT"),
+    ],
+)
+def test_a_drop_that_would_not_come_back_exactly_says_so_and_can_be_rescued(dsn, setup, script, reason):
+    with suppress(psycopg.errors.UniqueViolation):
+        run(dsn, setup)
+    values = "SELECT id, note FROM t ORDER BY id"
+    before = rows(dsn, values)
+    handle = act(dsn, script)
+    assert value(dsn, "SELECT tier FROM undodb.history") == "irreversible"
+    with pytest.raises(undodb.NotUndoable, match=reason):
+        undo(dsn, handle)
+    assert reason in str(undo(dsn, handle, "skip")["skipped"])
+    assert rows(dsn, values) == before
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "GRANT SELECT ON ALL TABLES IN SCHEMA public TO PUBLIC; DROP TABLE child",
+        "DROP TABLE child; REVOKE ALL ON ALL FUNCTIONS IN SCHEMA public FROM PUBLIC",
+        "CREATE EXTENSION citext; DROP TABLE child",
+    ],
+)
+def test_what_is_done_wholesale_beside_a_drop_is_undone_too(server, dsn, script):
+    run(dsn, "CREATE FUNCTION one() RETURNS int RETURN 1")
+    before = loose_dump(server, dsn)
+    undo(dsn, act(dsn, script))
+    assert loose_dump(server, dsn) == before
+
+
+def test_replica_mode_set_by_an_applications_function(server, agent, dsn):
+    run(
+        dsn,
+        """CREATE FUNCTION spelled(mode text) RETURNS void LANGUAGE plpgsql
+             AS $$ BEGIN EXECUTE format('SET LOCAL session_replication_role = %s', mode); END $$;
+           CREATE FUNCTION handed(text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE $1; END'""",
+    )
+    before = loose_dump(server, dsn)
+    conn = agent(dsn)
+    with pytest.raises(undodb.Refused, match="session_replication_role"):
+        conn.execute("SELECT spelled('replica')")
+
+    # Text that is handed in cannot be seen. Foreign keys then lapse, but the recorder does not.
+    conn.execute("SELECT handed(%s)", ["SET session_replication_role = replica"])
+    handle = conn.execute("DELETE FROM t").action.handle
+    with pytest.raises(undodb.Refused, match="Reset it"):
+        conn.undo(handle)
+    conn.execute("RESET session_replication_role")
+    conn.undo(handle)
+    assert loose_dump(server, dsn) == before
+
+
+def test_a_snapshot_cannot_be_exported_through_the_wrapper(agent, dsn):
+    with pytest.raises(psycopg.errors.ActiveSqlTransaction, match="subtransaction"):
+        agent(dsn, autocommit=False).execute("SELECT pg_export_snapshot()")

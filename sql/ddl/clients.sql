@@ -20,27 +20,53 @@ BEGIN
   RETURN (action.is_guarded OR (action.is_undo AND action.is_open)) IS TRUE;
 END $$;
 
--- Returns whether it opened a step.
-CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[]) RETURNS boolean
+-- Whether what the statement changes is among the parts that a step describes. To rebuild an index or to refill a
+-- materialized view changes none.
+CREATE OR REPLACE FUNCTION undodb._is_described(tag text, words text[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  kinds constant text := 'table|index|view|materialized view|sequence|foreign table|type|domain|schema|function|'
+                         'procedure|routine|aggregate|trigger|rule|policy';
+  statement text := array_to_string(words, ' ');
+BEGIN
+  RETURN coalesce(CASE
+    WHEN tag = 'COMMENT' THEN statement ~ format('^comment on (%s|column|constraint) ', kinds)
+    WHEN tag IN ('GRANT', 'REVOKE') THEN statement !~ ' on (foreign|language|large object)\M'
+    WHEN tag = 'ALTER DEFAULT PRIVILEGES' THEN statement ~ ' in schema '
+    WHEN tag = 'ALTER PUBLICATION' THEN statement ~ ' (add|drop) table '
+    ELSE lower(tag) ~ format('^(create|alter|drop) (%s)$', kinds)
+      OR tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE STATISTICS', 'CREATE EXTENSION', 'DROP EXTENSION', 'REINDEX',
+                 'REFRESH MATERIALIZED VIEW') END, false);
+END $$;
+
+-- Returns whether it opened a step. A nested statement, as in an extension's script, is part of the outer one's work.
+CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[], is_nested boolean)
+RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
   words text[];
+  is_unknown boolean;
 BEGIN
   IF NOT undodb._is_worth_noting(tag) OR undodb._makes_its_own_steps() THEN
     RETURN false;
   END IF;
   words := undodb._starting_statement(tag, context);
+  is_unknown := NOT (is_nested OR undodb._is_described(tag, words));
   -- CONCURRENTLY must be the first thing that its transaction writes.
-  IF words IS NULL OR words[2:3] && '{temp,temporary}' OR 'concurrently' = ANY (words)
-     OR (words[1] NOT IN ('create', 'select')
-         AND NOT EXISTS (SELECT FROM jsonb_array_elements(undodb._objects_in(words, path)))) THEN
+  IF NOT is_unknown AND (
+       words IS NULL OR words[2:3] && '{temp,temporary}' OR 'concurrently' = ANY (words)
+       OR (words[1] NOT IN ('create', 'select') AND undodb._objects_in(words, path) = '[]')) THEN
     RETURN false;
   END IF;
   -- Retyped values are copied only for a transaction that is known to drop something.
-  PERFORM undodb._begin_statement(words, path, (
+  PERFORM undodb._begin_statement(coalesce(words, '{}'), path, (
     current_query() ~* '\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)'
     OR EXISTS (SELECT FROM undodb.changes WHERE action = (SELECT (undodb._latest_action()).id) AND op = 'schema')));
+  IF is_unknown THEN
+    UPDATE undodb.changes c SET detail = c.detail || jsonb_build_object('obstacle', 'undodb cannot take back its ' || tag)
+    FROM undodb._unclosed_step((undodb._latest_action()).id) step WHERE c.action = step.action AND c.id = step.id;
+  END IF;
   RETURN true;
 EXCEPTION
   WHEN lock_not_available OR deadlock_detected OR SQLSTATE 'UD005' THEN
@@ -109,7 +135,8 @@ BEGIN
   ELSIF TG_EVENT OPERATOR(pg_catalog.=) 'ddl_command_start' THEN
     GET DIAGNOSTICS context = PG_CONTEXT;
     stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, '\n(.*)'),
-                                                                  pg_catalog.current_schemas(false))
+                                                                  pg_catalog.current_schemas(false),
+                                                                  stack OPERATOR(pg_catalog.<>) '')
                                     THEN 's' ELSE '-' END, stack);
   ELSE
     IF pg_catalog.starts_with(stack, 's') THEN

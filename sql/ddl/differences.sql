@@ -111,3 +111,12 @@ BEGIN
          OR (after IS NOT NULL AND ((before ? 'is_main' AND NOT before ? 'reset')
                                     OR (kind = 'column' AND before -> 'is_generated' <> after -> 'is_generated'))));
 END $$;
+
+-- The differences that a command can take back only nearly.
+CREATE OR REPLACE FUNCTION undodb._caveats(differences jsonb) RETURNS SETOF text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN QUERY
+  SELECT format('%s would not come back the same: %s', before ->> 'name', before ->> 'caveat')
+  FROM undodb._each_difference(differences) WHERE before ? 'caveat' AND NOT is_renamed;
+END $$;

@@ -22,7 +22,8 @@ LANGUAGE sql STABLE AS $$
                                  WHERE c.action = _is_rescuable.action.id AND op = 'schema')
 $$;
 
--- A step with obstacles is left as it is, unless it dropped tables: those that were not saved come back empty.
+-- A step with only caveats is undone as nearly as it can be. One with other obstacles is left as it is, unless it
+-- dropped tables: those that were not saved come back empty.
 CREATE OR REPLACE FUNCTION undodb._rescue_step(step undodb.changes, undo_id bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -32,7 +33,15 @@ BEGIN
     PERFORM undodb._undo_step(step, undo_id);
     RETURN '[]';
   END IF;
-  IF step.detail -> 'altered' = '[]'
+  -- An invalid index is left out, since it usually cannot be built.
+  differences := (
+    SELECT coalesce(jsonb_agg(d ORDER BY n), '[]') FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n)
+    WHERE (d -> 'before' -> 'oid' IN (SELECT before -> 'oid' FROM undodb._each_difference(differences)
+                                      WHERE kind = 'index' AND before ? 'caveat')) IS NOT TRUE);
+  step.detail := jsonb_set(step.detail, '{differences}', differences);
+  IF step.detail -> 'caveats' @> (step.detail -> 'obstacles') THEN
+    PERFORM undodb._undo_step(step, undo_id);
+  ELSIF step.detail -> 'altered' = '[]'
      AND EXISTS (SELECT FROM undodb._each_difference(differences) WHERE kind = 'table' AND after IS NULL) THEN
     step.detail := jsonb_set(step.detail, '{differences}', (
       SELECT jsonb_agg(differences -> (n::int - 1) ORDER BY n) FROM undodb._each_difference(differences)

@@ -4,7 +4,7 @@
 --   name      what stays the same through a restore, such as "index public.unpaid"
 --   rank      parts are made in rising order, and unmade in falling order
 --   make, unmake, and reset (where a changed part can be set back in place)
---   caveat    how it would differ once made again; the wrapper then asks a person
+--   caveat    how it would differ once made again, which makes the step irreversible
 --   gist      what is compared; by default, make
 --   schema, root, owner, table_id    of its root
 -- and may have:
@@ -99,6 +99,13 @@ BEGIN
     FROM aclexplode(nullif(acl, '{}')));
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._acl_caveat(acl aclitem[], owner oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT 'the owner would grant what another role has granted'
+          FROM aclexplode(nullif(acl, '{}')) WHERE grantor <> owner LIMIT 1);
+END $$;
+
 -- The comment, owner and privileges of a root. "granted" is how GRANT names it.
 CREATE OR REPLACE FUNCTION undodb._common_parts(class regclass, id oid, object text, granted text, owner oid,
                                                 acl aclitem[], acl_kind "char")
@@ -113,8 +120,7 @@ BEGIN
   RETURN NEXT undodb._part('privileges on', class || '/' || id, object, 90, coalesce(
     undodb._grants_sql(effective, 'GRANT %s ON ' || replace(granted, '%', '%%') || ' TO %s'), ''), NULL,
     jsonb_build_object('gist', undodb._acl_gist(effective), 'granted', granted, 'grantees', undodb._grantees(effective),
-                       'caveat', (SELECT 'the owner would grant what another role has granted'
-                                  FROM aclexplode(nullif(acl, '{}')) WHERE grantor <> owner LIMIT 1),
+                       'caveat', undodb._acl_caveat(acl, owner),
                        'is_default', acl IS NULL, 'is_incidental', true, 'by_installer', true));
 END $$;
 

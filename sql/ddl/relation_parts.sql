@@ -71,6 +71,8 @@ DECLARE
   kind text := CASE c.relkind WHEN 'v' THEN 'VIEW' WHEN 'm' THEN 'MATERIALIZED VIEW' WHEN 'S' THEN 'SEQUENCE'
                               WHEN 'f' THEN 'FOREIGN TABLE' ELSE 'TABLE' END;
   object text := kind || ' ' || name;
+  index_rank int := CASE c.relkind WHEN 'm' THEN 67
+                                   ELSE 54 - (SELECT max(distance) FROM undodb._with_ancestors(c.oid)) END;
   query text := rtrim(pg_get_viewdef(c.oid), ';');
   main jsonb := jsonb_build_object('is_main', true, 'namespace', c.relnamespace::bigint,
                                    'move', format('ALTER %s SET SCHEMA ', object))
@@ -102,8 +104,8 @@ BEGIN
   RETURN QUERY SELECT undodb._storage_parts(c, object, CASE c.relkind WHEN 'm' THEN 67 ELSE 33 END)
                WHERE c.relkind <> 'v';
   RETURN QUERY SELECT undodb._column_parts(c);
-  RETURN QUERY SELECT undodb._constraint_parts(c);
-  RETURN QUERY SELECT undodb._index_parts(c);
+  RETURN QUERY SELECT undodb._constraint_parts(c, index_rank);
+  RETURN QUERY SELECT undodb._index_parts(c, index_rank);
   RETURN QUERY SELECT undodb._code_parts(c);
   RETURN QUERY SELECT undodb._switch_parts(c);
   RETURN QUERY SELECT undodb._statistics_parts(c);

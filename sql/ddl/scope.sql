@@ -55,6 +55,16 @@ BEGIN
            OR pg_has_role(session_user, (SELECT nspowner FROM pg_namespace WHERE oid = namespace), 'MEMBER')));
 END $$;
 
+-- The relations and functions in those of the objects that are schemas.
+CREATE OR REPLACE FUNCTION undodb._schema_members(objects jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_agg(undodb._root(classid, objid)), '[]')
+    FROM undodb._each_root(objects) JOIN pg_depend ON refclassid = class AND refobjid = id
+    WHERE class = 'pg_namespace'::regclass AND classid IN ('pg_class'::regclass, 'pg_proc'::regclass));
+END $$;
+
 -- All that dropping these objects takes with it. "column_number" is 0 for a whole object.
 CREATE OR REPLACE FUNCTION undodb._doomed(objects jsonb, cascades boolean)
 RETURNS TABLE (class oid, id oid, column_number int)

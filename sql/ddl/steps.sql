@@ -6,7 +6,7 @@
 
 -- "depth" is as for undodb._scope. "search" says how to find the objects afterwards: {words, path}, or an undo's
 -- {names}.
-CREATE OR REPLACE FUNCTION undodb._begin_step(objects jsonb, depth int, saved_tables oid[], search jsonb) RETURNS bigint
+CREATE OR REPLACE FUNCTION undodb._begin_step(objects jsonb, depth int, saved_tables oid[], search jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   action_now undodb.actions := undodb._open_action();
@@ -29,7 +29,6 @@ BEGIN
     'sequences_at', (SELECT jsonb_object_agg(p ->> 'name', undodb._sequence_state((p ->> 'root_oid')::oid))
                      FROM jsonb_array_elements(parts) p WHERE p ->> 'kind' = 'sequence'))
   WHERE c.action = action_now.id AND c.id = step_id;
-  RETURN step_id;
 END $$;
 
 -- What a DROP or an ALTER is aimed at.
@@ -50,7 +49,7 @@ BEGIN
 END $$;
 
 -- Opens a step for a statement, from its words. Only what it may drop is copied, and what it may retype if asked.
-CREATE OR REPLACE FUNCTION undodb._begin_statement(words text[], path name[], saves_retyped boolean) RETURNS bigint
+CREATE OR REPLACE FUNCTION undodb._begin_statement(words text[], path name[], saves_retyped boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   objects jsonb := undodb._objects_in(words, path);
@@ -74,8 +73,10 @@ BEGIN
       || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
   ELSIF words[1] = 'alter' OR undodb._command(words) IN ('create index', 'create trigger') THEN
     objects := objects || undodb._scope(CASE WHEN words[1] = 'alter' THEN targets ELSE objects END, 1);
+  ELSIF words[1] IN ('grant', 'revoke') AND array_to_string(words, ' ') ~ ' on all \w+ in schema ' THEN
+    objects := objects || undodb._schema_members(objects);
   END IF;
-  RETURN undodb._begin_step(objects, 0, saved_tables, jsonb_build_object('words', words, 'path', path));
+  PERFORM undodb._begin_step(objects, 0, saved_tables, jsonb_build_object('words', words, 'path', path));
 END $$;
 
 -- Keeps the saved rows of one table, and counts them. Returns why they cannot be brought back, or NULL.
@@ -119,13 +120,25 @@ BEGIN
   RETURN (detail -> 'roots') || undodb._scope((detail -> 'roots') || named, 0);
 END $$;
 
--- Returns the differences. A step that has none is taken away.
+-- The tables that this transaction put on row triggers, by giving them these heirs. The undo switches them back.
+CREATE OR REPLACE FUNCTION undodb._switched_parents(differences jsonb) RETURNS text[]
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN ARRAY(
+    SELECT inhparent::regclass::text FROM undodb._each_difference(differences)
+    JOIN pg_inherits ON inhrelid = (after ->> 'root_oid')::oid JOIN pg_trigger t ON tgrelid = inhparent
+    WHERE before IS NULL AND after @> '{"is_heir": true}'
+      AND CASE WHEN tgfoid = 'undodb._record_row'::regproc THEN undodb._is_own_row(t.xmin) END);
+END $$;
+
+-- Returns the differences. A step that has none, and no obstacle, is taken away.
 CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   in_undo boolean := step.detail -> 'open' ? 'names';
   roots jsonb := undodb._roots_after(step.detail);
   differences jsonb;
+  caveats text[];
   obstacles text[];
 BEGIN
   IF step.op = 'schema' AND NOT in_undo THEN  -- there may be no event trigger to track a new table
@@ -136,16 +149,19 @@ BEGIN
   differences := undodb._mark_kept_values(undodb._differences(step.detail -> 'parts', undodb._parts(roots), true),
                                           step.detail -> 'files',
                                           in_undo OR step.detail -> 'open' -> 'words' ? 'using');
-  obstacles := ARRAY(SELECT undodb._unmakeable(differences)) || array_remove(ARRAY(
-    SELECT undodb._keep_saved(step, rel, op) FROM undodb._losses(differences, step.detail -> 'files')), NULL);
+  caveats := ARRAY(SELECT undodb._caveats(differences) WHERE NOT in_undo);
+  obstacles := array_remove(
+    ARRAY(SELECT undodb._unmakeable(differences)) || caveats || (step.detail ->> 'obstacle')
+    || ARRAY(SELECT undodb._keep_saved(step, rel, op) FROM undodb._losses(differences, step.detail -> 'files')), NULL);
   DELETE FROM undodb.changes WHERE action = step.action AND id > step.id AND op = 'saved';
-  IF differences = '[]' THEN
+  IF differences = '[]' AND obstacles = '{}' THEN
     DELETE FROM undodb.changes WHERE action = step.action AND id = step.id;
     RETURN differences;
   END IF;
 
   UPDATE undodb.changes SET detail = jsonb_build_object(
-    'differences', differences, 'obstacles', obstacles, 'sequences_at', step.detail -> 'sequences_at',
+    'differences', differences, 'obstacles', obstacles, 'caveats', caveats,
+    'sequences_at', step.detail -> 'sequences_at', 'switched_parents', undodb._switched_parents(differences),
     'unsaved', ARRAY(SELECT value ->> 'name' FROM jsonb_each(step.detail -> 'saved') WHERE value ? 'obstacle'),
     'altered', ARRAY(SELECT DISTINCT unnest(columns) FROM undodb._losses(differences, step.detail -> 'files')
                      WHERE op = 'alter'),

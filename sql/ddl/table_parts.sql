@@ -120,7 +120,8 @@ BEGIN
                         undodb._grants_sql(
                           attacl, 'GRANT %s ' || replace(format('(%I) ON %s', attname, name), '%', '%%') || ' TO %s'),
                         format('REVOKE ALL (%I) ON %s FROM %s', attname, name, undodb._grantees(attacl)),
-                        jsonb_build_object('gist', undodb._acl_gist(attacl), 'is_incidental', true))
+                        jsonb_build_object('gist', undodb._acl_gist(attacl), 'is_incidental', true,
+                                           'caveat', undodb._acl_caveat(attacl, c.relowner)))
     WHERE attacl <> '{}'
     UNION ALL
     SELECT undodb._comment_part('pg_class', c.oid, attnum, 'COLUMN ' || named) OFFSET 0) parts (part)
@@ -128,17 +129,16 @@ BEGIN
 END $$;
 
 -- A partition is made as a table of its own, with its own indexes, which attaching it then joins to the parent's.
-CREATE OR REPLACE FUNCTION undodb._constraint_parts(c pg_class) RETURNS SETOF jsonb
+CREATE OR REPLACE FUNCTION undodb._constraint_parts(c pg_class, index_rank int) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   name text := c.oid::regclass;
-  depth int := (SELECT max(distance) FROM undodb._with_ancestors(c.oid));
 BEGIN
   RETURN QUERY
   SELECT part FROM pg_constraint k, format('%I ON %s', conname, name) named, LATERAL (
     -- A change of type makes a NOT NULL anew, which is no difference.
     SELECT undodb._part('constraint', CASE contype WHEN 'n' THEN c.oid || '/' || conkey[1] ELSE k.oid::text END, named,
-                        CASE contype WHEN 'n' THEN 41 WHEN 'c' THEN 45 WHEN 'f' THEN 60 ELSE 54 - depth END,
+                        CASE contype WHEN 'n' THEN 41 WHEN 'c' THEN 45 WHEN 'f' THEN 60 ELSE index_rank END,
                         format('ALTER TABLE %s ADD CONSTRAINT %I %s', name, conname, pg_get_constraintdef(k.oid)),
                         format('ALTER TABLE %s DROP CONSTRAINT %I', name, conname),
                         jsonb_build_object('oid', CASE WHEN contype <> 'f' THEN conindid::bigint END,
@@ -152,25 +152,23 @@ BEGIN
 END $$;
 
 -- An index that backs a key is made by its constraint, so only its settings are parts.
-CREATE OR REPLACE FUNCTION undodb._index_parts(c pg_class) RETURNS SETOF jsonb
+CREATE OR REPLACE FUNCTION undodb._index_parts(c pg_class, index_rank int) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   name text := c.oid::regclass;
-  depth int := (SELECT max(distance) FROM undodb._with_ancestors(c.oid));
 BEGIN
   RETURN QUERY
   SELECT part FROM pg_index i JOIN pg_class x ON x.oid = indexrelid, format('INDEX %s', x.oid::regclass) object,
        LATERAL (SELECT EXISTS (SELECT FROM pg_constraint
                                WHERE conrelid = c.oid AND conindid = x.oid AND contype IN ('p', 'u', 'x'))) k (is_key),
        LATERAL (
-    SELECT undodb._part('index', x.oid::text, x.oid::regclass::text,
-                        CASE c.relkind WHEN 'm' THEN 67 ELSE 54 - depth END,
+    SELECT undodb._part('index', x.oid::text, x.oid::regclass::text, index_rank,
                         replace(pg_get_indexdef(x.oid), format(' ON ONLY %s USING ', name),
                                 format(' ON %s USING ', name)),
                         'DROP ' || object,
                         jsonb_build_object(
                           'oid', x.oid::bigint, 'is_parents', x.relispartition,
-                          'caveat', CASE WHEN NOT indisvalid THEN 'it is invalid, and would be built whole' END)
+                          'caveat', CASE WHEN NOT indisvalid THEN 'it is invalid' END)
                         || undodb._renamable(format('ALTER %s RENAME TO ', object), x.relname)) WHERE NOT is_key
     UNION ALL
     SELECT stored FROM undodb._storage_parts(x, object, 75) stored WHERE is_key OR stored ->> 'kind' = 'tablespace of'

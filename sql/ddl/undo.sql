@@ -50,6 +50,8 @@ DECLARE
   outer_state text := coalesce(current_setting('undodb.own_ddl', true), '');
   tables oid[] := ARRAY(SELECT c.oid FROM undodb._each_root(undodb._roots_named(names)) JOIN pg_class c ON c.oid = id
                         WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p'));
+  parents oid[] := array_remove(ARRAY(SELECT to_regclass(jsonb_array_elements_text(step.detail -> 'switched_parents'))::oid),
+                                NULL);
   present jsonb;
   own undodb.changes;
 BEGIN
@@ -60,9 +62,9 @@ BEGIN
   END IF;
   PERFORM set_config('undodb.own_ddl', 'on', true);
   PERFORM undodb._progress('Restoring the schema');
-  PERFORM undodb._lock_tables(tables, 'ACCESS EXCLUSIVE');
+  PERFORM undodb._lock_tables(tables || parents, 'ACCESS EXCLUSIVE');
   -- A table with a check still pending cannot be altered.
-  PERFORM undodb._own_ddl(command) FROM unnest(undodb._check_constraints_at_once(tables)) command;
+  PERFORM undodb._own_ddl(command) FROM unnest(undodb._check_constraints_at_once(tables || parents)) command;
   present := undodb._parts(undodb._scope(undodb._roots_named(names), 0));
   differences := undodb._with_views_remade(undodb._require_step_untouched(differences, present), present);
   PERFORM undodb._require_contents(step.detail -> 'contents');
@@ -80,6 +82,7 @@ BEGIN
   PERFORM undodb._run_commands(
     step, ARRAY(SELECT undodb._inverse_commands(step.detail || jsonb_build_object('differences', differences))));
   PERFORM undodb._track_restored(step, differences);
+  PERFORM undodb._cover_if_wanted(oid, false) FROM pg_class WHERE oid = ANY (parents);
   PERFORM undodb._require_step_reversed(differences, undodb._end_step(own),
                                         undodb._parts(undodb._scope(undodb._roots_named(names), 0)));
   PERFORM set_config('undodb.own_ddl', outer_state, true);

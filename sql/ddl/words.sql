@@ -1,6 +1,14 @@
 -- A statement as a list of words: names and keywords in lower case, a quoted name after one double quote, and
 -- the marks . , ( and ). The words only suggest where to look. What happened is read from the catalog.
 
+-- Comments nest, and a pattern can follow them only so far. The deeper one is slower, so it is used only where needed.
+CREATE OR REPLACE FUNCTION undodb._comment_pattern(script text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN script ~ $re$/\*(?:[^*]|\*+[^*/])*/\*$re$
+              THEN repeat($re$/\*(?:$re$, 8) || repeat($re$|[^*/]|\*(?!/)|/(?!\*))*\*/$re$, 8)
+              ELSE $re$/\*(?:[^*]|\*+[^*/])*\*+/$re$ END
+$$;
+
 -- The statements in a text that may be DDL.
 CREATE OR REPLACE FUNCTION undodb._ddl_statements(script text) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -8,8 +16,8 @@ DECLARE
   dollar_quotes text := (
     SELECT string_agg(DISTINCT format('\$%1$s\$(?:[^$]|\$(?!%1$s\$))*\$%1$s\$|', m[1]), '')
     FROM regexp_matches(script, '\$((?:[[:alpha:]_]\w*)?)(?=\$)', 'g') m);
-  token text := concat(dollar_quotes,
-                       $re$--[^\n\r]*|/\*(?:[^*]|\*+[^*/])*\*+/|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
+  token text := concat(dollar_quotes, undodb._comment_pattern(script),
+                       $re$|--[^\n\r]*|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
                        $re$|(?:\w|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|[;,.()]$re$);
 BEGIN
   RETURN (

@@ -35,6 +35,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._may_repeat_itself(step undodb.changes) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT (undodb._command(words) IN ('alter table', 'create view') AND NOT words && '{rename,schema}'
+          OR words[1] = 'cluster'
           OR words[1] = 'comment' AND words[3] IN ('table', 'view', 'column', 'index', 'constraint'))
      AND EXISTS (SELECT FROM undodb._each_root(step.detail -> 'roots') WHERE class = 'pg_class'::regclass)
   FROM undodb._text_array(step.detail -> 'open' -> 'words') words
@@ -59,9 +60,6 @@ BEGIN
               AND undodb._differences(step.detail -> 'parts', undodb._parts(step.detail -> 'roots'), false) = '[]') THEN
     PERFORM undodb._mark_irreversible('it changes an object that undodb does not know how to take back');
   END IF;
-  PERFORM undodb._mark_irreversible(format('%s would not come back the same: %s', before ->> 'name',
-                                           before ->> 'caveat'))
-  FROM undodb._each_difference(differences) WHERE before ? 'caveat' AND after IS NULL;
 END $$;
 
 -- For CREATE or DROP INDEX CONCURRENTLY, whose step was opened in an earlier transaction. NULL if nothing changed.
@@ -73,6 +71,7 @@ DECLARE
                        WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
   step undodb.changes := undodb._unclosed_step(action_id);
   differences jsonb;
+  obstacles text[];
 BEGIN
   IF step.id IS NULL THEN
     RETURN NULL;
@@ -90,10 +89,12 @@ BEGIN
   END IF;
   UPDATE undodb.changes SET detail = jsonb_build_object('differences', differences)
   WHERE action = action_id AND id = step.id;
-  IF (SELECT count(*) FROM undodb._each_difference(differences) WHERE kind = 'index') > 1 THEN
-    UPDATE undodb.actions
-    SET tier = 'irreversible', undo_until = NULL, reasons = '{another index of the table changed at the same time}'
-    WHERE handle = action_handle;
+  obstacles := ARRAY(SELECT undodb._caveats(differences)
+                     UNION ALL
+                     SELECT 'another index of the table changed at the same time'
+                     FROM undodb._each_difference(differences) WHERE kind = 'index' HAVING count(*) > 1);
+  IF obstacles <> '{}' THEN
+    UPDATE undodb.actions SET tier = 'irreversible', undo_until = NULL, reasons = obstacles WHERE handle = action_handle;
   END IF;
   RETURN (SELECT jsonb_build_object('tier', tier, 'undo_until', undo_until, 'reasons', coalesce(reasons, '{}'),
                                     'schema_changes', undodb._schema_changes(action_id))

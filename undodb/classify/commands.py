@@ -190,6 +190,8 @@ def identify(tag: str, node: Node) -> tuple[Kind, str]:
             command = node["target"].replace("_", " ")
         case "VacuumStmt" if not node.get("is_vacuumcmd"):
             command = "ANALYZE"
+        case "ClusterStmt" if "indexname" in node:
+            kind = Kind.SCHEMA  # It marks the index, for later runs.
         case "FetchStmt" if node.get("ismove"):
             command = "MOVE"
         case "GrantStmt" | "GrantRoleStmt" if not node.get("is_grant"):

@@ -26,7 +26,7 @@ class Kind(Enum):
     SESSION = auto()
     """SET, SHOW, LISTEN, PREPARE, LOCK and the like, which change no data."""
     MAINTENANCE = auto()
-    """VACUUM, ANALYZE, REINDEX, CLUSTER and CHECKPOINT."""
+    """VACUUM, ANALYZE, REINDEX, CHECKPOINT, and a CLUSTER that names no index."""
     READ = auto()
     """Queries, EXPLAIN, COPY TO STDOUT, FETCH and MOVE. The functions that they call may still write."""
     CURSOR = auto()

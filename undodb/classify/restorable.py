@@ -49,6 +49,8 @@ def _is_of_a_known_kind(tag: str, node: Node) -> bool:
             return not is_temporary(node["relation"])
         case "SelectStmt":
             return "intoClause" in node
+        case "ClusterStmt":
+            return True
         case "CreateSchemaStmt":
             return "schemaname" in node and "schemaElts" not in node
         case "DropStmt":

@@ -8,6 +8,7 @@ from undodb.classify.functions import is_escaping
 from undodb.classify.lexer import Token, tokens
 
 _CALL = re.compile(r'(?<![\w$])(\w++)"?\s*+\(')
+_SETS_REPLICATION_ROLE = re.compile(r'\bset\s++(?:(?:local|session)\s++)?"?(session_replication_role)\b')
 _WRITES = {
     "insert": ("insert", "update"),
     "update": ("update",),
@@ -70,9 +71,11 @@ def _take_name(name: Name, before: str, after: str, verb: str, found: Findings) 
 
 
 def scan_strings(sql: str, found: Findings) -> None:
-    """Take in the escaping calls that string constants spell, since dynamic SQL may be built from them."""
+    """Take in the dangers that string constants spell, since dynamic SQL may be built from them."""
     for token in tokens(sql):
         if token.kind == "string":
             for name in _CALL.findall(token.text.lower()):
                 if is_escaping(name):
                     found.call(Name(None, name))
+            for name in _SETS_REPLICATION_ROLE.findall(token.text.lower()):
+                found.set(name, None)
