@@ -160,7 +160,7 @@ class Root:
                 ours = "another folder of that name" if identity.path == str(self.path) else str(self.path)
                 raise OtherRootError(
                     f"This call was made under {identity.path}, but the root here is {ours}. "
-                    "Run a worker that has the same folder at the same path."
+                    "Run a worker that has the same folder at the same path, and give each root its own name."
                 )
             with suppress(OSError):  # NFS cannot lock a folder.
                 fcntl.flock(root, fcntl.LOCK_EX)
