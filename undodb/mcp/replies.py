@@ -18,6 +18,7 @@ REVERSIBILITY = "undodb/reversibility"
 FORMAT_VERSION = 1
 MAX_LISTED = 50
 
+_MAX_ERROR_LENGTH = 5000
 # In place of the advice that suits a person at a terminal.
 _NEXT_STEPS = {
     "3F000": "The schema tool lists the tables.",
@@ -60,10 +61,14 @@ class Undone(Reply):
     skipped: list[RowConflict]
 
 
-class TaskReply(Reply):
+class TaskReply(BaseModel):
+    message: str
+    handle: str = Field(description="The task's. Once it is kept, the undo tool takes back all of it.")
     state: TaskState
-    reasons: list[str] = []
-    remaining: list[str] = []
+    reasons: list[str]
+    remaining: list[str]
+    tier: Tier | None = Field(default=None, description="Of a task that is kept.")
+    undo_until: datetime | None = None
 
 
 def reversibility(action: Action | None) -> dict[str, Any]:
@@ -101,7 +106,7 @@ def result(answer: BaseModel, *, is_error: bool = False) -> CallToolResult:
     reply = CallToolResult(
         content=[TextContent(text=answer.model_dump_json())], structured_content=content, is_error=is_error
     )
-    if isinstance(answer, Reply) and not is_error:
+    if isinstance(answer, Reply | TaskReply) and answer.tier and not is_error:
         stated = {"version": FORMAT_VERSION} | {key: content[key] for key in ("tier", "handle", "undo_until")}
         if answer.undo_until:
             stated["undo"] = {"tool": "undo", "arguments": {"handle": answer.handle}}
@@ -111,7 +116,8 @@ def result(answer: BaseModel, *, is_error: bool = False) -> CallToolResult:
 
 def failure(error: psycopg.Error | Problem) -> CallToolResult:
     """Text alone: some clients check even an error's structured content against the tool's schema."""
-    return CallToolResult(content=[TextContent(text=_for_a_model(error))], is_error=True)
+    text = shortened(_for_a_model(error), _MAX_ERROR_LENGTH)
+    return CallToolResult(content=[TextContent(text=text)], is_error=True)
 
 
 def _for_a_model(error: psycopg.Error | Problem) -> str:

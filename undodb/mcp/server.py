@@ -4,7 +4,9 @@ import asyncio
 import inspect
 import os
 import signal
-from contextlib import suppress
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, redirect_stdout, suppress
 from typing import Any
 
 import anyio
@@ -37,6 +39,8 @@ _TOOLS: dict[str, tuple[str, dict[str, Any]]] = {
     "undo": ("Undo a change", _WRITES | {"idempotent_hint": True}),
     "history": ("List changes", _READS),
     "request_status": ("Check a held call", _READS),
+    "begin_task": ("Begin a task", _WRITES | {"destructive_hint": False}),
+    "finish_task": ("Keep or roll back the task", _WRITES),
 }
 _STATE_REVERSIBILITY = ("execute", "undo", "finish_task")
 # A form may stay open for long. The request's own expiry is what counts.
@@ -60,11 +64,19 @@ class _Server(MCPServer[None]):
             raise
 
 
+@asynccontextmanager
+async def _prints_to_stderr(_: object) -> AsyncIterator[None]:
+    """The SDK diverts the descriptor, but what a rule printed could wait in Python's buffer until after."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
 def build(tools: Tools) -> MCPServer[None]:
     server = _Server(
         "undodb",
         instructions=_INSTRUCTIONS,
         version=VERSION,
+        lifespan=_prints_to_stderr,
         log_level=None,
         subscriptions=False,
         request_state_security=RequestStateSecurity.ephemeral(ttl=_FORM_SECONDS),

@@ -1,10 +1,9 @@
 """What the operator chose when starting the server. The model can change none of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from undodb.models import TaskReport
+from undodb.tasks.verifier import Judge, Rule
 
 
 @dataclass(frozen=True)
@@ -16,6 +15,5 @@ class Settings:
     elicits: bool = False
     approver_dsn: str | None = None
     """The operator's login that records the person's answers, if `dsn` is not one."""
-    rules: Sequence[Callable[[TaskReport], Any]] = ()
-    judge: Callable[[TaskReport], Any] | None = None
-    requires_task: bool = False
+    rules: Sequence[Rule] = ()
+    judge: Judge | None = None

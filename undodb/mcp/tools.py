@@ -1,24 +1,29 @@
 """The tools, as the model sees them. Their docstrings are their descriptions."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import anyio
+import psycopg
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, ElicitResult, InputRequiredResult
 from pydantic import Field
 
 from undodb._shared import database
+from undodb._shared.problems import Problem
 from undodb.mcp import asking, lookups, reading, writing
-from undodb.mcp.links import Link, Readers
+from undodb.mcp.links import Connection, Link, Readers
 from undodb.mcp.pages import DEFAULT_ROWS, MAX_ROWS, Page
-from undodb.mcp.replies import Undone, Written, result
+from undodb.mcp.replies import TaskReply, Undone, Written, result
 from undodb.mcp.settings import Settings
-from undodb.models import OnConflict, Preview, Request, RequestStatus
+from undodb.mcp.tasks import Tasks
+from undodb.models import OnConflict, Preview, Request, RequestStatus, TaskState
 
 T = TypeVar("T")
 
+IDEMPOTENCY_KEY = "undodb/idempotency_key"
 MAX_WAIT_SECONDS = 50  # Clients commonly give up on a call after 60.
 
 _READERS = 3
@@ -27,12 +32,15 @@ _POLL_SECONDS = 0.5
 Sql = Annotated[str, Field(description="Postgres SQL, with values written as literals.")]
 Offset = Annotated[int, Field(ge=0, le=2**30, description="The last page's next_offset.")]
 
+_log = logging.getLogger(__name__)
+
 
 class Tools:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._writer = Link(settings)
         self._readers = Readers(settings, _READERS)
+        self._tasks = Tasks(settings)
         self._lookups = anyio.CapacityLimiter(1)
 
     async def open(self) -> None:
@@ -42,8 +50,21 @@ class Tools:
         links = [self._writer, *self._readers.links]
         for link in links:
             await link.stop()
+        if handle := self._tasks.handle:
+            await self._abandon_task(handle)
         for link in links:
             await link.close()
+
+    async def _abandon_task(self, handle: str) -> None:
+        try:
+            ended = await self._writer.run(
+                lambda conn: self._tasks.handle and self._tasks.finish(conn, False, "its client went away"),
+                cancellable=False,
+            )
+            if ended and ended.state is not TaskState.ROLLED_BACK:
+                _log.warning("The task %s needs attention. See: undodb task show %s", handle, handle)
+        except (psycopg.Error, Problem) as error:
+            _log.warning("The task %s is left for undodb worker to roll back: %s", handle, error)
 
     async def query(
         self,
@@ -73,7 +94,13 @@ class Tools:
         return result(await self._readers.run(partial(writing.preview, sql=sql)))
 
     async def execute(
-        self, sql: Sql, context: Context
+        self,
+        sql: Sql,
+        context: Context,
+        idempotency_key: Annotated[
+            str | None,
+            Field(description="Any unique text. Sent again under the same key, the call runs only once."),
+        ] = None,
     ) -> Annotated[CallToolResult, Written] | InputRequiredResult:
         """Change rows or the schema. The result has what changed, and a handle for the undo tool.
 
@@ -81,7 +108,18 @@ class Tools:
         outlast it. What cannot be undone, or changes very many rows, is not run but held for a person.
         """
         settings = self._settings
-        write = partial(writing.execute, sql=sql, key=None, timeout=settings.query_timeout)
+        # A client that retries by itself can give a key, whatever the model does.
+        meta: dict[str, Any] = dict(context.request_context.meta or {})
+        key = meta.get(IDEMPOTENCY_KEY) if idempotency_key is None else idempotency_key
+
+        def write(conn: Connection) -> Written | Request:
+            done = self._tasks.step(
+                conn, lambda conn: writing.execute(conn, sql, key, settings.query_timeout)
+            )
+            if isinstance(done, Written):
+                done.task = self._tasks.handle
+            return done
+
         brought = asking.brought_answer(context) if settings.elicits else None
         if brought:
             await asking.record(settings, *brought)
@@ -110,16 +148,39 @@ class Tools:
         dry_run: Annotated[bool, Field(description="Only say what would happen.")] = False,
     ) -> Annotated[CallToolResult, Undone]:
         """Take back one of your own changes, or a whole task, exactly. It never overwrites later work."""
-        return result(
-            await self._writer.run(lambda conn: writing.undo(conn, handle, OnConflict(on_conflict), dry_run))
-        )
+        take_back = partial(writing.undo, handle=handle, on_conflict=OnConflict(on_conflict), dry_run=dry_run)
+
+        def write(conn: Connection) -> Undone:
+            if handle.strip().lower() == self._tasks.handle:
+                raise Problem("That task is still open. To take it back, call finish_task with keep false.")
+            return self._tasks.step(conn, take_back)
+
+        return result(await self._writer.run(write))
+
+    async def begin_task(
+        self, goal: Annotated[str, Field(description="What the person asked for, in their words.")]
+    ) -> Annotated[CallToolResult, TaskReply]:
+        """Group the changes that follow, so that finish_task keeps all of them or none.
+
+        Each change still commits at once, and others see it. A task that you never finish is rolled back.
+        """
+        return result(await self._writer.run(lambda conn: self._tasks.begin(conn, goal), cancellable=False))
+
+    async def finish_task(
+        self,
+        keep: Annotated[bool, Field(description="False rolls the task back.")] = True,
+        reason: Annotated[str | None, Field(description="Why it is rolled back.")] = None,
+    ) -> Annotated[CallToolResult, TaskReply]:
+        """End the open task. It is checked against the operator's rules, and rolled back if it breaks one."""
+        ended = await self._writer.run(lambda conn: self._tasks.finish(conn, keep, reason), cancellable=False)
+        return result(ended, is_error=ended.state is not (TaskState.KEPT if keep else TaskState.ROLLED_BACK))
 
     async def history(
         self,
         table: Annotated[str | None, Field(description="Only changes to this table.")] = None,
         everyone: Annotated[bool, Field(description="Also other actors', which you cannot undo.")] = False,
         limit: Annotated[int, Field(ge=1)] = 20,
-        offset: Offset = 0,
+        offset: Annotated[int, Field(ge=0, le=10_000, description="Further back, query undodb.history.")] = 0,
     ) -> Annotated[CallToolResult, lookups.History]:
         """List your changes, newest first, with their handles.
 

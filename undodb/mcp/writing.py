@@ -16,6 +16,7 @@ _LASTS_ONE_SESSION = frozenset(
     {"SET", "RESET", "RESET ALL", "SET CONSTRAINTS", "LISTEN", "PREPARE", "LOCK", "DECLARE"}
 )
 _UNDO = "SELECT undodb.undo(%s::pg_catalog.text, %s, %s)"
+_IS_UNDONE = "SELECT 1 FROM undodb.history WHERE handle = %s AND undone_by IS NOT NULL"
 _UNDO_WORDS = {
     UndoStatus.UNDONE: "Undone.",
     UndoStatus.PARTIAL: "Undone in part. `skipped` lists what was left as it is.",
@@ -57,15 +58,15 @@ def execute(conn: Connection, sql: str, key: str | None, timeout: float) -> Writ
         page = reading.query(conn, sql, DEFAULT_ROWS, 0, timeout)
         return Written(status="unchanged", message="Nothing changed.", returned=page, **reversibility(None))
     try:
-        cursor = conn.execute(sql)
+        cursor = conn.execute(sql, idempotency_key=key)
     except undodb.ApprovalRequired as error:
         if not hasattr(error, "request"):
             raise
         return error.request
     action = cursor.action
     return Written(
-        status="done" if action else "unchanged",
-        message=_outcome(action),
+        status="replayed" if cursor.replayed else "done" if action else "unchanged",
+        message=_replay(conn, action) if cursor.replayed else _outcome(action),
         rows=action.rows if action else 0,
         effects=trimmed(action.preview) if action else None,
         returned=_last_rows(cursor),
@@ -76,10 +77,17 @@ def execute(conn: Connection, sql: str, key: str | None, timeout: float) -> Writ
 def _outcome(action: Action | None) -> str:
     if action is None:
         return "It ran, and changed no rows and no schema."
-    changed = f"It changed {extent(action.rows, action.preview.schema_changes)}"
     if action.undo_until is None:
         return "It ran, with a person's approval, and cannot be undone."
-    return f"{changed}. If that is not what was meant, give the handle to the undo tool."
+    changed = extent(action.rows, action.preview.schema_changes)
+    return f"It changed {changed}. If that is not what was meant, give the handle to the undo tool."
+
+
+def _replay(conn: Connection, action: Action | None) -> str:
+    said = "It had already run under this idempotency_key, so nothing ran now. This is the first result."
+    if action and conn.execute(_IS_UNDONE, [action.handle]).fetchone():
+        return f"{said} That change has since been undone. To make it again, give a new key."
+    return said
 
 
 def _last_rows(cursor: undodb.Cursor[Any]) -> Page | None:
