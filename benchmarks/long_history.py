@@ -11,7 +11,7 @@ from benchmarks.report import Row
 _WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = 1"
 
 # Copies of one real action, since a million real transactions would take minutes.
-_MULTIPLY = """
+MULTIPLY = """
     WITH copies AS (
       INSERT INTO undodb.actions (id, created_at, undo_until, transaction, step, is_watched, is_confined,
                                   actor, db_user, statement)
@@ -40,7 +40,7 @@ def run(lab: Lab) -> Iterator[Row]:
     actions = lab.size(1_000_000)
     empty, long = (lab.connect(databases(lab, 1, UNDODB)[UNDODB]) for _ in range(2))
     long.execute(_WRITE)
-    long.execute(_MULTIPLY, [actions])
+    long.execute(MULTIPLY, [actions])
     for conn in (empty, long):
         conn.execute("VACUUM ANALYZE")
         _typical_undo(conn)

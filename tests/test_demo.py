@@ -6,9 +6,11 @@ import signal
 import tempfile
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from tests.cli_harness import finish, spawn, wait_until
+from tests.console_harness import Page
 from undodb.admin.server import _running_processes
 
 
@@ -67,6 +69,24 @@ def test_ctrl_c_cleans_up(demo, scratch, moment):
     assert "Interrupted" in finish(demo).failure(130)
     assert children
     assert (children & _running_processes().keys(), list(scratch.iterdir())) == (set(), [])
+
+
+def test_the_console_opens_on_the_demos_data(server, scratch):
+    settings = {"TMPDIR": str(scratch), "UNDODB_PG_BIN": str(server.binaries)}
+    with spawn("demo", "--console", "--port=0", env={**os.environ, **settings}) as process:
+        try:
+            address = next(line for line in process.stdout if b"?token=" in line).split()[-1].decode()
+            with httpx2.Client(follow_redirects=True, trust_env=False) as client:
+                timeline = Page(client, client.get(address))
+                assert "Dropped table public.products" in timeline.text
+                assert "Approve" in timeline.follow("Approvals 1 waiting").buttons
+                assert "Cancel" in timeline.follow("Effects 1 waiting").buttons
+                assert "Rolled back" in timeline.follow("Tasks").text
+        finally:
+            process.send_signal(signal.SIGINT)
+        outcome = finish(process)
+    assert "The throwaway Postgres is gone" in outcome.text
+    assert (outcome.err, list(scratch.iterdir())) == ("", [])
 
 
 def test_missing_binaries_get_one_line(tmp_path):

@@ -15,6 +15,15 @@ from tests.cli_harness import NAME, RENAME, SHOP
 from tests.harness import act, as_role, run, value
 
 CHECKOUT = Path(__file__).parent.parent
+LOAD_CONSOLE = """
+import sys
+from starlette.testclient import TestClient
+from undodb.console import create_app
+
+client = TestClient(create_app(sys.argv[1], user=lambda _: "alice"))
+for path in ("/", "/static/console.css", "/static/console.js", "/static/icon.svg"):
+    print(client.get(path).raise_for_status().text.encode())
+"""
 
 
 def call(*command, **options):
@@ -70,5 +79,6 @@ def test_the_installed_command(requirement, tmp_path, server, new_role, new_data
     run(dsn, SHOP)
     status = json.loads(call(undodb, "install", "--json", "--dsn", dsn, **outside))
     assert (status["installer"], len(status["tracked"])) == (owner, 4)
+    assert "No actions yet" in call(python, "-c", LOAD_CONSOLE, dsn, **outside)
     call(undodb, "undo", act(dsn, RENAME), "--dsn", dsn, **outside)
     assert value(dsn, NAME) == "Coffee mug"

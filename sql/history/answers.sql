@@ -1,14 +1,29 @@
--- An answer to a request from one of several people who share a login role, as those behind the console do.
+-- Answers from one of several people who share a login role, as those behind the console do.
 
--- The name is the client's word, so the role stays beside it. A repeated answer keeps the first name.
+-- The name is the client's word, so the role stays beside it.
+CREATE OR REPLACE FUNCTION undodb._signature(person text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN person = session_user::text COLLATE "default" THEN person
+              ELSE format('%s (role %s)', undodb._checked_actor(person), session_user) END
+$$;
+
+-- A repeated answer keeps the first name.
 CREATE OR REPLACE FUNCTION undodb._answer_as(person text, request_id text, approves boolean, why text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   earlier timestamptz;
 BEGIN
   PERFORM undodb._require_operator('answer a request');
+  request_id := lower(btrim(request_id));
   SELECT decided_at INTO earlier FROM undodb.approvals WHERE id = request_id FOR UPDATE;
   PERFORM CASE WHEN approves THEN undodb.approve(request_id) ELSE undodb.deny(request_id, why) END;
-  UPDATE undodb.approvals SET decided_by = format('%s (role %s)', undodb._checked_actor(person), session_user)
-  WHERE id = request_id AND decided_at IS DISTINCT FROM earlier AND person <> session_user::text COLLATE "default";
+  UPDATE undodb.approvals SET decided_by = undodb._signature(person)
+  WHERE id = request_id AND decided_at IS DISTINCT FROM earlier;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._resolve_task_as(person text, task_handle text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM undodb.resolve_task(task_handle);
+  UPDATE undodb.task_runs SET resolved_by = undodb._signature(person) WHERE handle = lower(btrim(task_handle));
 END $$;

@@ -15,7 +15,9 @@ BEGIN
     WHERE created_at BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
       AND (is_operator OR db_user = session_user::text COLLATE "default"))
   SELECT (SELECT created_at FROM period ORDER BY created_at LIMIT 1),
-         (SELECT created_at FROM period WHERE max_searched > 0 ORDER BY created_at DESC OFFSET max_searched - 1 LIMIT 1)
+         -- Before "until", or the next search could start at the same place for ever.
+         (SELECT created_at FROM period WHERE max_searched > 0 AND created_at < coalesce(until, 'infinity')
+          ORDER BY created_at DESC OFFSET max_searched - 1 LIMIT 1)
   INTO oldest, start;
   is_bounded := coalesce(start > oldest, false);
   start := coalesce(start, oldest);

@@ -71,12 +71,12 @@ def schema_changes_of(conn: Connection, entries: Sequence[Row]) -> dict[str, lis
     return dict(conn.execute(_SCHEMA_CHANGES, [[entry["handle"] for entry in entries]]).fetchall())
 
 
-def full_handle(conn: Connection, prefix: str) -> str:
-    return _complete(conn, prefix, _HANDLES, "handle", "undodb history")
+def full_handle(conn: Connection, prefix: str, listing: str = "undodb history") -> str:
+    return _complete(conn, prefix, _HANDLES, "handle", listing)
 
 
-def full_task_handle(conn: Connection, prefix: str) -> str:
-    return _complete(conn, prefix, _TASKS, "task's handle", "undodb task list")
+def full_task_handle(conn: Connection, prefix: str, listing: str = "undodb task list") -> str:
+    return _complete(conn, prefix, _TASKS, "task's handle", listing)
 
 
 def full_request_id(conn: Connection, prefix: str) -> str:

@@ -38,9 +38,14 @@ def who(actor: str, db_user: str) -> str:
     return actor if actor == db_user else f"{actor} (role {db_user})"
 
 
+def common_length(one: str, other: str) -> int:
+    """For how many characters they start alike."""
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))
+
+
 def where_they_differ(before: str, after: str, length: int) -> tuple[str, str]:
     """Shorten two long values without cutting away the change itself."""
-    same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
+    same = common_length(before, after)
     if max(len(before), len(after)) > length and (start := same - 20) > 0:
         before, after = f"...{before[start:]}", f"...{after[start:]}"
     return shortened(before, length), shortened(after, length)

@@ -8,6 +8,7 @@ import typer
 from undodb.admin.scripts import VERSION
 from undodb.cli.commands import (
     approvals,
+    console,
     demo,
     execute,
     history,
@@ -26,7 +27,14 @@ _Command = Callable[..., None]
 _PANELS: dict[str, Sequence[_Command]] = {
     "Start": (demo.demo, install.install, install.status, install.extension, install.uninstall),
     "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo, mcp.mcp),
-    "Supervise": (approvals.pending, approvals.approve, approvals.deny, roles.pause, roles.resume),
+    "Supervise": (
+        console.console,
+        approvals.pending,
+        approvals.approve,
+        approvals.deny,
+        roles.pause,
+        roles.resume,
+    ),
     "Tasks and effects": (worker.worker,),
     "Configure": (settings.policy, settings.track, settings.untrack, settings.allow),
     "History and privacy": (settings.mask, settings.unmask, history.forget, history.purge),

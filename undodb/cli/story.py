@@ -1,8 +1,9 @@
 """The demo's story. Every line that it prints as a call is made, and every result is the real one."""
 
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import undodb
@@ -13,7 +14,7 @@ from undodb.cli import render
 from undodb.cli.failures import Failure
 from undodb.cli.results import result_sets
 from undodb.cli.terminal import say
-from undodb.errors import ApprovalRequired, Conflict, Denied
+from undodb.errors import ApprovalRequired, Conflict, Denied, TaskRejected
 from undodb.models import RowChange, UndoResult
 
 _SHOP = """
@@ -32,7 +33,7 @@ INSERT INTO order_lines VALUES (101, 7, 2), (101, 8, 1), (102, 9, 1), (103, 7, 4
 INSERT INTO page_views SELECT n, '/products/' || 7 + n % 3 FROM generate_series(1, 1200) n;
 """
 _AGENT = "support-bot"
-_PERSON = "alice"
+PERSON = "alice"
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,9 @@ class _Cast:
         self.show_undo(self.agent.undo(handle, on_conflict=on_conflict), brief=brief)
 
     def person_runs(self, statement: str) -> Any:
-        _prompt(_PERSON, statement)
+        _prompt(PERSON, statement)
         with self.person.transaction():
-            self.person.execute("SELECT undodb.begin_action(%s)", [_PERSON])
+            self.person.execute("SELECT undodb.begin_action(%s)", [PERSON])
             return self.person.execute(statement)
 
     def person_reads(self, query: str) -> None:
@@ -83,7 +84,7 @@ def tell(dsn: str) -> None:
         person.execute(_SHOP)
         install(person, exclude=["page_views"])
         say("It holds a small shop, with undodb installed on every table but page_views.")
-        say(f"{_AGENT} is an agent on undodb.connect(); {_PERSON} is a person with plain SQL.")
+        say(f"{_AGENT} is an agent on undodb.connect(); {PERSON} is a person with plain SQL.")
         with closing(undodb.connect(dsn, actor=_AGENT, autocommit=True)) as agent:
             scenes = (_rename, _cascade, _drop, _conflict, _approval, _history)
             for number, scene in enumerate(scenes, 1):
@@ -91,6 +92,32 @@ def tell(dsn: str) -> None:
                 say((f"{number}. {scene.__doc__}", "bold underline"))
                 scene(_Cast(agent, person))
                 sys.stdout.flush()
+
+
+@undodb.tool(tier="compensable", hold=timedelta(minutes=30), name="send_email")
+def _send_email(to: str, subject: str) -> None:
+    say(f"An email would now go to {to}: {subject}")
+
+
+def leave_work(dsn: str) -> None:
+    """Give the console's visitor something to undo, to merge, to cancel and to approve."""
+    with closing(undodb.connect(dsn, actor=_AGENT, autocommit=True)) as agent:
+        rules = [undodb.rules.only_tables("products")]
+        with suppress(TaskRejected), agent.task("Take the kettle off sale", rules=rules):
+            agent.execute("DELETE FROM order_lines WHERE product = 9")
+            agent.execute("DELETE FROM products WHERE id = 9")
+        with agent.task("Add a teapot to order 105, and tell Tony"):
+            agent.execute("INSERT INTO order_lines VALUES (105, 8, 1)")
+            _send_email(to="tony@example.com", subject="A teapot has been added to your order")
+        agent.execute("UPDATE products SET name = upper(name) WHERE id IN (7, 9)")
+        with database.connect(dsn) as person, person.transaction():
+            person.execute("SELECT undodb.begin_action(%s)", [PERSON])
+            person.execute("UPDATE products SET price = 35.00 WHERE id = 9")
+        agent.execute("DELETE FROM customers WHERE name = 'Edsger'")
+        with suppress(ApprovalRequired):
+            agent.execute("DELETE FROM page_views WHERE path = %s", ["/products/9"])
+    say()
+    say(f"{_AGENT} has gone on working, and left some of it for you to undo, cancel or approve.")
 
 
 def _prompt(speaker: str, call: str) -> None:

@@ -1,0 +1,88 @@
+"""The console's pages on a long history and on a large action, beside the same pages on small ones."""
+
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from starlette.testclient import TestClient
+
+import undodb
+from benchmarks.lab import Connection, Lab, ask
+from benchmarks.long_history import MULTIPLY
+from benchmarks.recorders import UNDODB, databases
+from benchmarks.report import Row
+from undodb.console import create_app
+
+_SMALL = 100
+_WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s"
+# A filter that most actions pass fills its page at once. One that few pass reads as far back as it may.
+_TIMELINES = {
+    "no filter": "/",
+    "a busy actor": "/?actor=postgres",
+    "a rare actor": "/?actor=support-bot",
+    "a busy table": "/?table=pgbench_accounts",
+    "a rare table": "/?table=pgbench_branches",
+    "a task": "/?task=tidy",
+    "a period": "/?since=1d&until=1s",
+}
+
+
+def _console(dsn: str) -> TestClient:
+    return TestClient(create_app(dsn, user=lambda _: "alice"))
+
+
+def _load(console: TestClient, path: str, sign: str) -> float:
+    start = time.perf_counter()
+    page = console.get(path)
+    took = (time.perf_counter() - start) * 1000
+    if page.status_code != 200 or sign not in page.text:
+        raise RuntimeError(f"{path} did not show what it should (status {page.status_code}).")
+    return took
+
+
+def _compare(lab: Lab, name: str, sign: str, pages: Mapping[str, tuple[TestClient, str]]) -> Iterator[Row]:
+    """The first of `pages` is the small one. Each must hold `sign`."""
+
+    def typical(console: TestClient, path: str) -> float:
+        return statistics.median(_load(console, path, sign) for _ in range(3))
+
+    times = lab.interleave({size: partial(typical, *page) for size, page in pages.items()}, 9, "ms")
+    small, *others = pages
+    yield Row(f"{name}: {small}", times[small])
+    for size in others:
+        yield Row(f"{name}: {size} / {small}", times[size] / times[small], at_most=3)
+
+
+def _history(lab: Lab, actions: int) -> TestClient:
+    dsn = databases(lab, 1, UNDODB)[UNDODB]
+    conn = lab.connect(dsn)
+    conn.execute(_WRITE, [1])
+    conn.execute(MULTIPLY, [actions])
+    with undodb.connect(dsn, actor="support-bot", autocommit=True) as agent, agent.task("Tidy", key="tidy"):
+        agent.execute("UPDATE pgbench_branches SET bbalance = 1 WHERE bid = 1")
+    conn.execute("VACUUM ANALYZE")
+    return _console(dsn)
+
+
+def _action(conn: Connection, rows: int) -> str:
+    with conn.transaction():
+        conn.execute(_WRITE, [rows])
+        return f"/actions/{ask(conn, 'SELECT undodb.current_handle()')}"
+
+
+def run(lab: Lab) -> Iterator[Row]:
+    consoles = {f"{size:,} actions": _history(lab, size) for size in (_SMALL, lab.size(1_000_000))}
+    for name, path in _TIMELINES.items():
+        pages = {size: (console, path) for size, console in consoles.items()}
+        yield from _compare(lab, f"timeline, {name}", 'aria-label="Activity"', pages)
+
+    dsn = databases(lab, 1, UNDODB)[UNDODB]
+    conn, console, rows = lab.connect(dsn), _console(dsn), lab.size(100_000)
+    small, large = _action(conn, _SMALL), _action(conn, rows)
+    pages = {
+        f"{_SMALL} rows": (console, small),
+        f"{rows:,} rows": (console, large),
+        f"the last page of {rows:,} rows": (console, f"{large}?page={rows // 50}"),
+    }
+    yield from _compare(lab, "action", 'class="changed"', pages)

@@ -1,0 +1,58 @@
+"""Rows of the history, with what lists of actions say about them."""
+
+from collections.abc import Sequence
+
+from undodb._shared.database import Connection, Row, rows
+from undodb._shared.text import counted, gravest
+
+_OUTLINES = """
+    SELECT o.*, e.tool, e.state AS effect_state
+    FROM undodb._outlines(%(handles)s::text[]) o
+    LEFT JOIN (SELECT * FROM undodb.effects WHERE handle = ANY (%(handles)s::text[])) e
+      ON e.handle = o.handle COLLATE "C"
+"""
+_PAST = {"drops": "Dropped", "creates": "Created", "renames": "Renamed", "changes": "Changed"}
+_OPERATIONS = ("inserted", "updated", "deleted")
+
+
+def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
+    """Adds each action's outline, headline and state. One that was purged meanwhile is left out."""
+    found = rows(conn, _OUTLINES, {"handles": [entry["handle"] for entry in history]})
+    outlines = {outline["handle"]: outline for outline in found}
+    entries = [entry | outlines[entry["handle"]] for entry in history if entry["handle"] in outlines]
+    for entry in entries:
+        entry["is_redo"] = entry["is_undo"] and entry["put_back"] > 0 and not entry["took_back"]
+        entry |= {"headline": _headline(entry), "state": _state(entry)}
+    return entries
+
+
+def named(conn: Connection, handles: Sequence[str]) -> list[Row]:
+    query = "SELECT * FROM undodb.history WHERE handle = ANY (%s::text[]) ORDER BY created_at"
+    return described(conn, rows(conn, query, [list(handles)]))
+
+
+def _headline(entry: Row) -> str:
+    if entry["is_redo"]:
+        return f"Redid {counted(entry['put_back'], 'action')}"
+    if entry["is_undo"]:
+        return f"Undid {counted(entry['took_back'], 'action')}"
+    if entry["tool"]:
+        return f"Called {entry['tool']}"
+    if entry["schema_changes"]:
+        verb, _, rest = gravest(entry["schema_changes"]).partition(" ")
+        return f"{_PAST.get(verb, verb)} {rest}"
+    if not entry["rows"]:
+        return "Made a change that was not recorded" if entry["tier"] == "irreversible" else "Changed rows"
+    done = [verb for verb in _OPERATIONS if any(table[verb] for table in entry["tables"])]
+    return f"{done[0].capitalize() if len(done) == 1 else 'Changed'} {counted(int(entry['rows']), 'row')}"
+
+
+def _state(entry: Row) -> str | None:
+    """What sets it apart from an action that is in effect and can be undone."""
+    if entry["effect_state"] not in (None, "done"):
+        return str(entry["effect_state"])
+    if entry["undone_by"]:
+        return "undone"
+    if entry["tier"] != "reversible":
+        return None if entry["is_undo"] else str(entry["tier"])
+    return None if entry["undo_until"] else "erased"

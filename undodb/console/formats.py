@@ -1,0 +1,70 @@
+"""The templates, and how values are written in them. Whatever they print is escaped, and made visible."""
+
+import re
+from datetime import datetime
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup, escape
+from rich.filesize import decimal
+
+from undodb._shared import exact_json, text, times
+from undodb.admin.scripts import VERSION
+
+
+def _readable(value: object) -> object:
+    """Writes control and bidi characters as escapes, so that no text can pass for another."""
+    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
+        return "" if value is None else value
+    # A lone CR ends a SQL comment, so what follows it starts a line.
+    lines = re.split(r"\r?\n|(?<=\r)(?!\n)", value)
+    return "\n".join("\t".join(map(text.visible, line.split("\t"))) for line in lines)
+
+
+def _span(seconds: float) -> str:
+    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= size * (2 if unit == "day" else 1):
+            return text.counted(round(seconds / size), unit)
+    return text.counted(int(seconds), "second")
+
+
+def _relative(moment: datetime, now: datetime) -> str:
+    seconds = (moment - now).total_seconds()
+    return (
+        f"in {_span(seconds)}" if seconds >= 1 else f"{_span(-seconds)} ago" if seconds <= -5 else "just now"
+    )
+
+
+def _local(moment: datetime | str, form: str) -> str:
+    return (datetime.fromisoformat(moment) if isinstance(moment, str) else moment).astimezone().strftime(form)
+
+
+def _sentence(words: str) -> str:
+    return text.sentence(words[:1].upper() + words[1:])
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    finalize=_readable,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+TEMPLATES.globals |= {"version": VERSION, "zone": lambda: datetime.now().astimezone().tzname()}
+TEMPLATES.filters |= {
+    "counted": text.counted,
+    "extent": text.extent,
+    "gravest": text.gravest,
+    "json": lambda value: exact_json.dumps(value, only_ascii=False),
+    "local": _local,
+    "number": "{:,}".format,
+    "percentage": text.percentage,
+    "relative": _relative,
+    "sentence": _sentence,
+    "shortened": text.shortened,
+    "size": decimal,
+    "timestamp": times.shown,
+    "verbatim": escape,  # For a form's field, which must come back as it was.
+}

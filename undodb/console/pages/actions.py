@@ -1,0 +1,64 @@
+"""An action's page, and a transaction's."""
+
+from contextlib import suppress
+
+from starlette.responses import Response
+
+from undodb._shared.database import Connection, Row, full_handle, full_request_id, rows, value
+from undodb._shared.problems import NotFound
+from undodb.console import diffs, entries
+from undodb.console.visit import Visit
+
+MOST_LISTED = 50
+
+_UNDER = "FROM undodb.history WHERE handle = %(handle)s OR transaction = %(handle)s"
+_TOTALS = f"""
+    SELECT count(*) AS actions, coalesce(sum(rows), 0)::bigint AS rows,
+           bool_and(undone_by IS NOT NULL) AS is_undone
+    {_UNDER}
+"""
+_HAS_SIBLINGS = "SELECT EXISTS (SELECT FROM undodb.history WHERE transaction = %s AND handle <> %s)"
+
+
+def find(visit: Visit) -> Response:
+    """Go to whatever has this handle or id, or its start."""
+    typed = visit.given("handle")
+    with suppress(NotFound):
+        request = full_request_id(visit.conn, typed)
+        if rows(visit.conn, "SELECT id FROM undodb.requests WHERE id = %s", [request]):
+            return visit.redirect(f"/approvals/{request}")
+    handle = full_handle(visit.conn, typed, "the timeline.")
+    if rows(visit.conn, "SELECT handle FROM undodb.tasks WHERE handle = %s", [handle]):
+        return visit.redirect(f"/tasks/{handle}")
+    if not under(visit.conn, handle):
+        raise NotFound("Nothing that you may see has this handle. It may have been rolled back or purged.")
+    return visit.redirect(f"/actions/{handle}")
+
+
+def under(conn: Connection, handle: str) -> list[Row]:
+    """The first actions under an action's or a transaction's handle."""
+    query = f"SELECT * {_UNDER} ORDER BY created_at LIMIT {MOST_LISTED}"
+    return entries.described(conn, rows(conn, query, {"handle": handle}))
+
+
+def show(visit: Visit) -> Response:
+    handle = visit.given("handle")
+    found = under(visit.conn, handle)
+    if not found:
+        return find(visit)
+    if found[0]["handle"] != handle:
+        [totals] = rows(visit.conn, _TOTALS, {"handle": handle})
+        diff = diffs.page_of(visit, handle, totals["rows"])
+        return visit.render("transaction.html", handle=handle, entries=found, totals=totals, diff=diff)
+    [action] = found
+    effects = (
+        rows(visit.conn, "SELECT * FROM undodb.effects WHERE handle = %s", [handle]) if action["tool"] else []
+    )
+    return visit.render(
+        "action.html",
+        action=action,
+        effects=effects,
+        undone_by=entries.named(visit.conn, [action["undone_by"]]) if action["undone_by"] else [],
+        has_siblings=value(visit.conn, _HAS_SIBLINGS, [action["transaction"], handle]),
+        diff=diffs.page_of(visit, handle, int(action["rows"])),
+    )

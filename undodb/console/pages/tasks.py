@@ -1,0 +1,58 @@
+"""Tasks: actions that are kept or rolled back together."""
+
+from starlette.responses import Response
+
+from undodb._shared.database import Connection, Row, full_task_handle, rows, value
+from undodb._shared.problems import BadInput, NotFound
+from undodb._shared.text import shortened
+from undodb.console import diffs, entries
+from undodb.console.pages.actions import MOST_LISTED
+from undodb.console.visit import Visit
+from undodb.models import TaskState
+
+_PAGE = 50
+# A task's state is worked out when it is read, so the page is chosen first.
+_TASKS = f"""
+    SELECT * FROM undodb.tasks WHERE handle = ANY (ARRAY(
+      SELECT handle FROM undodb.tasks {{}} ORDER BY created_at DESC, handle
+      LIMIT {_PAGE + 1} OFFSET %(skip)s))
+    ORDER BY created_at DESC, handle
+"""
+_BY_HANDLE = "SELECT * FROM undodb.tasks WHERE handle = %s"
+_BY_KEY = "SELECT * FROM undodb.tasks WHERE key = %s LIMIT 1"
+_ROWS = "SELECT coalesce(sum(rows), 0)::bigint FROM undodb.history WHERE handle = ANY (%s::text[])"
+
+
+def find_task(conn: Connection, typed: str) -> Row:
+    """By its key, of which the newest counts, or by the start of its handle."""
+    found = rows(conn, _BY_KEY, [typed]) or rows(conn, _BY_HANDLE, [full_task_handle(conn, typed, "Tasks.")])
+    if not found:
+        raise NotFound("No task that you may see has this handle. It may have been purged. See: Tasks.")
+    return found[0]
+
+
+def listing(visit: Visit) -> Response:
+    page, state = visit.page_number(), visit.given("state")
+    if state and state not in list(TaskState):
+        raise BadInput(f"'{shortened(state, 40)}' is not a task's state. Choose from {', '.join(TaskState)}.")
+    query = _TASKS.format("WHERE state = %(state)s" if state else "")
+    found = rows(visit.conn, query, {"skip": (page - 1) * _PAGE, "state": state})
+    return visit.render(
+        "tasks.html", tasks=found[:_PAGE], state=state, page=page, has_more=len(found) > _PAGE
+    )
+
+
+def show(visit: Visit) -> Response:
+    found = rows(visit.conn, _BY_HANDLE, [visit.given("handle")])
+    task = found[0] if found else find_task(visit.conn, visit.given("handle"))
+    return visit.render(
+        "task.html",
+        task=task,
+        entries=entries.named(visit.conn, task["actions"][:MOST_LISTED]),
+        diff=diffs.page_of(visit, task["handle"], value(visit.conn, _ROWS, [task["actions"]])),
+    )
+
+
+def resolve(visit: Visit) -> Response:
+    value(visit.conn, "SELECT undodb._resolve_task_as(%s, %s)", [visit.person, visit.given("handle")])
+    return visit.redirect(f"/tasks/{visit.given('handle')}")
