@@ -132,6 +132,27 @@ def test_the_sqlalchemy_page(shop):
     assert rows(shop, "SELECT name FROM products ORDER BY id") == [("Mug",), ("Kettle",)]
 
 
+def test_refund_agent(shop):
+    before = snapshot(shop)
+    output = python(shop, "examples/refund_agent.py", "deletes-orders")
+    assert all(part in output for part in ("public.orders", "reversed", "Task: rolled_back", "Files: []"))
+    assert ("SMTP" in output, snapshot(shop)) == (False, before)
+
+    output = python(shop, "examples/refund_agent.py", "mails-outside").splitlines()
+    assert output[0] == "Payments: 73.00 refunded for order 1"
+    assert output[2:] == ["Task: kept", "Files: ['receipts/1.txt']", "SMTP: mail to customer@example.com"]
+    assert "audit@elsewhere.test" in value(
+        shop, "SELECT statement FROM undodb.requests WHERE status = 'pending'"
+    )
+    assert value(shop, "SELECT sum(quantity) FROM order_lines") == 2
+
+
+def test_the_tasks_page(shop):
+    before = snapshot(shop)
+    assert python(shop, "-c", code("docs/tasks.md", "python")).startswith("closing 1\nrolled_back")
+    assert snapshot(shop) == before
+
+
 def test_every_example_is_listed_and_tested():
     for example in ROOT.glob("examples/*.py"):
         assert example.name in read("examples/README.md")

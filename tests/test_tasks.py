@@ -323,6 +323,22 @@ def test_a_staged_task_that_cannot_commit_is_rolled_back(world, dsn, agent):
     assert (task.state, states(dsn)) == ("rolled_back", ["compensated"] * 2)
 
 
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_a_task_that_loses_its_connection_is_still_rolled_back(world, dsn, either, staged, is_noticed):
+    conn, before = either(dsn), snapshot(dsn)
+    task = conn.task("Refund", staged=staged)
+    task.begin()
+    conn.execute(REFUND, [1])
+    conn.call(world.open_ticket, "a")
+    run(dsn, "SELECT pg_terminate_backend(%s, 10000)", [conn.info.backend_pid])
+    if is_noticed:
+        with pytest.raises(psycopg.OperationalError):
+            conn.execute("SELECT 1")
+    task.roll_back()
+    assert (task.state, snapshot(dsn), states(dsn)) == ("rolled_back", before, ["compensated"])
+
+
 def test_a_task_does_not_begin_amid_the_callers_writes(dsn, agent):
     conn = agent(dsn, autocommit=False)
     conn.execute(REFUND, [1])

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -33,6 +33,7 @@ _PROGRESS = b"""SELECT pg_catalog.jsonb_build_array(state, reasons, remaining) F
     WHERE handle OPERATOR(pg_catalog.=) $1"""
 _HAS_WRITTEN = b"SELECT pg_catalog.to_jsonb(pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL)"
 _FIRE_TRIGGERS = b"SELECT NULL FROM undodb._fire_deferred('{t}')"
+_NOTHING = Command(b"SELECT", prepare=False)
 # The server takes a moment to notice that a killed process has gone.
 _PATIENCE_SECONDS = 3
 
@@ -207,7 +208,12 @@ class _Task(Generic[DriverT]):
 
     def _end(self, journal: Journal, reasons: Sequence[str]) -> Flow[None]:
         """Roll back if there are reasons to, and learn how the task stands."""
-        yield scopes.discard(self._conn, scopes.TRANSACTION)
+        # Either command finds out whether the connection is lost. The rest then opens one of its own.
+        if not self._conn.closed:
+            with suppress(psycopg.OperationalError):
+                yield wire.exchange(
+                    self._conn, [_NOTHING] if scopes.is_idle(self._conn) else scopes.TRANSACTION.discarding
+                )
         self._conn._guard.task = None  # what a compensation writes is no step of the task
         if reasons:
             sendable = [_sendable(reason, self._conn.pgconn._encoding) for reason in reasons]
