@@ -88,6 +88,9 @@ BEGIN
     WHERE before IS NOT NULL AND (NOT by_name ? (before ->> 'name')
                                   OR (NOT is_renamed AND kind <> 'view'
                                       AND undodb._gist(before) <> undodb._gist(by_name -> (before ->> 'name'))))
+      -- After an upgrade of Postgres, a NOT NULL comes back as a named constraint, and the default privileges are more.
+      AND NOT (kind = 'NOT NULL of' AND current_setting('server_version_num')::int >= 180000)
+      AND (before @> '{"is_default": true}' AND by_name -> (before ->> 'name') @> '{"is_default": true}') IS NOT TRUE
     UNION ALL
     SELECT after, format('%s would be left behind', after ->> 'name') FROM undodb._each_difference(differences)
     WHERE by_name ? (after ->> 'name') AND NOT taken ? (after ->> 'name')
