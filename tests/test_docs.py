@@ -72,6 +72,13 @@ def test_the_readmes_install_command(empty_dsn):
     assert "public.products" in value(empty_dsn, "SELECT undodb.status()")["tracked"]
 
 
+def test_the_quick_start(empty_dsn, shop):
+    run(empty_dsn, SHOP)
+    launch(empty_dsn, "sh", "-ec", code("docs/quick-start.md", "sh"))
+    assert history(empty_dsn)[0] == ("support-bot", 5, True)
+    assert snapshot(empty_dsn) == snapshot(shop)
+
+
 def test_the_readmes_python(shop):
     before = snapshot(shop)
     output = python(shop, "-c", code("README.md", "python"))
