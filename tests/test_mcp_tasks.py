@@ -5,9 +5,9 @@
 from functools import partial
 
 from tests.cli_harness import NAME, RENAME
-from tests.harness import act, run, snapshot, value
+from tests.harness import act, rows, run, snapshot, value
 from tests.mcp_harness import dsn, serve  # noqa: F401
-from tests.test_mcp_writing import CLEAR
+from tests.test_mcp_writing import CLEAR, KILL
 from undodb import Verdict, rules
 
 ADD = "INSERT INTO notes DEFAULT VALUES RETURNING id"
@@ -91,3 +91,16 @@ def test_a_rollback_that_meets_a_conflict_says_what_remains(serve, dsn):
     assert (ended.is_error, ended.structured_content["state"]) == (True, "needs_attention")
     assert "undodb/reversibility" not in (ended.meta or {})
     assert "public.products" in ended.structured_content["remaining"][0]
+
+
+def test_a_task_does_not_outlive_its_connection(serve, dsn):
+    agent, before = serve(), snapshot(dsn)
+    for further_steps in (2, 0):
+        agent("begin_task", goal="Rename")
+        agent("execute", sql=RENAME)
+        run(dsn, KILL)
+        for _ in range(further_steps):
+            assert "the task ended with it" in agent.error("execute", sql=ADD)
+        assert "connection to the database was lost" in agent.error("finish_task")
+        assert snapshot(dsn) == before
+    assert rows(dsn, "SELECT state FROM undodb.tasks") == [("rolled_back",)] * 2
