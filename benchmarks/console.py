@@ -16,6 +16,7 @@ from undodb.console import create_app
 
 _SMALL = 100
 _WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s"
+_WRITE_ONE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = %s"
 # A filter that most actions pass fills its page at once. One that few pass reads as far back as it may.
 _TIMELINES = {
     "no filter": "/",
@@ -65,9 +66,12 @@ def _history(lab: Lab, actions: int) -> TestClient:
     return _console(dsn)
 
 
-def _action(conn: Connection, rows: int) -> str:
+def _action(conn: Connection, rows: int, *, one_by_one: bool = False) -> str:
     with conn.transaction():
-        conn.execute(_WRITE, [rows])
+        if one_by_one:
+            conn.cursor().executemany(_WRITE_ONE, [[aid] for aid in range(1, rows + 1)])
+        else:
+            conn.execute(_WRITE, [rows])
         return f"/actions/{ask(conn, 'SELECT undodb.current_handle()')}"
 
 
@@ -84,5 +88,6 @@ def run(lab: Lab) -> Iterator[Row]:
         f"{_SMALL} rows": (console, small),
         f"{rows:,} rows": (console, large),
         f"the last page of {rows:,} rows": (console, f"{large}?page={rows // 50}"),
+        f"{rows:,} rows, a statement each": (console, _action(conn, rows, one_by_one=True)),
     }
     yield from _compare(lab, "action", 'class="changed"', pages)

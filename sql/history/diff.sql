@@ -44,20 +44,34 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE WHEN op IN ('truncate', 'drop') THEN 'delete' WHEN op = 'alter' THEN 'update' ELSE op END
 $$;
 
--- One page of changed rows. Changes outside the page are skipped by their counts, unread.
+-- Each action's first changes that have rows, from either end. With no limit, all of them.
+CREATE OR REPLACE FUNCTION undodb._first_changes(action_ids bigint[], most bigint, newest_first boolean)
+RETURNS TABLE (action bigint, id bigint, layout bigint, rows int)
+LANGUAGE sql STABLE SET enable_sort = off SET jit = off ROWS 10 AS $$
+  SELECT found.* FROM (SELECT DISTINCT unnest(action_ids)) wanted (action_id), LATERAL (
+    (SELECT action, id, layout, rows FROM undodb.changes WHERE action = action_id AND rows > 0 AND NOT newest_first
+     ORDER BY id LIMIT most)
+    UNION ALL
+    (SELECT action, id, layout, rows FROM undodb.changes WHERE action = action_id AND rows > 0 AND newest_first
+     ORDER BY id DESC LIMIT most)) found
+$$;
+
+-- One page of changed rows. Changes before the page are skipped by their counts, and those far past it are not read.
 CREATE OR REPLACE FUNCTION undodb._changed_rows(action_ids bigint[], max_rows bigint, skip_rows bigint,
                                                 newest_first boolean)
 RETURNS TABLE (display jsonb, op text, before text, after text)
 LANGUAGE sql STABLE AS $$
-  WITH displays (by_layout) AS MATERIALIZED (SELECT undodb._displays(undodb._layouts_in(action_ids))),
-  placed AS (
-    SELECT action, id, rows, sum(rows) OVER (ORDER BY CASE WHEN newest_first THEN -id ELSE id END) - rows AS start
-    FROM undodb.changes WHERE action = ANY (action_ids))
+  WITH placed AS (
+    SELECT *, sum(rows) OVER (ORDER BY CASE WHEN newest_first THEN -id ELSE id END) - rows AS start
+    FROM undodb._first_changes(action_ids, CASE WHEN skip_rows + max_rows < 0 THEN 0 ELSE skip_rows + max_rows END,
+                               newest_first)
+  ), on_page AS MATERIALIZED (
+    SELECT * FROM placed WHERE start + rows > skip_rows AND (start < skip_rows + max_rows OR max_rows IS NULL)
+  ), displays (by_layout) AS MATERIALIZED (SELECT undodb._displays(ARRAY(SELECT DISTINCT layout FROM on_page)))
   SELECT by_layout -> c.layout::text, c.op, r.before, r.after
-  FROM displays, placed p JOIN undodb.changes c USING (action, id),
+  FROM displays, on_page p JOIN undodb.changes c USING (action, id),
        unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
-  WHERE p.start + p.rows > skip_rows AND (p.start < skip_rows + max_rows OR max_rows IS NULL)
-    AND p.start + r.n > skip_rows AND (p.start + r.n <= skip_rows + max_rows OR max_rows IS NULL)
+  WHERE p.start + r.n > skip_rows AND (p.start + r.n <= skip_rows + max_rows OR max_rows IS NULL)
   ORDER BY p.start, r.n
 $$;
 

@@ -5,6 +5,12 @@ from collections.abc import Sequence
 from undodb._shared.database import Connection, Row, rows
 from undodb._shared.text import counted, gravest
 
+# All but "rows", which the outline counts anyway.
+HISTORY = """
+    SELECT handle, transaction, task, actor, db_user, tier, statement, created_at, undo_until, undoes,
+           undone_by, approved_by, reasons
+    FROM undodb.history
+"""
 _OUTLINES = """
     SELECT o.*, e.tool, e.state AS effect_state
     FROM undodb._outlines(%(handles)s::text[]) o
@@ -21,13 +27,14 @@ def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
     outlines = {outline["handle"]: outline for outline in found}
     entries = [entry | outlines[entry["handle"]] for entry in history if entry["handle"] in outlines]
     for entry in entries:
+        entry["rows"] = sum(table[verb] for table in entry["tables"] for verb in _OPERATIONS)
         entry["is_redo"] = entry["is_undo"] and entry["put_back"] > 0 and not entry["took_back"]
         entry |= {"headline": _headline(entry), "state": _state(entry)}
     return entries
 
 
 def named(conn: Connection, handles: Sequence[str]) -> list[Row]:
-    query = "SELECT * FROM undodb.history WHERE handle = ANY (%s::text[]) ORDER BY created_at"
+    query = f"{HISTORY} WHERE handle = ANY (%s::text[]) ORDER BY created_at"
     return described(conn, rows(conn, query, [list(handles)]))
 
 
@@ -44,7 +51,7 @@ def _headline(entry: Row) -> str:
     if not entry["rows"]:
         return "Made a change that was not recorded" if entry["tier"] == "irreversible" else "Changed rows"
     done = [verb for verb in _OPERATIONS if any(table[verb] for table in entry["tables"])]
-    return f"{done[0].capitalize() if len(done) == 1 else 'Changed'} {counted(int(entry['rows']), 'row')}"
+    return f"{done[0].capitalize() if len(done) == 1 else 'Changed'} {counted(entry['rows'], 'row')}"
 
 
 def _state(entry: Row) -> str | None:

@@ -11,11 +11,11 @@ from undodb.console.visit import Visit
 
 MOST_LISTED = 50
 
-_UNDER = "FROM undodb.history WHERE handle = %(handle)s OR transaction = %(handle)s"
+_UNDER = "WHERE handle = %(handle)s OR transaction = %(handle)s"
 _TOTALS = f"""
     SELECT count(*) AS actions, coalesce(sum(rows), 0)::bigint AS rows,
            bool_and(undone_by IS NOT NULL) AS is_undone
-    {_UNDER}
+    FROM undodb.history {_UNDER}
 """
 _HAS_SIBLINGS = "SELECT EXISTS (SELECT FROM undodb.history WHERE transaction = %s AND handle <> %s)"
 
@@ -37,7 +37,7 @@ def find(visit: Visit) -> Response:
 
 def under(conn: Connection, handle: str) -> list[Row]:
     """The first actions under an action's or a transaction's handle."""
-    query = f"SELECT * {_UNDER} ORDER BY created_at LIMIT {MOST_LISTED}"
+    query = f"{entries.HISTORY} {_UNDER} ORDER BY created_at LIMIT {MOST_LISTED}"
     return entries.described(conn, rows(conn, query, {"handle": handle}))
 
 
@@ -60,5 +60,5 @@ def show(visit: Visit) -> Response:
         effects=effects,
         undone_by=entries.named(visit.conn, [action["undone_by"]]) if action["undone_by"] else [],
         has_siblings=value(visit.conn, _HAS_SIBLINGS, [action["transaction"], handle]),
-        diff=diffs.page_of(visit, handle, int(action["rows"])),
+        diff=diffs.page_of(visit, handle, action["rows"]),
     )
