@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import sys
+from types import SimpleNamespace
 
 import httpx2
 import psycopg
@@ -17,6 +18,7 @@ import undodb
 from tests.cli_harness import NAME, RENAME, cli, finish, spawn
 from tests.console_harness import PREFIX, Console, Page, console, dsn, hold  # noqa: F401
 from tests.harness import act, as_role, rows, run, value
+from tests.test_docs import code
 from undodb.console import app, create_app
 from undodb.console.standalone import behind_token
 
@@ -72,6 +74,16 @@ def test_mounted_in_fastapi_with_its_sign_in(dsn):
     assert {client.get(address).status_code for address in addresses if "/static/" in address} == {200}
     assert "Undone By Grace H." in timeline.follow("Updated 1 row").press("Undo").press("Undo now").text
     assert rows(dsn, "SELECT actor FROM undodb.history") == [("Grace H.",), ("bot",)]
+
+
+def test_the_docs_example(dsn, monkeypatch):
+    monkeypatch.setenv("UNDODB_DSN", dsn)
+    example = {}
+    exec(code("docs/console.md", "python"), example)
+    for is_staff, status in ((True, 200), (False, 303)):
+        client = TestClient(example["app"], follow_redirects=False)
+        client.app_state["user"] = SimpleNamespace(name="Grace", is_staff=is_staff)
+        assert client.get("/admin/undo/").status_code == status
 
 
 def test_a_form_must_come_from_the_console(dsn, console):

@@ -49,7 +49,6 @@ TEMPLATES = jinja2.Environment(
     finalize=_readable,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
-    lstrip_blocks=True,
     auto_reload=False,
 )
 TEMPLATES.globals |= {"version": VERSION, "zone": lambda: datetime.now().astimezone().tzname()}
