@@ -110,6 +110,21 @@ def test_a_diff_is_side_by_side_in_the_tables_order_and_paged(dsn, console):
     assert 'is-null">NULL<' in added.html
 
 
+def test_pages_of_many_statements_and_actions_add_up(dsn):
+    steps = [
+        "UPDATE products SET price = price + 1",
+        "SELECT undodb.begin_action()",
+        RENAME,
+        "DROP TABLE orders",
+    ]
+    act(dsn, "; ".join([*steps[:3], *steps[:1] * 3, *steps[1:]]))
+    handle = value(dsn, "SELECT DISTINCT transaction FROM undodb.history")
+    whole = rows(dsn, "SELECT * FROM undodb.diff(%s::text)", [handle])
+    page = "SELECT table_name, op, key, before, after FROM undodb._diff_page(%s, 3, %s)"
+    assert len(whole) == 14
+    assert [row for skip in range(0, 18, 3) for row in rows(dsn, page, [handle, skip])] == whole
+
+
 def test_a_long_value_shows_where_it_changed(dsn, console):
     run(dsn, "UPDATE products SET name = repeat('a', 100000) || 'old' || repeat('z', 100000)")
     page = console.action(act(dsn, "UPDATE products SET name = replace(name, 'old', 'new') WHERE id = 7"))
