@@ -80,7 +80,7 @@ def test_a_plan_made_before_its_layout_was_stored_does_not_stay_slow(new_databas
         conn.execute("UPDATE t SET v = 'x' WHERE id = 1")
         conn.execute("BEGIN; SET track_functions = pl; UPDATE t SET v = 'y' WHERE id = 1")
         called = {name for (name,) in conn.execute("SELECT funcname FROM pg_stat_xact_user_functions")}
-    assert "_record" in called
+    assert "_record_update" in called
     assert "_signature" not in called
 
 

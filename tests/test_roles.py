@@ -129,8 +129,8 @@ def test_an_agent_role_fails_at_all_else_that_it_must_not_do(shop, agent, agent_
         "UPDATE undodb.history SET undo_until = 'infinity'",
         "SELECT undodb._start_action('bot', NULL, false)",
         *(
-            f"{own_table} CREATE TRIGGER t AFTER INSERT ON mine EXECUTE FUNCTION undodb.{recorder}()"
-            for recorder in ("_record", "_record_row", "_record_truncate")
+            f"{own_table} CREATE TRIGGER t AFTER INSERT ON mine EXECUTE FUNCTION undodb._record_{kind}()"
+            for kind in ("insert", "update", "delete", "row", "truncate")
         ),
     ]
     for (table,) in rows(shop, "SELECT tablename FROM pg_tables WHERE schemaname = 'undodb'"):

@@ -38,7 +38,7 @@ END $$;
 
 -- For each type, an enum's labels or a composite's attributes, as [number, name] in order.
 CREATE OR REPLACE FUNCTION undodb._type_shapes(type_ids oid[]) RETURNS jsonb
-LANGUAGE plpgsql STABLE STRICT AS $$
+LANGUAGE plpgsql STABLE STRICT SET quote_all_identifiers = off AS $$
 BEGIN
   RETURN (
     SELECT jsonb_agg(CASE WHEN t.typtype = 'e'
@@ -118,7 +118,7 @@ $$;
 -- What a plan may keep about a table: {layout, mutable types, their stamp, output settings, signature}. NULL
 -- if each write must ask anew.
 CREATE OR REPLACE FUNCTION undodb._lasting_layout(row_type oid) RETURNS text[]
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET quote_all_identifiers = off AS $$
 DECLARE
   rel oid := (SELECT typrelid FROM pg_type WHERE oid = row_type);
   types oid[] := undodb._column_types(rel);
@@ -128,9 +128,13 @@ DECLARE
   stamp text := undodb._type_stamp(mutable, settings);
   present text := undodb._signature(rel, undodb._table_id(rel));
 BEGIN
-  IF undodb._catalog_may_be_stale(rel) OR undodb._has_heirs(rel)
-     OR EXISTS (SELECT FROM undodb._unrecorded_cascades(rel)) THEN
-    RETURN NULL;
+  -- Every new session comes here, and planning the inner questions takes it milliseconds.
+  IF undodb._keeps_one_snapshot() OR EXISTS (SELECT FROM pg_inherits WHERE inhparent = rel)
+     OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = rel AND tgconstrrelid <> 0) THEN
+    IF undodb._catalog_may_be_stale(rel) OR undodb._has_heirs(rel)
+       OR EXISTS (SELECT FROM undodb._unrecorded_cascades(rel)) THEN
+      RETURN NULL;
+    END IF;
   END IF;
   -- A layout that this transaction stored could still be rolled back, and the plan would outlive it.
   RETURN ARRAY[(SELECT id::text FROM undodb.layouts WHERE signature = present AND age(xmin) > 0 LIMIT 1),
@@ -151,6 +155,13 @@ LANGUAGE sql STABLE AS $$
   SELECT CASE WHEN planned[2] IS NULL OR undodb._type_stamp(planned[2]::oid[], planned[4]) = planned[3]
               THEN coalesce(planned[1]::bigint, undodb._stored_layout(planned[5])) END
 $$;
+
+-- The layout for a statement whose plan has none. Signatures and reasons hold names, so their quoting is pinned.
+CREATE OR REPLACE FUNCTION undodb._unplanned_layout(rel oid, table_id uuid, op text) RETURNS bigint
+LANGUAGE plpgsql SET quote_all_identifiers = off AS $$
+BEGIN
+  RETURN undodb._checked_layout(rel, table_id, op, true);
+END $$;
 
 -- Makes every session plan the recorder again, after a change that Postgres does not tie to those plans.
 CREATE OR REPLACE FUNCTION undodb._forget_planned_layouts() RETURNS void

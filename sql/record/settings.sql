@@ -15,13 +15,15 @@ BEGIN
   END IF;
   RETURN ARRAY(
     SELECT name FROM (VALUES
-      ('DateStyle', '{date,timestamp,timestamptz}'::regtype[]),
+      ('DateStyle', '{date,timestamp,timestamptz}'::name[]),
       ('TimeZone', '{timestamptz}'),
       ('IntervalStyle', '{interval}'),
       ('extra_float_digits', '{float4,float8,point,line,lseg,box,path,polygon,circle}'),
       ('bytea_output', '{bytea}'),
-      ('lc_monetary', '{money}')
-    ) settings (name, types) WHERE types::oid[] && type_ids);
+      ('lc_monetary', '{money}'),
+      ('quote_all_identifiers', '{regclass,regcollation,regconfig,regdictionary,regnamespace,regoper,regoperator,
+                                  regproc,regprocedure,regrole,regtype}')
+    ) settings (name, types) WHERE types && ARRAY(SELECT typname FROM pg_type WHERE oid = ANY (type_ids)));
 END $$;
 
 -- Whether the session prints as the pinned settings do. Given a constant, the planner keeps only the checks named.
@@ -33,6 +35,7 @@ LANGUAGE sql STABLE AS $$
      AND (settings NOT LIKE '%extra_float_digits%' OR current_setting('extra_float_digits') IN ('1', '2', '3'))
      AND (settings NOT LIKE '%bytea_output%' OR current_setting('bytea_output') = 'hex')
      AND (settings NOT LIKE '%lc_monetary%' OR current_setting('lc_monetary') = 'C')
+     AND (settings NOT LIKE '%quote_all_identifiers%' OR current_setting('quote_all_identifiers') = 'off')
      AND settings IS NOT NULL
 $$;
 
@@ -48,8 +51,8 @@ BEGIN
   RETURN undodb._short_image(whole);
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._one_image(whole anyelement, settings text) RETURNS text[]
+CREATE OR REPLACE FUNCTION undodb._one_image(whole anyelement, settings text) RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT ARRAY[CASE WHEN undodb._prints_as_pinned(settings) THEN undodb._short_image(whole)
-                    ELSE undodb._pinned_short_image(whole) END]
+  SELECT CASE WHEN undodb._prints_as_pinned(settings) THEN undodb._short_image(whole)
+              ELSE undodb._pinned_short_image(whole) END
 $$;

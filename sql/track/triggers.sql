@@ -3,7 +3,8 @@
 
 CREATE OR REPLACE FUNCTION undodb._recorders() RETURNS oid[]
 LANGUAGE sql STABLE AS $$
-  SELECT ARRAY['undodb._record'::regproc, 'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc]::oid[]
+  SELECT ARRAY['undodb._record_insert'::regproc, 'undodb._record_update'::regproc, 'undodb._record_delete'::regproc,
+               'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc]::oid[]
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._trigger_id(arguments bytea) RETURNS uuid
@@ -123,9 +124,10 @@ BEGIN
          string_agg(format('ENABLE ALWAYS TRIGGER %I', name || suffix), ', ')
   INTO creations, enablings
   FROM (VALUES
-    ('statement', 'undodb_insert', 'AFTER INSERT', 'REFERENCING NEW TABLE AS new_rows', '_record'),
-    ('statement', 'undodb_update', 'AFTER UPDATE', 'REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows', '_record'),
-    ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record'),
+    ('statement', 'undodb_insert', 'AFTER INSERT', 'REFERENCING NEW TABLE AS new_rows', '_record_insert'),
+    ('statement', 'undodb_update', 'AFTER UPDATE', 'REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows',
+     '_record_update'),
+    ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record_delete'),
     ('row', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
     (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
   ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode;
