@@ -8,7 +8,7 @@ from functools import partial
 from starlette.testclient import TestClient
 
 import undodb
-from benchmarks.lab import Connection, Lab, ask
+from benchmarks.lab import Lab, ask
 from benchmarks.long_history import MULTIPLY
 from benchmarks.recorders import UNDODB, databases
 from benchmarks.report import Row
@@ -66,28 +66,37 @@ def _history(lab: Lab, actions: int) -> TestClient:
     return _console(dsn)
 
 
-def _action(conn: Connection, rows: int, *, one_by_one: bool = False) -> str:
+def _action(lab: Lab, rows: int, *, one_by_one: bool = False) -> tuple[TestClient, str]:
+    """In a database of its own, so that a large action cannot slow the small one's page too."""
+    dsn = databases(lab, 1, UNDODB)[UNDODB]
+    conn = lab.connect(dsn)
     with conn.transaction():
         if one_by_one:
             conn.cursor().executemany(_WRITE_ONE, [[aid] for aid in range(1, rows + 1)])
         else:
             conn.execute(_WRITE, [rows])
-        return f"/actions/{ask(conn, 'SELECT undodb.current_handle()')}"
+        return _console(dsn), f"/actions/{ask(conn, 'SELECT undodb.current_handle()')}"
 
 
-def run(lab: Lab) -> Iterator[Row]:
+def _timelines(lab: Lab) -> Iterator[Row]:
     consoles = {f"{size:,} actions": _history(lab, size) for size in (_SMALL, lab.size(1_000_000))}
     for name, path in _TIMELINES.items():
         pages = {size: (console, path) for size, console in consoles.items()}
         yield from _compare(lab, f"timeline, {name}", 'aria-label="Activity"', pages)
 
-    dsn = databases(lab, 1, UNDODB)[UNDODB]
-    conn, console, rows = lab.connect(dsn), _console(dsn), lab.size(100_000)
-    small, large = _action(conn, _SMALL), _action(conn, rows)
+
+def _actions(lab: Lab) -> Iterator[Row]:
+    rows = lab.size(100_000)
+    console, large = _action(lab, rows)
     pages = {
-        f"{_SMALL} rows": (console, small),
+        f"{_SMALL} rows": _action(lab, _SMALL),
         f"{rows:,} rows": (console, large),
         f"the last page of {rows:,} rows": (console, f"{large}?page={rows // 50}"),
-        f"{rows:,} rows, a statement each": (console, _action(conn, rows, one_by_one=True)),
+        f"{rows:,} rows, a statement each": _action(lab, rows, one_by_one=True),
     }
     yield from _compare(lab, "action", 'class="changed"', pages)
+
+
+def run(lab: Lab) -> Iterator[Row]:
+    yield from _timelines(lab)
+    yield from _actions(lab)
