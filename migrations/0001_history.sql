@@ -163,6 +163,7 @@ CREATE TABLE undodb.leases (
   db_user text NOT NULL,
   worker text,  -- a worker's name
   backend int,  -- the process's connection, unless a pooler hides it
+  server_started_at timestamptz NOT NULL,
   seen_at timestamptz NOT NULL,
   expires_at timestamptz NOT NULL
 );
@@ -195,6 +196,9 @@ CREATE TABLE undodb.task_calls (
   digest text COLLATE "C",
   transaction text COLLATE "C",  -- NULL, as is action, if it changed nothing
   action text COLLATE "C",
+  parent text COLLATE "C",       -- the tool call that made it
+  key text COLLATE "C",          -- its idempotency key
+  approval text COLLATE "C",     -- alone in its row: a call that no rollback reaches was about to run
   outcome jsonb,                 -- of SQL: its verdict and row count; NULL if it failed
   results jsonb,                 -- the rows that it returned, in a task with a key
   is_rolled_back boolean NOT NULL DEFAULT false,

@@ -7,7 +7,7 @@ from psycopg.abc import Params, Query
 
 from undodb.models import TaskReport
 from undodb.tasks.tools import tool_of
-from undodb.tasks.verifier import Invariant, Rule
+from undodb.tasks.verifier import Invariant, Rule, TableRule
 
 __all__ = ["invariant", "max_rows", "only_tables", "only_tools", "recipients"]
 
@@ -17,27 +17,29 @@ def max_rows(limit: int, table: str | None = None) -> Rule:
     if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
         raise ValueError(f"max_rows takes a whole number, 0 or more, not {limit!r}.")
 
-    def max_rows(report: TaskReport) -> str | None:
-        rows = sum(each.rows for each in report.tables if table is None or _is_named(each.table, table))
+    def check(report: TaskReport, tables: set[str]) -> str | None:
+        if table and not tables:
+            return f"max_rows names the table {table}, and there is none"
+        rows = sum(each.rows for each in report.tables if table is None or each.table in tables)
         where = f" of {table}" if table else ""
         return f"it changes {rows} rows{where}, and may change {limit}" if rows > limit else None
 
-    return max_rows
+    return TableRule([table] if table else [], check)
 
 
 def only_tables(*names: str, schema_changes: bool = False) -> Rule:
     """No other table changes, even by a cascade or a trigger. A bare name means that table in any schema."""
     _require_texts("only_tables", names)
 
-    def only_tables(report: TaskReport) -> str | None:
-        others = [each.table for each in report.tables if not any(_is_named(each.table, n) for n in names)]
+    def check(report: TaskReport, tables: set[str]) -> str | None:
+        others = [each.table for each in report.tables if each.table not in tables]
         if others:
             return f"it changes {', '.join(others)}, and may change only {', '.join(names) or 'nothing'}"
         if report.schema_changes and not schema_changes:
             return f"it {report.schema_changes[0]}, and may not change the schema"
         return None
 
-    return only_tables
+    return TableRule(names, check)
 
 
 def only_tools(*tools: str | Callable[..., object]) -> Rule:
@@ -63,7 +65,7 @@ def recipients(*allowed: str, args: Iterable[str] = ("to", "cc", "bcc")) -> Rule
 
     def recipients(report: TaskReport) -> str | None:
         for effect in report.effects:
-            for address in _addresses([effect.args.get(name) for name in names]):
+            for address in _addresses(list(_named_values(effect.args, names))):
                 if not is_allowed(address):
                     return f"{effect.tool} goes to {address[:200]!r}, which is not an allowed recipient"
         return None
@@ -76,14 +78,19 @@ def invariant(query: Query, params: Params | None = None, *, name: str | None = 
     return Invariant(query, params, name or " ".join(str(query).split())[:200])
 
 
-def _is_named(qualified: str, name: str) -> bool:
-    quoted = '"' + name.replace('"', '""') + '"'
-    return qualified == name or qualified.endswith((f".{name}", f".{quoted}"))
-
-
 def _require_texts(rule: str, given: Iterable[object]) -> None:
     if not all(isinstance(each, str) and each for each in given):
         raise ValueError(f"{rule} takes each name as an argument of its own. Put * before a list.")
+
+
+def _named_values(value: object, names: list[str]) -> Iterator[object]:
+    """At any depth, since a tool may take its mail as one object."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from [item] if name in names else _named_values(item, names)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _named_values(item, names)
 
 
 def _addresses(value: object) -> Iterator[str]:

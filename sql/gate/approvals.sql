@@ -119,14 +119,20 @@ BEGIN
 END $$;
 
 -- For a call that a rollback does not take back: the approval is used up, and that is committed, before it runs.
-CREATE OR REPLACE FUNCTION undodb._spend_approval(request_id text, actor_name text, call jsonb) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Its task notes that, in case the call then leaves no action.
+CREATE OR REPLACE FUNCTION undodb._spend_approval(request_id text, actor_name text, call jsonb, task_handle text DEFAULT NULL)
+RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM undodb._require_unpaused(actor_name);
   UPDATE undodb.approvals SET status = 'used'
   WHERE id = request_id AND digest = undodb._digest(actor_name, _spend_approval.call)
     AND undodb._request_status(status, expires_at) = 'approved';
-  RETURN FOUND;
+  IF NOT FOUND THEN
+    RETURN false;
+  END IF;
+  INSERT INTO undodb.task_calls (task, approval)
+  SELECT handle, request_id FROM undodb.task_runs WHERE handle = task_handle AND db_user = session_user::text COLLATE "default";
+  RETURN true;
 END $$;
 
 -- Ties the approval to the open action, so that its use and the write commit together.

@@ -21,10 +21,22 @@ BEGIN
     UPDATE undodb.idempotency_keys SET outcome = stored
     WHERE db_user = session_user::text COLLATE "default" AND key = options ->> 'key' AND outcome IS NULL;
   END IF;
-  INSERT INTO undodb.task_calls (task, digest, transaction, action, outcome, results)
-  SELECT t.handle, options ->> 'digest', judged ->> 'transaction', judged ->> 'handle', stored, options -> 'results'
+  INSERT INTO undodb.task_calls (task, parent, key, digest, transaction, action, outcome, results)
+  SELECT t.handle, options ->> 'parent', options ->> 'key', options ->> 'digest',
+         judged ->> 'transaction', judged ->> 'handle', stored, options -> 'results'
   FROM undodb.task_runs t WHERE t.handle = options ->> 'task' AND t.db_user = session_user::text COLLATE "default";
 END $$;
+
+-- A task that is rolled back gives back the keys of the steps that are gone, so that its next run makes them again.
+CREATE OR REPLACE FUNCTION undodb._free_keys(task_handle text) RETURNS void
+LANGUAGE sql AS $$
+  WITH freed AS (
+    UPDATE undodb.task_calls c SET key = NULL FROM undodb.task_calls old, undodb.task_runs t
+    WHERE t.handle = task_handle AND t.verdict = 'rolled_back' AND c.task = t.handle AND (old.task, old.id) = (c.task, c.id)
+      AND c.key IS NOT NULL AND NOT EXISTS (SELECT FROM undodb.actions a WHERE a.handle = c.action AND a.undone_by IS NULL)
+    RETURNING t.db_user, old.key)
+  DELETE FROM undodb.idempotency_keys k USING freed WHERE (k.db_user, k.key) = (freed.db_user, freed.key)
+$$;
 
 -- The outcome of the first call under this key, or NULL.
 CREATE OR REPLACE FUNCTION undodb._keyed_outcome(given_key text, given_digest text) RETURNS jsonb

@@ -51,6 +51,9 @@ BEGIN
     SELECT c.handle FROM undodb.tool_calls c
     WHERE c.due_at <= moment AND c.tool = ANY (tools) AND (is_operator OR c.db_user = session_user::text COLLATE "default")
       AND (within IS NULL OR (c.undone_by IS NOT NULL AND within IN (c.task, c.undone_by)))
+      -- A quick form of _has_its_turn, for when many calls wait on a pause or an open task.
+      AND (c.undone_by IS NOT NULL OR (c.actor NOT IN (SELECT actor FROM undodb.pauses) AND c.db_user NOT IN (SELECT actor FROM undodb.pauses)
+                                       AND coalesce(c.task, '') NOT IN (SELECT handle FROM undodb.task_runs WHERE ended_at IS NULL)))
       AND (c.state, c.tier) <> ('running', 'irreversible') AND NOT undodb._is_leased(c.lease) AND undodb._has_its_turn(c)
     ORDER BY c.due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
   RETURNING * INTO call;
@@ -78,7 +81,7 @@ BEGIN
     call.state := 'compensated';
     RETURN call;
   END IF;
-  call.result := result;
+  call.result := CASE WHEN undodb._is_tame_json(result) THEN result END;
   call.state := 'done';
   IF call.undone_by IS NOT NULL THEN
     call.state := 'compensating';

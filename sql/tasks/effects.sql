@@ -33,12 +33,27 @@ BEGIN
   RETURN request_id;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._check_tool_call(tool_name text, args json, volatile_args json, saved json) RETURNS void
-LANGUAGE plpgsql AS $$
+-- Whether any client can parse it. One call that none could would stop the workers and the listings for everybody.
+CREATE OR REPLACE FUNCTION undodb._is_tame_json(given json) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+  bare text COLLATE "C" := regexp_replace(given::text COLLATE "C", '"(?:[^"\\]|\\.)*"', '', 'g');
+BEGIN
+  RETURN bare !~ '(?:[0-9]{200}){5}|[eE][-+]?[0-9]{4}' AND NOT EXISTS (
+    SELECT FROM (SELECT sum(CASE WHEN bracket IN ('[', '{') THEN 1 ELSE -1 END) OVER (ORDER BY n) AS depth
+                 FROM string_to_table(regexp_replace(bare, '[^][{}]+', '', 'g'), NULL) WITH ORDINALITY b (bracket, n)) levels
+    WHERE depth > 100);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._check_tool_call(tool_name text, args json, volatile_args json, saved json, hold float8)
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   IF (length(tool_name) BETWEEN 1 AND 200 AND json_typeof(args) = 'object' AND json_typeof(volatile_args) = 'object'
-      AND octet_length(concat(args, volatile_args, saved)) <= 32 * 1024 * 1024) IS NOT TRUE THEN
+      AND octet_length(concat(args, volatile_args, saved)) <= 32 * 1024 * 1024
+      AND coalesce(hold, 0) BETWEEN 0 AND 3650 * 86400) IS NOT TRUE THEN
     PERFORM undodb._fail('22023', 'That is not a tool call, or it is larger than 32 MB. Make it through undodb.tool.');
+  ELSIF false IN (undodb._is_tame_json(args), undodb._is_tame_json(volatile_args), undodb._is_tame_json(saved)) THEN
+    PERFORM undodb._fail('22023', 'A tool call may nest 100 levels deep, and hold numbers of under 1,000 digits. Pass such a value as text.');
   END IF;
 END $$;
 
@@ -77,7 +92,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- "options" holds tier and can_compensate, either hold (in seconds) or the lease under which the caller runs it now,
--- and any of approval, task, task_lease and digest.
+-- and any of approval, task, task_lease, parent and digest.
 CREATE OR REPLACE FUNCTION undodb._start_effect(actor_name text, tool_name text, args json, volatile_args json, saved json,
                                                 options jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -86,7 +101,7 @@ DECLARE
   action undodb.actions;
   call undodb.tool_calls;
 BEGIN
-  PERFORM undodb._check_tool_call(tool_name, args, volatile_args, saved);
+  PERFORM undodb._check_tool_call(tool_name, args, volatile_args, saved, (options -> 'hold')::float8);
   action := undodb._start_tool_action(actor_name, tool_name, args, options);
   INSERT INTO undodb.tool_calls (handle, task, actor, db_user, tool, args, volatile_args, saved, tier, state, was_held,
                                  can_compensate, attempts, due_at, lease)
@@ -95,8 +110,9 @@ BEGIN
           (options -> 'can_compensate')::boolean AND action.tier = 'compensable', (NOT is_held)::int,
           action.created_at + make_interval(secs => coalesce((options -> 'hold')::float8, 0)), options ->> 'lease')
   RETURNING * INTO call;
-  INSERT INTO undodb.task_calls (task, tool, digest, transaction, action)
-  SELECT action.task, tool_name, options ->> 'digest', action.transaction, action.handle WHERE action.task IS NOT NULL;
+  INSERT INTO undodb.task_calls (task, parent, tool, digest, transaction, action)
+  SELECT action.task, options ->> 'parent', tool_name, options ->> 'digest', action.transaction, action.handle
+  WHERE action.task IS NOT NULL;
   PERFORM undodb._commit_durably() WHERE NOT is_held;
   RETURN undodb._effect_json(call);
 END $$;

@@ -9,9 +9,10 @@ DECLARE
 BEGIN
   INSERT INTO undodb.leases AS l
   VALUES (lease_id::uuid::text, session_user, left(worker_name, 200),
-          (SELECT pid FROM pg_stat_activity WHERE pid = backend_pid AND usename = session_user),
+          (SELECT pid FROM pg_stat_activity WHERE pid = backend_pid AND usename = session_user), pg_postmaster_start_time(),
           clock_timestamp(), clock_timestamp() + length)
-  ON CONFLICT (id) DO UPDATE SET backend = excluded.backend, seen_at = excluded.seen_at, expires_at = excluded.expires_at
+  ON CONFLICT (id) DO UPDATE
+  SET backend = excluded.backend, server_started_at = excluded.server_started_at, seen_at = excluded.seen_at, expires_at = excluded.expires_at
   WHERE l.db_user = excluded.db_user;
   IF NOT FOUND THEN
     PERFORM undodb._fail('UD005', 'That lease is another role''s. Take one of your own.');
@@ -28,13 +29,15 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Volatile, so that it also sees a lease that is newer than the query which asks. The list of sessions is read once
--- in a transaction, so it says nothing about a lease taken since.
+-- in a transaction, so it says nothing about a lease taken since. Nor does it after a restart or a failover, which ends
+-- the connections of processes that live on.
 CREATE OR REPLACE FUNCTION undodb._is_leased(lease_id text, by_time_alone boolean DEFAULT false) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN lease_id IS NOT NULL AND EXISTS (
     SELECT FROM undodb.leases WHERE id = lease_id AND expires_at > clock_timestamp()
-      AND (by_time_alone OR backend IS NULL OR seen_at >= now() OR EXISTS (SELECT FROM pg_stat_get_activity(backend))));
+      AND (by_time_alone OR backend IS NULL OR seen_at >= now() OR server_started_at <> pg_postmaster_start_time()
+           OR EXISTS (SELECT FROM pg_stat_get_activity(backend))));
 END $$;
 
 -- An effect outside the database follows this commit, so the commit must outlast a crash of the server.

@@ -28,6 +28,12 @@ LANGUAGE sql STABLE AS $$
    FROM undodb._lasting(CASE WHEN task.verdict = 'rolled_back' AND task.ended_at IS NOT NULL THEN undodb._task_actions(task.handle) END) a
    WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle AND undodb._trouble(c) IS NOT NULL)
    ORDER BY a.created_at DESC)
+  UNION ALL
+  SELECT format('the statement that was approved as %s was begun, and no rollback reaches its effects', c.approval), true
+  FROM undodb.task_calls c
+  WHERE c.task = _remains.task.handle AND _remains.task.verdict = 'rolled_back' AND c.approval IS NOT NULL
+    AND NOT EXISTS (SELECT FROM undodb.task_calls made JOIN undodb.actions a ON a.handle = made.action
+                    WHERE made.task = c.task AND a.approval = c.approval)
 $$;
 
 -- Whether a kept task has been undone as a whole, by its handle or with its actor's other work.

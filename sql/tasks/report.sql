@@ -34,3 +34,21 @@ BEGIN
            LATERAL (SELECT (e.value -> 0)::bigint, (e.value -> 1)::bigint, (e.value -> 2)::bigint) counts (inserted, updated, deleted)
       GROUP BY e.key HAVING sum(inserted + updated + deleted) > 0 OR bool_or(unrecorded ? e.key) ORDER BY e.key));
 END $$;
+
+-- For a rule: the tables that have one of these names, exactly or as SQL would read it, and all below them.
+-- "changed" adds those that the task has dropped.
+CREATE OR REPLACE FUNCTION undodb._tables_meant(names text[], changed text[]) RETURNS text[]
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
+  WITH RECURSIVE known (oid, qualified, parts) AS (
+    SELECT c.oid, format('%I.%I', n.nspname, c.relname), ARRAY[n.nspname, c.relname]::text[] COLLATE "default"
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.relkind IN ('r', 'p', 'f')
+    UNION ALL
+    SELECT NULL, name, parse_ident(name) FROM unnest(changed) name
+  ), meant (oid, qualified) AS (
+    SELECT oid, qualified FROM known
+    WHERE ARRAY[qualified, parts[2], quote_ident(parts[2]), array_to_string(parts, '.')]
+          && (names || ARRAY(SELECT lower(name) FROM unnest(names) name WHERE name !~ '"'))
+    UNION
+    SELECT child.oid, child.qualified FROM meant JOIN pg_inherits i ON i.inhparent = meant.oid JOIN known child ON child.oid = i.inhrelid)
+  SELECT ARRAY(SELECT DISTINCT qualified FROM meant)
+$$;

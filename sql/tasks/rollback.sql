@@ -74,6 +74,7 @@ BEGIN
     RETURN json_build_object('effect', undodb._claim_effect(lease_id, tools, task_handle));
   END IF;
   UPDATE undodb.task_runs SET ended_at = clock_timestamp(), lease = NULL WHERE handle = task_handle;
+  PERFORM undodb._free_keys(task_handle);
   RETURN NULL;
 END $$;
 
@@ -116,5 +117,6 @@ LANGUAGE sql AS $$
   UPDATE undodb.task_runs
   SET verdict = coalesce(verdict, 'rolled_back'), ended_at = coalesce(ended_at, clock_timestamp()), lease = NULL, resolved_by = NULL,
       reasons = CASE WHEN verdict IS NULL THEN ARRAY[format('%s undid it', session_user)] ELSE reasons END
-  WHERE handle = task_handle
+  WHERE handle = task_handle;
+  SELECT undodb._free_keys(task_handle);
 $$;

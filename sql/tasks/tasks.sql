@@ -102,11 +102,13 @@ BEGIN
     UPDATE undodb.task_runs SET lease = lease_id WHERE handle = task.handle AND way <> 'wait';
   END IF;
   RETURN jsonb_build_object('way', way, 'handle', task.handle, 'calls', ARRAY(
-    SELECT jsonb_build_object('id', c.id, 'tool', c.tool, 'digest', c.digest, 'action', c.action,
+    SELECT jsonb_build_object('id', c.id, 'tool', c.tool, 'digest', c.digest, 'action', c.action, 'parent', c.parent,
+                              'was_undone', a.undone_by IS NOT NULL AND undo.task IS DISTINCT FROM c.task AND e.state IS DISTINCT FROM 'cancelled',
                               'has_failed', CASE WHEN c.tool IS NULL THEN c.outcome IS NULL
                                                  ELSE e.state IN ('failed', 'cancelled') AND e.undone_by IS NULL END)
     FROM undodb.task_calls c LEFT JOIN undodb.tool_calls e ON e.handle = c.action
-    WHERE c.task = task.handle AND way IN ('resume', 'replay') ORDER BY c.id));
+    LEFT JOIN undodb.actions a ON a.handle = c.action LEFT JOIN undodb.actions undo ON undo.handle = a.undone_by
+    WHERE c.task = task.handle AND c.approval IS NULL AND way IN ('resume', 'replay') ORDER BY c.id));
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._keep_task(task_handle text, lease_id text) RETURNS void

@@ -6,6 +6,7 @@ from typing import Any
 
 from undodb.errors import ApprovalRequired, Denied, Error, Expired, Refused, UnknownHandle
 from undodb.guard import wire
+from undodb.guard.journal import Journal
 from undodb.guard.steps import AnyConnection, Flow, Sleep
 from undodb.models import Preview, Request, RequestStatus
 
@@ -14,7 +15,7 @@ _POLL_SECONDS = 0.1
 _FETCH = b"SELECT pg_catalog.to_jsonb(r) FROM undodb.requests r WHERE id OPERATOR(pg_catalog.=) $1"
 _STATUS = b"SELECT pg_catalog.to_jsonb(status) FROM undodb.requests WHERE id OPERATOR(pg_catalog.=) $1"
 _REQUEST = b"SELECT pg_catalog.to_jsonb(undodb._request_approval($1, $2, $3, $4, $5, $6))"
-_SPEND = b"SELECT pg_catalog.to_jsonb(undodb._spend_approval($1, $2, $3))"
+_SPEND = b"SELECT pg_catalog.to_jsonb(undodb._spend_approval($1, $2, $3, $4))"
 _APPROVED_CALL = b"SELECT undodb._approved_call($1, $2)"
 _APPROVE = b"SELECT NULL FROM undodb.approve($1::pg_catalog.text)"
 _DENY = b"SELECT NULL FROM undodb.deny($1::pg_catalog.text)"
@@ -54,8 +55,10 @@ def take_answer(conn: AnyConnection, request_id: str, answer: object) -> Flow[Re
     return (yield from fetch(conn, request_id))
 
 
-def spend(conn: AnyConnection, request_id: str, actor: str | None, identity: dict[str, Any]) -> Flow[bool]:
-    return bool((yield wire.ask(conn, _SPEND, request_id, actor, identity)))
+def spend(
+    conn: AnyConnection, request_id: str, actor: str | None, identity: dict[str, Any], task: Journal | None
+) -> Flow[bool]:
+    return bool((yield wire.ask(conn, _SPEND, request_id, actor, identity, task and task.handle)))
 
 
 def approved_call(conn: AnyConnection, request_id: str, actor: str | None) -> Flow[dict[str, Any]]:

@@ -17,7 +17,7 @@ from undodb.errors import Refused
 from undodb.guard import scopes, wire
 from undodb.guard.guard import Guard
 from undodb.guard.loops import wait_for
-from undodb.guard.steps import Aside, Callback, Flow, Sleep, Step, T, Work, Worked, resume
+from undodb.guard.steps import Aside, Callback, Flow, Sleep, Step, T, Work, Worked, resume, single
 
 _FORMAT = b"SELECT undodb._format_version()"
 _UNLOCKED_STEPS = (Callback, Sleep, Work)
@@ -82,7 +82,24 @@ class Driver(Guarded[Row], psycopg.Connection[Row]):
                 return cast(T, finished.value)
             try:
                 reply, failure = self._carry_out(step, on or self), None
-            except Exception as error:
+            except BaseException as error:
+                failure = error
+
+    async def _run_awaiting(self, flow: Flow[T]) -> T:
+        """For a coroutine on a blocking connection: only the application's async code is awaited."""
+        reply, failure = None, None
+        while True:
+            try:
+                step = resume(flow, reply, failure)
+            except StopIteration as finished:
+                return cast(T, finished.value)
+            try:
+                is_awaited = isinstance(step, Work) and step.is_async
+                reply, failure = (
+                    await _await(cast(Work, step)) if is_awaited else self._run(single(step)),
+                    None,
+                )
+            except BaseException as error:
                 failure = error
 
     def _carry_out(self, step: Step, on: psycopg.Connection[Any]) -> Any:
@@ -125,7 +142,7 @@ class AsyncDriver(Guarded[Row], psycopg.AsyncConnection[Row]):
                 return cast(T, finished.value)
             try:
                 reply, failure = await self._carry_out(step, on or self), None
-            except Exception as error:
+            except BaseException as error:
                 failure = error
 
     async def _carry_out(self, step: Step, on: psycopg.AsyncConnection[Any]) -> Any:

@@ -15,7 +15,7 @@ from undodb.errors import Error, Refused
 from undodb.guard import approvals, attempts, receipts, scopes, verdicts, wire
 from undodb.guard.attempts import Held, Outcome, Repeated, Spent, Stale, Unsure, Write
 from undodb.guard.calls import Call
-from undodb.guard.journal import Journal
+from undodb.guard.journal import Journal, entered
 from undodb.guard.plans import Plan, Plans
 from undodb.guard.receipts import Receipt
 from undodb.guard.steps import AnyConnection, Aside, Callback, Flow
@@ -48,6 +48,11 @@ class Guard:
         self._plans = Plans()
         self._deferring: Plan | None = None
         self.task: Journal | None = None
+
+    def journal(self) -> Journal | None:
+        """The task that the calling code works for, even if that has ended."""
+        found = entered.get()
+        return found if found and found.guard is self else self.task
 
     def check_may_end_transaction(self) -> None:
         if self.task and self.task.is_staged:
@@ -101,13 +106,14 @@ class Guard:
         return done._replace(results=[*leading, *done.results, *trailing], make_action=make_action)
 
     def _run_body(self, conn: AnyConnection, call: Call, approval: str | None) -> Flow[Done]:
-        if not (call.key or self.task):
+        task = self.journal()
+        if not (call.key or task):
             return (yield from self._settle(conn, call, self._attempt, approval, None))
         if call.key and _is_concurrent(call):
             raise Refused(
                 "No transaction can hold this statement and its key. Send it with no idempotency_key."
             )
-        receipt = Receipt(receipts.digest(call), call.key, self.task)
+        receipt = Receipt(receipts.digest(call), call.key, task)
         while (outcome := (yield from receipts.recall(conn, receipt))) is None:
             try:
                 return (yield from self._settle(conn, call, self._attempt, approval, receipt))
@@ -177,7 +183,7 @@ class Guard:
             return write
 
         # Its data is no part of its text, so no later call may pass for the same one.
-        receipt = Receipt("", None, self.task) if self.task else None
+        receipt = Receipt("", None, task) if (task := self.journal()) else None
         if receipt:
             receipt.admit()
         return (yield from self._settle(conn, call, attempt, None, receipt))
@@ -282,7 +288,7 @@ class Guard:
             )
         # A rollback would give the approval back, but not what such a call has done.
         if (plan.reach.escapes or _runs_alone(call, plan)) and not (
-            yield Aside(lambda side: approvals.spend(side, request_id, self.actor, identity))
+            yield Aside(lambda side: approvals.spend(side, request_id, self.actor, identity, self.task))
         ):
             raise Spent
         return {"approval": request_id, "call": identity}

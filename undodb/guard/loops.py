@@ -9,25 +9,28 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-callers_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("callers_loop", default=None)
-"""Set in a thread that works for a coroutine, so that what it waits for runs on that coroutine's loop."""
+_depth: ContextVar[int] = ContextVar("loop_depth", default=0)
 
 
 @cache
-def _background_loop(_process: int) -> asyncio.AbstractEventLoop:
-    """One for all calls, since an application's async clients stay tied to the loop that first used them."""
+def _background_loop(_process: int, _depth: int) -> asyncio.AbstractEventLoop:
+    """It lasts, since an application's async clients stay tied to the loop that first used them.
+
+    A coroutine that blocks on another gets the next loop down, since its own is then stopped.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="undodb-loop", daemon=True).start()
     return loop
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    callers_loop.set(None)
+    _depth.set(_depth.get() + 1)
     return await awaitable
 
 
 def wait_for(reply: Any) -> Any:
     if not inspect.isawaitable(reply):
         return reply
-    loop = callers_loop.get() or _background_loop(os.getpid())
-    return asyncio.run_coroutine_threadsafe(_awaited(reply), loop).result()
+    return asyncio.run_coroutine_threadsafe(
+        _awaited(reply), _background_loop(os.getpid(), _depth.get())
+    ).result()

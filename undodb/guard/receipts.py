@@ -37,7 +37,7 @@ class Receipt:
     was_admitted: bool = False
 
     @property
-    def options(self) -> dict[str, str]:
+    def options(self) -> dict[str, Any]:
         """For `undodb._begin_write`."""
         keyed = {"key": self.key} if self.key else {}
         return {"digest": self.digest} | keyed | (self.task.options if self.task else {})

@@ -4,6 +4,7 @@ A step is one of psycopg's own generators, or one of the classes here. Each leav
 settled state, so a flow that is interrupted between two steps needs no cleaning up.
 """
 
+import asyncio
 import inspect
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from psycopg.abc import PQGen
 
 T = TypeVar("T")
 AnyConnection: TypeAlias = BaseConnection[Any]
+FAILURES = (Exception, KeyboardInterrupt, SystemExit, asyncio.CancelledError)
+"""All that a flow may clean up after, which leaves out its own closing."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,6 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def resume(flow: Flow[Any], reply: object, error: Exception | None) -> Step:
+def resume(flow: Flow[Any], reply: object, error: BaseException | None) -> Step:
     """Give a flow the outcome of its last step. Raises StopIteration when it has finished."""
     return flow.send(reply) if error is None else flow.throw(error)

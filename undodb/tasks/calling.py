@@ -1,23 +1,26 @@
 """A tool call, from its arguments to its result: replayed, held for a person or for its window, or run."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from undodb.errors import Refused
+from undodb.errors import Mismatch, Refused
 from undodb.guard import approvals, scopes
 from undodb.guard.attempts import Spent
 from undodb.guard.drivers import Guarded
 from undodb.guard.guard import start
 from undodb.guard.journal import Entry
-from undodb.guard.steps import AnyConnection, Aside, Flow, Work, is_async
+from undodb.guard.steps import FAILURES, AnyConnection, Aside, Flow, Work, is_async
 from undodb.models import Action, EffectState, Preview, Request, Tier, ToolResult
 from undodb.tasks import compensating, running, tools, values
+from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease
-from undodb.tasks.running import Attempt, Journaled
+from undodb.tasks.running import Attempt, Journaled, Made
 from undodb.tasks.tools import Arguments, Tool
 
 _START = b"SELECT undodb._start_effect($1, $2, $3, $4, $5, $6)"
@@ -54,13 +57,18 @@ def _value_of(work: Work) -> Flow[Any]:
 
 def _call_safely(conn: Guarded[Any], tool: Tool, arguments: Arguments) -> Flow[Any]:
     work = Work(partial(tool.run, arguments, None), is_async(tool.function))
-    if not (tool.cache and (task := conn._guard.task)):
+    task = conn._guard.journal()
+    stable = {name: value for name, value in arguments.items() if name not in tool.volatile}
+    if not (tool.cache and task and values.tells_apart(stable)):
         return (yield from _value_of(work))
     # A change meanwhile gives the task a new cache, so what this call read before it is not kept.
-    cache, key = task.cache, (tool, _digest(tool.pack(arguments).args))
-    if key not in cache:
-        cache[key] = yield from _value_of(work)
-    return cache[key]
+    cache, key = task.cache, (tool, _digest(values.to_json(stable)))
+    if key in cache:
+        return copy.deepcopy(cache[key])
+    value = yield from _value_of(work)
+    with suppress(TypeError, copy.Error):  # what cannot be copied is read again
+        cache[key] = copy.deepcopy(value)
+    return value
 
 
 def _digest(args: Arguments) -> str:
@@ -81,7 +89,7 @@ class _Call:
         packed, encoding = self.tool.pack(self.arguments), self.conn.pgconn._encoding
         self.args, self._volatile = (values.text(part, encoding) for part in packed)
         self._digest = _digest(packed.args)
-        self._guard, self._task = self.conn._guard, self.conn._guard.task
+        self._guard, self._task = self.conn._guard, self.conn._guard.journal()
         self._is_new = True
         self._check_size("")
 
@@ -93,8 +101,6 @@ class _Call:
             )
 
     def make(self) -> Flow[ToolResult]:
-        if self._task:
-            self._task.tools[self.tool.name] = self.tool
         if self._task and (entry := self._task.take(self.tool.name, self._digest)):
             self._is_new = False
             effect = yield scopes.aside(_LOOK_UP, entry.action)
@@ -108,7 +114,14 @@ class _Call:
 
     def _repeat(self, effect: Journaled) -> Flow[ToolResult]:
         assert self._task
+        self._task.made.setdefault(effect["handle"], Made(self.tool))
         if effect["state"] not in _UNANSWERED or effect["is_undone"] or self._task.is_kept:
+            if self.tool.hold is None and values.is_lossy(effect["result"]):
+                raise Mismatch(
+                    f"{self.tool.name} has been called, but its result could not be journaled, so it "
+                    "cannot be replayed. Have the tool return plain data."
+                )
+            self._task.skip_calls_within(effect["handle"])
             value = None if self.tool.hold is not None else self.tool.read_result(effect["result"])
             return ToolResult(value=value, action=_action(effect))
         # The same key must go with the same arguments.
@@ -116,7 +129,7 @@ class _Call:
         self.tier = Tier(effect["tier"])
         try:
             return (yield from self._run(partial(self._restart, effect["handle"])))
-        except Exception:
+        except FAILURES:
             self._note_unanswered(effect["handle"])
             raise
 
@@ -141,11 +154,13 @@ class _Call:
         self, lease_id: str, journal: Callable[[str, str | None], Flow[Journaled]]
     ) -> Flow[tuple[Journaled, Attempt]]:
         effect = yield from self._approved(partial(journal, lease_id))
+        if self._task:
+            self._task.made[effect["handle"]] = Made(self.tool)
         attempt = yield from running.first_attempt(lease_id, self.tool, effect, self.arguments)
         if self._task:
-            self._task.cache = {}
+            self._task.cache, self._task.made[attempt.handle] = {}, Made(self.tool, attempt.value)
             if attempt.state is EffectState.COMPENSATING:  # the task was rolled back while this ran
-                yield from compensating.compensate_all(lease_id, self._task.tools, self._task.handle)
+                yield from compensating.compensate_all(lease_id, Toolbox.of(self._task), self._task.handle)
         return effect, attempt
 
     def _approved(self, journal: Callable[[str | None], Flow[Journaled]]) -> Flow[Journaled]:

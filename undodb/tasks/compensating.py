@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from undodb.errors import Conflict
 from undodb.guard import scopes, wire
 from undodb.guard.drivers import Guarded
+from undodb.guard.journal import Journal
 from undodb.guard.steps import Flow
 from undodb.models import RowConflict, UndoResult, UndoStatus
 from undodb.tasks import running, tools
 from undodb.tasks.leases import Lease
-from undodb.tasks.running import Attempt
+from undodb.tasks.running import Attempt, Journaled, Made
 from undodb.tasks.tools import Tool
 
 _CLAIM = b"SELECT undodb._claim_effect($1, $2, $3)"
@@ -21,25 +22,44 @@ _COUNT_EFFECTS = b"""SELECT pg_catalog.to_jsonb(pg_catalog.count(*)) FROM undodb
       AND state OPERATOR(pg_catalog.=) ANY ('{running,unknown,compensating}')"""
 
 
-def attempt_next(lease_id: str, known: Mapping[str, Tool], within: str | None = None) -> Flow[Attempt | None]:
+class Toolbox(NamedTuple):
+    """What this process can carry out."""
+
+    by_name: Mapping[str, Tool]
+    by_handle: Mapping[str, Made] = {}
+
+    @classmethod
+    def of(cls, task: Journal) -> Self:
+        return cls(tools.defined() | {each.tool.name: each.tool for each in task.made.values()}, task.made)
+
+    @property
+    def names(self) -> str:
+        return wire.array(list(self.by_name))
+
+    def attempt(self, lease_id: str, effect: Journaled) -> Flow[Attempt]:
+        made = self.by_handle.get(effect["handle"]) or Made(self.by_name[effect["tool"]])
+        return running.later_attempt(lease_id, made, effect)
+
+
+def attempt_next(lease_id: str, known: Toolbox, within: str | None = None) -> Flow[Attempt | None]:
     """Claim one call that is due, and try it. `within` keeps to the compensations of one task or undo."""
-    effect = yield scopes.aside(_CLAIM, lease_id, wire.array(list(known)), within)
-    return (yield from running.later_attempt(lease_id, known[effect["tool"]], effect)) if effect else None
+    effect = yield scopes.aside(_CLAIM, lease_id, known.names, within)
+    return (yield from known.attempt(lease_id, effect)) if effect else None
 
 
-def compensate_all(lease_id: str, known: Mapping[str, Tool], within: str) -> Flow[list[Attempt]]:
+def compensate_all(lease_id: str, known: Toolbox, within: str) -> Flow[list[Attempt]]:
     attempts = []
     while attempt := (yield from attempt_next(lease_id, known, within)):
         attempts.append(attempt)
     return attempts
 
 
-def roll_back(task: str, lease_id: str, known: Mapping[str, Tool]) -> Flow[list[Attempt]]:
+def roll_back(task: str, lease_id: str, known: Toolbox) -> Flow[list[Attempt]]:
     """Take back a rejected task, newest step first. Compensations of other tools are left to a worker."""
     attempts = []
-    while step := (yield scopes.aside(_ROLL_BACK_NEXT, task, lease_id, wire.array(list(known)))):
+    while step := (yield scopes.aside(_ROLL_BACK_NEXT, task, lease_id, known.names)):
         if effect := step["effect"]:
-            attempts.append((yield from running.later_attempt(lease_id, known[effect["tool"]], effect)))
+            attempts.append((yield from known.attempt(lease_id, effect)))
     return attempts
 
 
@@ -50,7 +70,7 @@ def finish_undo(conn: Guarded[Any], result: UndoResult) -> Flow[UndoResult]:
     if not (known := {name: tool for name, tool in tools.defined().items() if tool.compensates_at_once}):
         return result
     lease = Lease(conn)
-    attempts = yield from lease.held_for(partial(compensate_all, lease.id, known, result.handle))
+    attempts = yield from lease.held_for(partial(compensate_all, lease.id, Toolbox(known), result.handle))
     conflicts = [attempt for attempt in attempts if isinstance(attempt.error, Conflict)]
     if conflicts and len(attempts) == 1 and not result.rows:
         raise conflicts[0].error  # type: ignore[misc]

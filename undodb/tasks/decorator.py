@@ -1,14 +1,16 @@
 """`@undodb.tool`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from undodb.errors import Refused
+from undodb.guard.journal import current_call, entered
 from undodb.guard.steps import is_async
 from undodb.models import Tier, ToolCall
-from undodb.tasks import task, tools
+from undodb.tasks import tools
 from undodb.tasks.tools import Tool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,6 +42,7 @@ def tool(
         wrapper = functools.wraps(function)(
             _async_wrapper(defined) if is_async(function) else _wrapper(defined)
         )
+        _hide_key_parameter(wrapper)
         setattr(wrapper, tools.MARK, defined)
         tools.register(defined)
         return cast(F, wrapper)
@@ -47,10 +50,20 @@ def tool(
     return decorate if function is None else decorate(function)
 
 
+def _hide_key_parameter(wrapper: Any) -> None:
+    """A framework would show it to the model, which must not choose the key."""
+    signature = inspect.signature(wrapper)
+    if tools.KEY_PARAMETER in signature.parameters:
+        shown = [each for each in signature.parameters.values() if each.name != tools.KEY_PARAMETER]
+        wrapper.__signature__ = signature.replace(parameters=shown)
+        wrapper.__annotations__ = dict(wrapper.__annotations__)
+        wrapper.__annotations__.pop(tools.KEY_PARAMETER, None)
+
+
 def _wrapper(defined: Tool) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if running := task.current.get():
-            return running._call(defined, args, kwargs)
+        if running := entered.get():
+            return running.task._call(defined, args, kwargs)
         return _outside_a_task(defined, args, kwargs)
 
     return call
@@ -58,8 +71,8 @@ def _wrapper(defined: Tool) -> Callable[..., Any]:
 
 def _async_wrapper(defined: Tool) -> Callable[..., Any]:
     async def call(*args: Any, **kwargs: Any) -> Any:
-        if running := task.current.get():
-            return await running._call_async(defined, args, kwargs)
+        if running := entered.get():
+            return await running.task._call_async(defined, args, kwargs)
         return await _outside_a_task(defined, args, kwargs)
 
     return call
@@ -67,9 +80,12 @@ def _async_wrapper(defined: Tool) -> Callable[..., Any]:
 
 def _outside_a_task(defined: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     arguments = defined.bind(args, kwargs)
-    if defined.tier_of(arguments)[0] is not Tier.SAFE:
-        raise Refused(
-            f"{defined.name} was called outside a task, where nothing would journal it, so it did not run. "
-            f"Call it inside `with conn.task(...)`, or, in a thread too, as conn.call({defined.name}, ...)."
-        )
-    return defined.run(arguments, None)
+    if defined.tier_of(arguments)[0] is Tier.SAFE:
+        return defined.run(arguments, None)
+    name = defined.name
+    way = f"Call it inside `with conn.task(...)`, or, in a thread too, as conn.call({name}, ...)."
+    if current_call.get():
+        way = f"To make it a part of the present call or compensation, call {name}.__wrapped__(...)."
+    raise Refused(
+        f"{name} was called outside a task, where nothing would journal it, so it did not run. {way}"
+    )

@@ -12,7 +12,7 @@ import psycopg
 
 from undodb.guard import scopes
 from undodb.guard.drivers import Guarded
-from undodb.guard.steps import AnyConnection, Aside, Flow, T
+from undodb.guard.steps import FAILURES, AnyConnection, Aside, Flow, T
 
 _HOLD = b"SELECT pg_catalog.to_jsonb(undodb._hold_lease($1, $2, $3))"
 _RELEASE = b"SELECT NULL FROM undodb._release_lease($1)"
@@ -47,7 +47,7 @@ class Lease:
         yield Aside(self.take)
         try:
             result = yield from work()
-        except Exception:
+        except FAILURES:
             yield from self._let_go()
             raise
         finally:

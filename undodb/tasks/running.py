@@ -2,20 +2,20 @@
 
 import inspect
 import json
+import sys
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import psycopg
 
 from undodb.errors import Conflict, Refused
-from undodb.guard import scopes
+from undodb.guard import journal, scopes
 from undodb.guard.steps import Aside, Flow, Sleep, Work, Worked, is_async
 from undodb.models import EffectState, Tier, ToolCall
-from undodb.tasks import values
+from undodb.tasks import doubts, values
 from undodb.tasks.tools import Arguments, Tool
 
 Journaled = dict[str, Any]
@@ -24,11 +24,6 @@ Journaled = dict[str, Any]
 MAX_JSON_BYTES = 32 * 1024 * 1024
 _FINISH = b"SELECT pg_catalog.to_jsonb(undodb._finish_effect($1, $2, $3, $4))"
 _WAITS_TO_RECORD = (0, 0.5, 1, 2, 4, 8)
-_CUT_OFF = (TimeoutError, ConnectionResetError, ConnectionAbortedError, BrokenPipeError)
-# Most HTTP, mail and payment clients have classes of their own for these.
-_CUT_OFF_NAMES = ("Timeout", "Disconnect", "ProtocolError", "IncompleteRead", "ReadError")
-
-_current: ContextVar[ToolCall | None] = ContextVar("current_call", default=None)
 
 
 class Attempt(NamedTuple):
@@ -40,36 +35,47 @@ class Attempt(NamedTuple):
     error: BaseException | None
 
 
+class Made(NamedTuple):
+    tool: Tool
+    result: Any = None
+    """The very object that it returned, if that was in this process."""
+
+
 def current_call() -> ToolCall | None:
     """Inside a tool or a compensation, its call. None in a safe call, which is not journaled."""
-    return _current.get()
+    return journal.current_call.get()
 
 
 def first_attempt(lease_id: str, tool: Tool, effect: Journaled, arguments: Arguments) -> Flow[Attempt]:
     """By the process that made the call, which gets any error, and decides itself whether to try again."""
-    worked = yield _sending(tool, effect, arguments)
-    return (yield from _record(lease_id, effect, worked, may_retry=False))
+    return (yield from _record(lease_id, effect, (yield _sending(tool, effect, arguments)), may_retry=False))
 
 
-def later_attempt(lease_id: str, tool: Tool, effect: Journaled) -> Flow[Attempt]:
-    """From the journal alone."""
+def later_attempt(lease_id: str, made: Made, effect: Journaled) -> Flow[Attempt]:
+    """From the journal. It is no part of whatever task the calling code is in."""
     try:
-        step = _step_for(tool, effect)
+        step = _step_for(made, effect)
     except Exception as error:
         return (yield from _record(lease_id, effect, Worked(None, error), may_retry=False))
-    attempt = yield from _record(lease_id, effect, (yield step), may_retry=True)
+    outer = journal.entered.set(None)
+    worked = yield step
+    journal.entered.reset(outer)
+    attempt = yield from _record(lease_id, effect, worked, may_retry=True)
     if attempt.error and not isinstance(attempt.error, Exception):
         raise attempt.error
     return attempt
 
 
-def _step_for(tool: Tool, effect: Journaled) -> Work:
+def _step_for(made: Made, effect: Journaled) -> Work:
+    tool = made.tool
     arguments = tool.unpack(effect["args"], effect["volatile_args"])
     if effect["state"] == EffectState.COMPENSATING:
         if tool.compensate is None:
             raise Refused(f"{tool.name} has no compensation here. Run a worker with the code that has one.")
         key = str(uuid.uuid5(uuid.UUID(effect["handle"]), "compensation"))
-        call = _tool_call(effect, arguments, key, tool.read_result(effect["result"]))
+        call = _tool_call(
+            effect, arguments, key, tool.read_result(effect["result"]) if made.result is None else made.result
+        )
         return Work(partial(_within, call, partial(tool.compensate, call)), is_async(tool.compensate))
     # The journal's tier is its writer's word, and an agent role could have written it by hand.
     tier, why = tool.tier_of(arguments)
@@ -98,11 +104,11 @@ def _tool_call(effect: Journaled, arguments: Arguments, key: str, result: Any) -
 
 @contextmanager
 def _as_current(call: ToolCall) -> Iterator[None]:
-    token = _current.set(call)
+    token = journal.current_call.set(call)
     try:
         yield
     finally:
-        _current.reset(token)
+        journal.current_call.reset(token)
 
 
 def _within(call: ToolCall, function: Callable[[], Any]) -> Any:
@@ -116,21 +122,6 @@ async def _awaited_within(call: ToolCall, reply: Awaitable[Any]) -> Any:
         return await reply
 
 
-def may_have_gone_through(error: BaseException) -> bool:
-    """Whether the error, or one behind it, says that the answer was cut off."""
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and not any(cause is earlier for earlier in seen):
-        seen.append(cause)
-        cause = cause.__cause__ or cause.__context__
-    if not isinstance(error, Exception):
-        return True
-    return any(
-        isinstance(each, _CUT_OFF) or any(word in type(each).__name__ for word in _CUT_OFF_NAMES)
-        for each in seen
-    )
-
-
 def described(error: BaseException) -> str:
     """One line that any connection can send."""
     line = next(iter(str(error).splitlines()), "")[:500].encode("ascii", "backslashreplace").decode()
@@ -142,11 +133,13 @@ def _record(lease_id: str, effect: Journaled, worked: Worked, *, may_retry: bool
     if (error := worked.error) is None:
         result = json.dumps(values.to_json_anyhow(worked.value))
     else:
+        ambient = sys.exception()
+        is_repeatable = effect["tier"] != Tier.IRREVERSIBLE or doubts.never_connected(error, ambient)
         failure = {
             "error": described(error),
-            "is_uncertain": may_have_gone_through(error),
+            "is_uncertain": doubts.may_have_gone_through(error, ambient),
             "is_conflict": isinstance(error, Conflict),
-            "may_retry": may_retry and not isinstance(error, Conflict),
+            "may_retry": may_retry and is_repeatable and not isinstance(error, Conflict),
         }
     if result and len(result) > MAX_JSON_BYTES:
         result = None

@@ -1,10 +1,8 @@
 """A task from its beginning to its verdict."""
 
-import asyncio
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -15,16 +13,16 @@ from undodb.errors import Refused, TaskRejected
 from undodb.guard import scopes, wire
 from undodb.guard.calls import checked_key, checked_text
 from undodb.guard.drivers import AsyncDriver, Driver
-from undodb.guard.journal import Entry, Journal
-from undodb.guard.loops import callers_loop
-from undodb.guard.steps import Aside, Flow, Sleep
+from undodb.guard.journal import Entry, Journal, entered
+from undodb.guard.steps import FAILURES, Aside, Flow, Sleep
 from undodb.guard.wire import Command
 from undodb.models import TaskState, ToolResult
 from undodb.tasks import calling, compensating, tools, verifier
+from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease
 from undodb.tasks.running import described
 from undodb.tasks.tools import Tool
-from undodb.tasks.verifier import Invariant, Judge, Rule
+from undodb.tasks.verifier import Judge, Rule
 
 _BEGIN = b"SELECT undodb._begin_task($1, $2, $3, $4, $5)"
 _KEEP = b"SELECT NULL FROM undodb._keep_task($1, $2)"
@@ -38,8 +36,6 @@ _NOTHING = Command(b"SELECT", prepare=False)
 _PATIENCE_SECONDS = 3
 
 DriverT = TypeVar("DriverT", Driver[Any], AsyncDriver[Any])
-
-current: ContextVar["Task | AsyncTask | None"] = ContextVar("current_task", default=None)
 
 
 class _Task(Generic[DriverT]):
@@ -65,8 +61,7 @@ class _Task(Generic[DriverT]):
         self._conn: DriverT = conn
         self._rules, self._judge, self._is_staged = list(rules), judge, bool(staged)
         self._journal: Journal | None = None
-        checks = [*self._rules, *([] if judge is None else [judge])]
-        if not all(callable(each) or isinstance(each, Invariant) for each in checks):
+        if not all(map(verifier.is_rule, self._rules)) or not (judge is None or callable(judge)):
             raise TypeError("A rule or a judge is a function of a TaskReport. See undodb.rules for some.")
 
     @property
@@ -96,14 +91,24 @@ class _Task(Generic[DriverT]):
                 )
             if self._is_staged and found["way"] != "replay":
                 yield wire.exchange(conn, [Command(conn._get_tx_start_command())])
-        except BaseException:
+        except FAILURES:
             self._lease.stop()
+            if not (conn.closed or conn._guard.task):
+                yield scopes.discard(conn, scopes.TRANSACTION)
             raise
         self.handle = found["handle"]
         earlier = [Entry(**each) for each in found["calls"]]
         self._journal = conn._guard.task = Journal(
-            self.handle, self._lease.id, bool(self.key), self._is_staged, found["way"] == "replay", earlier
+            conn._guard,
+            self,
+            self.handle,
+            self._lease.id,
+            bool(self.key),
+            self._is_staged,
+            found["way"] == "replay",
+            earlier,
         )
+        self.state = TaskState.KEPT if self._journal.is_kept else TaskState.OPEN
         self._was_autocommit, conn._autocommit = conn._autocommit, True
 
     def _leave_transaction(self) -> Flow[None]:
@@ -133,7 +138,7 @@ class _Task(Generic[DriverT]):
         while True:
             found: dict[str, Any] = yield scopes.ask(self._conn, _BEGIN, *task)
             if found["way"] == "roll_back":
-                yield from compensating.roll_back(found["handle"], self._lease.id, tools.defined())
+                yield from compensating.roll_back(found["handle"], self._lease.id, Toolbox(tools.defined()))
             elif found["way"] != "wait":
                 return found
             elif time.monotonic() < deadline:
@@ -152,7 +157,7 @@ class _Task(Generic[DriverT]):
                 reasons = [] if journal.is_kept else (yield from self._verify_and_keep(journal))
             except Refused as refusal:  # someone has undone it, or paused its actor
                 reasons = [str(refusal)]
-            except psycopg.Error as error:
+            except FAILURES as error:
                 yield from self._end_after(journal, error)
                 raise
             yield from self._end(journal, reasons)
@@ -218,7 +223,7 @@ class _Task(Generic[DriverT]):
         if reasons:
             sendable = [_sendable(reason, self._conn.pgconn._encoding) for reason in reasons]
             yield scopes.aside(_REJECT, journal.handle, journal.lease, wire.array(sendable))
-            yield from compensating.roll_back(journal.handle, journal.lease, tools.defined() | journal.tools)
+            yield from compensating.roll_back(journal.handle, journal.lease, Toolbox.of(journal))
         if progress := (yield scopes.aside(_PROGRESS, journal.handle)):
             state, self.reasons, self.remaining = progress
             self.state = TaskState(state)
@@ -226,8 +231,10 @@ class _Task(Generic[DriverT]):
 
     def _detach(self) -> None:
         self._lease.stop()
-        if self._is_running:
+        if self._is_running:  # its end was itself interrupted
             self._conn._guard.task = None
+            if not scopes.is_idle(self._conn):  # nothing may commit what has had no verdict
+                self._conn.pgconn.finish()
         self._conn._autocommit = self._was_autocommit
 
     def _rejection(self, reasons: list[str]) -> TaskRejected:
@@ -268,23 +275,19 @@ class Task(_Task[Driver[Any]]):
 
     def __enter__(self) -> Self:
         self.begin()
-        self._outer = current.get()
-        current.set(self)
+        self._outer = entered.get()
+        entered.set(self._journal)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        current.set(self._outer)
+        entered.set(self._outer)
         self._conn._run(self._exit(error))
 
     def _call(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._conn._run(self._calling(self._conn, tool, args, kwargs)).value
 
     async def _call_async(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        token = callers_loop.set(asyncio.get_running_loop())
-        try:
-            return await asyncio.to_thread(self._call, tool, args, kwargs)
-        finally:
-            callers_loop.reset(token)
+        return (await self._conn._run_awaiting(self._calling(self._conn, tool, args, kwargs))).value
 
 
 class AsyncTask(_Task[AsyncDriver[Any]]):
@@ -301,18 +304,26 @@ class AsyncTask(_Task[AsyncDriver[Any]]):
 
     async def __aenter__(self) -> Self:
         await self.begin()
-        self._outer = current.get()
-        current.set(self)
+        self._outer = entered.get()
+        entered.set(self._journal)
         return self
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        current.set(self._outer)
+        entered.set(self._outer)
         await self._conn._run(self._exit(error))
 
     def _call(self, tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A plain function cannot wait for the async connection, so it journals on a blocking one."""
+        is_in_transaction = self._conn.pgconn.transaction_status == pq.TransactionStatus.INTRANS
+        if tool.hold is not None and (
+            self._conn._num_transactions or (is_in_transaction and not self._is_staged)
+        ):
+            raise Refused(
+                f"A plain call of {tool.name} could not roll back with this transaction, so it was not made. "
+                f"Use: await conn.call({tool.name}, ...)"
+            )
         with closing(Driver._open(self._conn._side_conninfo, self._conn._guard)) as side:
             return side._run(self._calling(side, tool, args, kwargs)).value
 

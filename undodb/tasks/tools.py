@@ -16,7 +16,7 @@ from undodb.tasks.values import Reader
 Arguments = dict[str, Any]
 
 MARK = "_undodb_tool"
-_KEY_PARAMETER = "idempotency_key"
+KEY_PARAMETER = "idempotency_key"
 _TIERS = (Tier.SAFE, Tier.COMPENSABLE, Tier.IRREVERSIBLE)
 _LONGEST_HOLD = timedelta(days=3650)
 
@@ -86,19 +86,19 @@ class Tool:
         for name, parameter in parameters.items():
             if parameter.kind is Parameter.VAR_KEYWORD:
                 bound |= dict(sorted(given.get(name, {}).items()))
-            elif name == _KEY_PARAMETER and given.get(name) is None:
+            elif name == KEY_PARAMETER and given.get(name) in (None, "", parameter.default):
                 continue
             elif name in given:
                 bound[name] = given[name]
             elif parameter.default is Parameter.empty:
                 raise TypeError(f"{self.name}() is missing its argument {name!r}")
-            elif _fits_json(parameter.default):
+            elif values.tells_apart(parameter.default):
                 bound[name] = parameter.default
         return bound
 
     def run(self, arguments: Arguments, key: str | None) -> Any:
         parameters = self._signature.parameters
-        named = {_KEY_PARAMETER: key} | arguments if _KEY_PARAMETER in parameters else dict(arguments)
+        named = {KEY_PARAMETER: key} | arguments if KEY_PARAMETER in parameters else dict(arguments)
         leading = [
             named.pop(name, each.default)
             for name, each in parameters.items()
@@ -124,19 +124,17 @@ class Tool:
     def pack(self, arguments: Arguments) -> Packed:
         packed = Packed({}, {})
         for name, value in arguments.items():
-            try:
-                plain = values.to_json(value)
-            except (ValueError, RecursionError):
+            if not values.tells_apart(value):
                 raise TypeError(
                     f"The argument {name!r} of {self.name} cannot be journaled as JSON. Nothing was run. "
-                    "Pass plain data, and let the tool find its clients itself."
-                ) from None
+                    "Pass plain data, and let the tool find its clients and secrets itself."
+                )
             if name not in self.volatile and self.hold is not None and not self._reader(name).survives(value):
                 raise TypeError(
                     f"The argument {name!r} of {self.name} would reach the worker as another value. "
                     f"Nothing was run. Annotate it as {type(value).__name__}, or pass plain data."
                 )
-            (packed.volatile if name in self.volatile else packed.args)[name] = plain
+            (packed.volatile if name in self.volatile else packed.args)[name] = values.to_json(value)
         return packed
 
     def unpack(self, args: Arguments, volatile: Arguments) -> Arguments:
@@ -164,14 +162,6 @@ def with_its_arguments(function: Callable[..., Any], arguments: Arguments) -> An
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
     return function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
-
-
-def _fits_json(value: object) -> bool:
-    try:
-        values.to_json(value)
-    except ValueError:
-        return False
-    return True
 
 
 def register(tool: Tool) -> None:

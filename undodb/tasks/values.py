@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 _BYTES = "$bytes"
+_REPR = "$repr"
+_HIDDEN = json.dumps(to_jsonable_python(SecretStr("?")))
 
 
 def to_json(value: object) -> Any:
@@ -19,12 +21,26 @@ def to_json(value: object) -> Any:
     return plain
 
 
+def tells_apart(value: object) -> bool:
+    """Whether its JSON stands for it alone. Every secret has the same."""
+    try:
+        return _HIDDEN not in json.dumps(to_json(value)) or Reader().survives(value)
+    except (ValueError, RecursionError):
+        return False
+
+
+def is_lossy(plain: object) -> bool:
+    return f'{{"{_REPR}": ' in json.dumps(plain)
+
+
 def to_json_anyhow(value: object) -> Any:
     """For a result, which is there whether or not it fits."""
     try:
-        return to_jsonable_python(_marked(value), fallback=repr, inf_nan_mode="strings")
+        return to_jsonable_python(
+            _marked(value), fallback=lambda odd: {_REPR: repr(odd)}, inf_nan_mode="strings"
+        )
     except (ValueError, RecursionError):
-        return f"<{type(value).__name__}>"
+        return {_REPR: type(value).__name__}
 
 
 def text(plain: object, encoding: str) -> str:

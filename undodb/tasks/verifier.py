@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from psycopg.abc import Params, Query
 from psycopg.rows import tuple_row
 
-from undodb.guard import cursors, scopes
+from undodb.guard import cursors, scopes, wire
 from undodb.guard.drivers import AsyncDriver, Driver
 from undodb.guard.journal import Journal
 from undodb.guard.steps import Flow, Work, is_async
@@ -16,6 +16,7 @@ from undodb.models import Effect, TaskReport, Verdict
 from undodb.tasks.running import described
 
 _REPORT = b"SELECT undodb._task_report($1, $2)"
+_TABLES = b"SELECT pg_catalog.to_jsonb(undodb._tables_meant($1, $2))"
 _EFFECTS = b"""SELECT coalesce(pg_catalog.json_agg(e), '[]') FROM undodb.effects e
     WHERE task OPERATOR(pg_catalog.=) $1
       AND state OPERATOR(pg_catalog.=) ANY ('{held,running,done,unknown,compensating}')"""
@@ -30,9 +31,21 @@ class Invariant:
     reason: str
 
 
-Rule: TypeAlias = Callable[[TaskReport], object] | Invariant
+@dataclass(frozen=True)
+class TableRule:
+    """A rule that is also given the tables that its names mean: in any schema, with partitions."""
+
+    names: Sequence[str]
+    check: Callable[[TaskReport, set[str]], str | None]
+
+
+Rule: TypeAlias = Callable[[TaskReport], object] | Invariant | TableRule
 Judge: TypeAlias = Callable[[TaskReport], Verdict | bool | Awaitable[Verdict | bool]]
 AnyDriver: TypeAlias = Driver[Any] | AsyncDriver[Any]
+
+
+def is_rule(given: object) -> bool:
+    return callable(given) or isinstance(given, Invariant | TableRule)
 
 
 def objections(conn: AnyDriver, task: Journal, rules: Sequence[Rule], judge: Judge | None) -> Flow[list[str]]:
@@ -42,8 +55,14 @@ def objections(conn: AnyDriver, task: Journal, rules: Sequence[Rule], judge: Jud
     report = yield from _report(conn, task)
     found = []
     for rule in rules:
-        checking = _check_invariant(conn, rule) if isinstance(rule, Invariant) else _check_rule(rule, report)
-        found.append((yield from checking))
+        if isinstance(rule, TableRule):
+            changed = wire.array([each.table for each in report.tables])
+            tables = yield scopes.ask(conn, _TABLES, wire.array(rule.names), changed)
+            found.append(rule.check(report, set(tables)))
+        elif isinstance(rule, Invariant):
+            found.append((yield from _check_invariant(conn, rule)))
+        else:
+            found.append((yield from _check_rule(rule, report)))
     if judge is not None and not any(found):
         found.append((yield from _ask_judge(judge, report)))
     return [reason for reason in found if reason]

@@ -18,9 +18,10 @@ from undodb.guard.drivers import Driver
 from undodb.guard.guard import Guard
 from undodb.guard.steps import Flow
 from undodb.tasks import compensating
+from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease
 from undodb.tasks.running import Attempt, described
-from undodb.tasks.tools import Tool, defined, tool_of
+from undodb.tasks.tools import defined, tool_of
 
 _GIVE_UP = b"SELECT pg_catalog.to_jsonb(ARRAY(SELECT undodb._give_up_lapsed()))"
 _ADOPT = b"SELECT pg_catalog.to_jsonb(undodb._adopt_task($1))"
@@ -100,7 +101,7 @@ class Worker:
 
     def _round(self, conn: Driver[Any], lease_id: str) -> Flow[bool]:
         """Some of each kind of work, so that none starves. Returns whether there was any."""
-        before, known = self._done.total(), defined() if self._chosen is None else self._chosen
+        before, known = self._done.total(), Toolbox(defined() if self._chosen is None else self._chosen)
         for handle in (yield scopes.ask(conn, _GIVE_UP)):
             self._done["unknown"] += 1
             _log.warning("%s was left unanswered, and needs a person. See: undodb effect list", handle)
@@ -119,12 +120,14 @@ class Worker:
             yield from self._keep_house(conn, known)
         return self._done.total() > before
 
-    def _keep_house(self, conn: Driver[Any], known: dict[str, Tool]) -> Flow[None]:
+    def _keep_house(self, conn: Driver[Any], known: Toolbox) -> Flow[None]:
         if purged := (yield scopes.ask(conn, _PURGE)):
             self._done["purged"] += purged
             return
         self._next_purge = time.monotonic() + _SECONDS_BETWEEN_PURGES
-        for name in sorted(set((yield scopes.ask(conn, _WANTED_TOOLS))) - known.keys() - self._lacking):
+        for name in sorted(
+            set((yield scopes.ask(conn, _WANTED_TOOLS))) - known.by_name.keys() - self._lacking
+        ):
             self._lacking.add(name)
             _log.warning(
                 "Calls of %s are due, and this worker lacks that tool. Give it the tool's module.", name

@@ -13,7 +13,7 @@ from undodb._shared.text import sentence
 from undodb.cli.failures import Failure, Status
 from undodb.cli.options import Dsn
 from undodb.mcp.settings import Settings
-from undodb.tasks.verifier import Invariant
+from undodb.tasks.verifier import is_rule
 
 _DEFAULT = Settings()
 
@@ -65,7 +65,7 @@ def mcp(
         found = _imported("--task-rules", task_rules)
         checks += found if isinstance(found, list | tuple) else [found]
     judge = None if task_judge is None else _imported("--task-judge", task_judge)
-    if not all(callable(each) or isinstance(each, Invariant) for each in checks):
+    if not all(map(is_rule, checks)):
         raise Failure("--task-rules must name a function of a TaskReport, or a list of them.", Status.USAGE)
     if task_judge is not None and not callable(judge):
         raise Failure("--task-judge must name a function of a TaskReport, or an OpenAIJudge.", Status.USAGE)
