@@ -229,7 +229,8 @@ CREATE TABLE undodb.tool_calls (
   created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
   due_at timestamptz,                           -- NULL when no worker has anything to do
   lease text COLLATE "C",
-  undone_by text COLLATE "C"
+  undone_by text COLLATE "C",
+  resolved_by text
 );
 CREATE INDEX tool_calls_due_at ON undodb.tool_calls (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX tool_calls_task ON undodb.tool_calls (task) WHERE task IS NOT NULL;

@@ -20,7 +20,7 @@ WHERE (SELECT undodb._caller_is_operator()) OR r.db_user = session_user::text CO
 
 CREATE OR REPLACE VIEW undodb.effects WITH (security_barrier) AS
 SELECT c.handle, c.task, c.actor, c.db_user, c.tool, undodb._all_args(c.args, c.volatile_args) AS args, c.tier, c.state,
-       c.result, c.error, c.attempts, c.created_at, c.due_at, c.undone_by
+       c.result, c.error, c.attempts, c.created_at, c.due_at, c.undone_by, c.resolved_by
 FROM undodb.tool_calls c
 WHERE (SELECT undodb._caller_is_operator()) OR c.db_user = session_user::text COLLATE "default";
 

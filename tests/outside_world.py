@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 import undodb
 from tests.harness import rows, value
 
@@ -15,8 +17,14 @@ SHOP = """
 NOW = timedelta()
 
 
+@pytest.fixture(name="dsn")
 def shop(installed):
     return installed(SHOP, exclude=("visits",))
+
+
+@pytest.fixture(name="world")
+def new_world():
+    return World()
 
 
 class World:

@@ -5,12 +5,7 @@ import json
 import pytest
 
 from tests.cli_harness import cli, finish, spawn
-from tests.outside_world import World, shop, states
-
-
-@pytest.fixture
-def dsn(installed):
-    return shop(installed)
+from tests.outside_world import World, shop, states  # noqa: F401
 
 
 @pytest.fixture

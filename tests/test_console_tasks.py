@@ -69,6 +69,7 @@ def test_unknown_effects_are_resolved(dsn, console, bot):
     for answer in ("It happened", "It did not happen", "Try again"):
         page = page.press(answer)
     assert rows(dsn, STATES) == [("done",), ("cancelled",), ("held",)]
+    assert rows(dsn, "SELECT DISTINCT resolved_by LIKE '% (role postgres)' FROM undodb.effects") == [(True,)]
 
 
 def test_a_task_is_found_shown_and_undone(dsn, console, bot):

@@ -59,7 +59,7 @@ def test_released_history_is_upgraded_whole_and_undone(
     history.log.clear()
     conn = agent(dsn)
     assert conn.execute(history.KEYED, [1], idempotency_key="once").action.handle == stored["handles"][-2]
-    assert history.kept_task(conn, 2) == (stored["handles"][-1], [(Decimal(9),)], {"id": "kept"})
+    assert history.kept_task(conn, 2) == (stored["handles"][-1], [(Decimal(9), "sad")], {"id": "kept"})
     [(request,)] = rows(dsn, "SELECT id FROM undodb.requests WHERE status = 'pending'")
     run(dsn, "SELECT undodb.approve(%s)", [request])
     assert agent(dsn, actor=None).run_approved(request).rowcount == 1

@@ -11,20 +11,10 @@ from psycopg.rows import dict_row
 import undodb
 from tests.cli_harness import wait_until
 from tests.harness import as_role, rows, run, undo, value
-from tests.outside_world import World, approve_all, shop, states, task_state
+from tests.outside_world import approve_all, new_world, shop, states, task_state  # noqa: F401
 from tests.wrapper import held
 
 RAISE = "UPDATE orders SET total = total + %s WHERE id = 1 RETURNING total"
-
-
-@pytest.fixture
-def dsn(installed):
-    return shop(installed)
-
-
-@pytest.fixture
-def world():
-    return World()
 
 
 def total(dsn):
@@ -200,6 +190,69 @@ def test_calls_that_failed_are_tried_again_and_a_cancelled_one_is_not(world, dsn
     with conn.task("Refund", key="k"):
         steps(conn)
     assert (total(dsn), states(dsn)) == (11, ["cancelled", "failed", "done"])
+
+
+def test_a_call_that_failed_and_then_succeeded_is_not_made_again(world, dsn, agent):
+    crashed, world.failures["open"] = agent(dsn), [KeyError()]
+    begun(crashed)
+    with pytest.raises(KeyError):
+        crashed.call(world.open_ticket, "a")
+    crashed.call(world.open_ticket, "a")
+    crashed.close()
+
+    with agent(dsn).task("Refund", key="k"):
+        assert world.open_ticket("a")["title"] == "a"
+        with pytest.raises(undodb.Mismatch, match="or the retry"):
+            world.open_ticket("a")
+    assert world.log == [("open", "a")]
+
+
+def test_a_step_out_of_order_or_undone_by_another_is_not_replayed(dsn, agent):
+    crashed = agent(dsn)
+    begun(crashed)
+    crashed.execute(RAISE, [1])
+    second = crashed.execute("DELETE FROM orders WHERE id = 2").action.handle
+    crashed.execute(RAISE, [3])
+    crashed.close()
+    undo(dsn, second)
+
+    conn = agent(dsn)
+    begun(conn)
+    with pytest.raises(undodb.Mismatch, match="another order"):
+        conn.execute(RAISE, [3])
+    assert conn.execute(RAISE, [1]).replayed
+    with pytest.raises(undodb.Mismatch, match="has undone"):
+        conn.execute("DELETE FROM orders WHERE id = 2")
+
+
+def test_a_replayed_tool_takes_its_own_calls_with_it(world, dsn, agent):
+    @undodb.tool(tier="compensable", compensate=id)
+    def outer():
+        conn.execute(RAISE, [1])
+        conn.call(world.open_ticket, "inner")
+
+    conn = agent(dsn)
+    begun(conn)
+    conn.call(outer)
+    conn.close()
+
+    conn = agent(dsn)
+    with conn.task("Refund", key="k"):
+        outer()
+        conn.execute(RAISE, [2])
+        world.open_ticket("new")
+    assert (total(dsn), world.log) == (13, [("open", "inner"), ("open", "new")])
+
+
+def test_a_tasks_rollback_frees_its_idempotency_keys(dsn, agent):
+    conn = agent(dsn)
+    with conn.task("First") as first:
+        conn.execute(RAISE, [1], idempotency_key="once")
+        first.roll_back()
+    with conn.task("Second"):
+        conn.execute(RAISE, [1], idempotency_key="once")
+    undo(dsn, first.handle)
+    assert (conn.execute(RAISE, [1], idempotency_key="once").replayed, total(dsn)) == (True, 11)
 
 
 def test_a_resumed_staged_task_runs_its_sql_again_and_replays_its_tools(world, dsn, agent):

@@ -1,6 +1,5 @@
 """Tasks: keeping, rolling back and verifying."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -9,21 +8,11 @@ import pytest
 import undodb
 from tests.cli_harness import wait_until
 from tests.harness import as_role, connect, rows, run, snapshot, undo, value
-from tests.outside_world import World, shop, states, task_state
+from tests.outside_world import new_world, shop, states, task_state  # noqa: F401
 from tests.wrapper import held
 from undodb import rules
 
 REFUND = "UPDATE orders SET status = 'refunded' WHERE id = %s"
-
-
-@pytest.fixture
-def dsn(installed):
-    return shop(installed)
-
-
-@pytest.fixture
-def world():
-    return World()
 
 
 def status(dsn, order):
@@ -80,59 +69,6 @@ def test_an_exception_rolls_back_newest_first_with_compensations_at_once(dsn, ei
     assert seen == [(2, "refunded", "refunded"), (1, "refunded", "paid")]
     assert (task.state, task.reasons, task.remaining) == ("rolled_back", ["KeyError: 'oops'"], [])
     assert snapshot(dsn) == before
-
-
-def test_inside_a_task_tools_of_both_kinds_are_called_plainly(world, dsn, agent):
-    @undodb.tool(tier="compensable", compensate=lambda call: world.log.append(("cancel", call.result)))
-    async def book(room):
-        await asyncio.sleep(0)
-        return room
-
-    async def both():
-        assert world.open_ticket("a")["title"] == "a"
-        assert await book(7) == 7
-
-    async def main():
-        async with await undodb.AsyncConnection.connect(dsn) as conn, conn.task("async") as task:
-            await both()
-            await task.roll_back()
-        with agent(dsn).task("sync") as task:
-            await both()
-            task.roll_back("no need")
-        assert (task.state, task.reasons) == ("rolled_back", ["no need"])
-        with pytest.raises(undodb.Refused, match="outside a task"):
-            await book(8)
-
-    asyncio.run(main())
-    assert world.log == [("open", "a"), ("cancel", 7), ("close", "a")] * 2
-
-
-def test_a_cancelled_or_straggling_call_is_compensated(dsn):
-    log, gate = [], asyncio.Event()
-
-    @undodb.tool(tier="compensable", compensate=lambda call: log.append(("cancel", call.result)))
-    async def book(room):
-        log.append(("book", room))
-        await gate.wait()
-        return room
-
-    async def main():
-        async with await undodb.AsyncConnection.connect(dsn) as conn:
-            async with conn.task("Book") as task:
-                cancelled, straggling = (asyncio.create_task(book(n)) for n in (1, 2))
-                while len(log) < 2:  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
-                cancelled.cancel()
-                await asyncio.wait([cancelled])
-                assert cancelled.cancelled()
-                await task.roll_back()
-            assert task.state == "open"
-            gate.set()
-            await straggling
-            return task.handle
-
-    assert task_state(dsn, asyncio.run(main())) == "rolled_back"
-    assert sorted(log) == [("book", 1), ("book", 1), ("book", 2), ("cancel", 1), ("cancel", 2)]
 
 
 def test_a_conflict_leaves_that_step_and_says_so(world, dsn, agent):
@@ -442,6 +378,36 @@ def test_a_failed_verdict_rolls_everything_back(world, dsn, agent, checks, reaso
     assert (snapshot(dsn), states(dsn)) == (before, ["cancelled"])
 
 
+def test_a_rule_on_a_table_covers_its_partitions_and_objects_to_an_unknown_name(dsn, agent):
+    run(dsn, "CREATE TABLE parts (n int) PARTITION BY LIST (n); CREATE TABLE rest PARTITION OF parts DEFAULT")
+    conn = agent(dsn)
+    checks = [rules.only_tables("parts"), rules.max_rows(0, "public.Parts"), rules.max_rows(9, "prats")]
+    rejected = rejection(conn.task("Add", rules=checks), lambda: conn.execute("INSERT INTO rest VALUES (1)"))
+    assert rejected.reasons == [
+        "it changes 1 rows of public.Parts, and may change 0",
+        "max_rows names the table prats, and there is none",
+    ]
+
+
+def test_an_approved_call_that_no_rollback_reaches_remains_of_a_staged_task(dsn, agent):
+    conn = agent(dsn, on_approval=lambda _: True)
+    task = conn.task("Renumber", staged=True, rules=[lambda _: False])
+    assert (
+        rejection(task, lambda: conn.execute("SELECT setval('notes_id_seq', 99)")).state == "needs_attention"
+    )
+
+
+def test_each_call_is_compensated_by_its_own_tool_with_its_own_result(dsn, agent):
+    seen, results = [], [object(), object()]
+    with agent(dsn).task("Namesakes") as task:
+        for n in (0, 1):
+            undodb.tool(tier="compensable", compensate=lambda call, n=n: seen.append((n, call.result)))(
+                lambda n=n: results[n]
+            )()
+        task.roll_back()
+    assert seen == [(1, results[1]), (0, results[0])]
+
+
 def test_rules_that_hold_keep_the_task(world, dsn, agent):
     conn = agent(dsn)
     checks = [
@@ -471,7 +437,7 @@ def test_rules_that_hold_keep_the_task(world, dsn, agent):
     ],
 )
 def test_recipients(to, is_allowed):
-    effect = undodb.Effect.model_construct(tool="mail", args={"cc": to})
+    effect = undodb.Effect.model_construct(tool="mail", args={"mails": [{"cc": to}]})
     report = undodb.TaskReport.model_construct(effects=[effect])
     assert (rules.recipients("@example.com", "boss@partner.test")(report) is None) == is_allowed
 

@@ -5,24 +5,17 @@ import inspect
 import json
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from urllib.error import HTTPError
 
 import psycopg
 import pytest
+from langchain_core.tools import tool as langchain_tool
+from pydantic import SecretStr
 
 import undodb
 from tests.harness import as_role, connect, rows, run, undo, value
-from tests.outside_world import NOW, World, approve_all, shop, states
+from tests.outside_world import NOW, approve_all, new_world, shop, states  # noqa: F401
 from tests.wrapper import held
-
-
-@pytest.fixture
-def dsn(installed):
-    return shop(installed)
-
-
-@pytest.fixture
-def world():
-    return World()
 
 
 def test_a_tool_keeps_its_signature_and_docstring(world):
@@ -220,7 +213,7 @@ def test_a_worker_gets_the_very_arguments(dsn, agent):
     assert value(dsn, "SELECT args FROM undodb.effects")["note"] == note
 
 
-@pytest.mark.parametrize("bad", [object(), float("nan"), iter([1]), Decimal(1)])
+@pytest.mark.parametrize("bad", [object(), float("nan"), iter([1]), Decimal(1), SecretStr("s")])
 def test_an_argument_that_would_not_arrive_is_refused(dsn, agent, bad):
     with pytest.raises(TypeError, match="Nothing was run"):
         agent(dsn).call(undodb.tool(tier="compensable", hold=NOW)(lambda thing: None), bad)
@@ -230,7 +223,7 @@ def test_an_argument_that_would_not_arrive_is_refused(dsn, agent, bad):
 def test_a_result_that_is_no_json_is_returned_and_journaled_as_text(dsn, agent):
     odd = object()
     assert agent(dsn).call(undodb.tool(tier="compensable", compensate=id)(lambda: odd)).value is odd
-    assert value(dsn, "SELECT result FROM undodb.effects") == repr(odd)
+    assert value(dsn, "SELECT result FROM undodb.effects") == {"$repr": repr(odd)}
 
 
 def test_a_call_that_raises_did_not_happen_unless_it_was_cut_off(world, dsn, either):
@@ -282,6 +275,55 @@ def test_an_irreversible_effect_that_was_cut_off_is_left_to_a_person(world, dsn,
     assert (states(dsn), len(world.log)) == ([state], sent)
     with pytest.raises(undodb.Refused, match="needs no resolving"):
         run(dsn, "SELECT undodb.resolve_effect(%s, 'retry')", [handle])
+
+
+def test_a_held_irreversible_call_is_tried_again_only_if_it_never_connected(world, dsn, agent):
+    agent(dsn, on_approval=lambda _: True).call(world.send_email, "a@elsewhere.test")
+    world.failures["mail"] = [ConnectionRefusedError(), RuntimeError("HTTP 500")]
+    assert [world.work(dsn) for _ in range(3)] == [{"held": 1}, {"failed": 1}, {}]
+
+
+@pytest.mark.parametrize(
+    ("error", "state"),
+    [
+        (ExceptionGroup("some", [KeyError(), TimeoutError()]), "unknown"),
+        (HTTPError("url", 504, "late", {}, None), "unknown"),
+        (HTTPError("url", 402, "declined", {}, None), "failed"),
+        (KeyboardInterrupt(), "unknown"),
+    ],
+)
+def test_only_the_calls_own_error_says_whether_it_may_have_happened(world, dsn, agent, error, state):
+    world.failures["open"] = [error]
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        with pytest.raises(type(error)):
+            agent(dsn).call(world.open_ticket, "a")
+    assert states(dsn) == [state]
+
+
+def test_a_framework_neither_sees_nor_blanks_the_key_parameter(dsn, agent):
+    @undodb.tool(tier="compensable", compensate=id)
+    def charge(amount: int, idempotency_key: str = "") -> str:
+        """Charge."""
+        return idempotency_key
+
+    wrapped = langchain_tool(charge)
+    with agent(dsn).task("Charge"):
+        keys = [wrapped.invoke({"amount": 1, "idempotency_key": "the model's"}), charge(1, "")]
+    assert list(wrapped.args) == ["amount"]
+    assert [(key,) for key in keys] == rows(dsn, "SELECT handle FROM undodb.effects ORDER BY created_at")
+
+
+@pytest.mark.parametrize(
+    ("value", "hold"), [("1" * 5000, 0), ("[" * 3000 + "]" * 3000, 0), ("1", 1e12)], ids=range(3)
+)
+def test_nobody_can_journal_what_no_worker_could_read(dsn, value, hold):
+    options = json.dumps({"tier": "compensable", "hold": hold, "can_compensate": False})
+    with pytest.raises(psycopg.errors.InvalidParameterValue):
+        run(
+            dsn, "SELECT undodb._start_effect('bot', 'x', %s, '{}', NULL, %s)", [f'{{"a": {value}}}', options]
+        )
 
 
 def test_one_undo_compensates_newest_first(world, dsn, agent):

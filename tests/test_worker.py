@@ -18,7 +18,7 @@ import undodb
 from tests import payment_agent
 from tests.cli_harness import finish, spawn, wait_until
 from tests.harness import connect, rows, run, snapshot, undo, value
-from tests.outside_world import shop, states
+from tests.outside_world import shop, states  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 TOOLS = [payment_agent.charge, payment_agent.charge_later, payment_agent.pay_out]
@@ -66,11 +66,6 @@ def payments(monkeypatch):
         yield service
         service.is_open.set()
         service.shutdown()
-
-
-@pytest.fixture
-def dsn(installed):
-    return shop(installed)
 
 
 @pytest.fixture

@@ -197,6 +197,7 @@ class Effect(_Frozen):
     created_at: datetime
     due_at: datetime | None = None
     undone_by: str | None = None
+    resolved_by: str | None = None
 
 
 class TaskReport(_Frozen):

@@ -10,7 +10,7 @@ LANGUAGE sql IMMUTABLE AS $$
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
     '_undo_handle', '_undo_period', '_write_locked_tables', '_all_args', '_shown_task_actions', '_task_progress',
     -- called by the console and the history command
-    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines', '_resolve_task_as',
+    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines', '_resolve_effect_as', '_resolve_task_as',
     '_search_start',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',

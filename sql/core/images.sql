@@ -8,7 +8,7 @@ DECLARE
 BEGIN
   IF body = '' THEN
     RETURN ARRAY[''];
-  ELSIF strpos(body, '"') = 0 THEN
+  ELSIF strpos(body, '"') = 0 OR body !~ '^[^"]*(?:"[^"]*"[^"]*)*"[^"]*,' THEN  -- no comma is inside quotes
     RETURN string_to_array(body, ',');
   END IF;
   RETURN ARRAY(SELECT left(m[1], -1) FROM regexp_matches(body || ',', '(?:(?:"[^"]*")+|[^,"]*),', 'g') m);

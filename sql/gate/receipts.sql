@@ -11,6 +11,16 @@ BEGIN
   END IF;
 END $$;
 
+-- Stored results name their columns' types, since OIDs do not outlast a restore. A type that has gone is read as text.
+CREATE OR REPLACE FUNCTION undodb._with_types_as(form text, results jsonb) RETURNS jsonb
+LANGUAGE sql STABLE STRICT AS $$
+  SELECT jsonb_agg(r.result || jsonb_build_object('types', ARRAY(
+    SELECT CASE form WHEN 'name' THEN to_jsonb(format_type(type::oid, NULL))
+                     ELSE to_jsonb(coalesce(to_regtype(type), 'text')::oid::bigint) END
+    FROM jsonb_array_elements_text(r.result -> 'types') type)) ORDER BY r.n)
+  FROM jsonb_array_elements(results) WITH ORDINALITY r (result, n)
+$$;
+
 -- "options" are those of _begin_write, with the call's row_count and targets and, in a task with a key, its results.
 CREATE OR REPLACE FUNCTION undodb._store_receipt(options jsonb, judged jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -23,7 +33,7 @@ BEGIN
   END IF;
   INSERT INTO undodb.task_calls (task, parent, key, digest, transaction, action, outcome, results)
   SELECT t.handle, options ->> 'parent', options ->> 'key', options ->> 'digest',
-         judged ->> 'transaction', judged ->> 'handle', stored, options -> 'results'
+         judged ->> 'transaction', judged ->> 'handle', stored, undodb._with_types_as('name', options -> 'results')
   FROM undodb.task_runs t WHERE t.handle = options ->> 'task' AND t.db_user = session_user::text COLLATE "default";
 END $$;
 
@@ -54,7 +64,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._task_outcome(task_handle text, call_id bigint) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT c.outcome || jsonb_build_object('results', c.results)
+  SELECT c.outcome || jsonb_build_object('results', undodb._with_types_as('oid', c.results))
   FROM undodb.task_calls c JOIN undodb.task_runs t ON t.handle = c.task
   WHERE c.task = task_handle AND c.id = call_id AND t.db_user = session_user::text COLLATE "default"
 $$;

@@ -27,3 +27,10 @@ BEGIN
   PERFORM undodb.resolve_task(task_handle);
   UPDATE undodb.task_runs SET resolved_by = undodb._signature(person) WHERE handle = lower(btrim(task_handle));
 END $$;
+
+CREATE OR REPLACE FUNCTION undodb._resolve_effect_as(person text, effect_handle text, outcome text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM undodb.resolve_effect(effect_handle, outcome);
+  UPDATE undodb.tool_calls SET resolved_by = undodb._signature(person) WHERE handle = lower(btrim(effect_handle));
+END $$;

@@ -183,6 +183,7 @@ BEGIN
     call.due_at := clock_timestamp();
   END IF;
   PERFORM undodb._store_effect(call);
+  UPDATE undodb.tool_calls c SET resolved_by = session_user WHERE c.handle = call.handle;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.resolve_effect(handle uuid, outcome text) RETURNS void

@@ -88,7 +88,9 @@ def released_wire():
 
 def kept_task(conn, nonce):
     with conn.task("Credit customer 3", key="kept") as task:
-        returned = conn.execute("UPDATE customers SET credit = 9 WHERE id = 3 RETURNING credit").fetchall()
+        returned = conn.execute(
+            "UPDATE customers SET credit = 9 WHERE id = 3 RETURNING credit, mood"
+        ).fetchall()
         return task.handle, returned, released_ticket("kept", nonce=nonce)
 
 

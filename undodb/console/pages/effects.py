@@ -54,5 +54,9 @@ def cancel(visit: Visit) -> Response:
 
 def resolve(visit: Visit) -> Response:
     handle = visit.given("handle")
-    value(visit.conn, "SELECT undodb.resolve_effect(%s::text, %s)", [handle, visit.given("outcome")])
+    value(
+        visit.conn,
+        "SELECT undodb._resolve_effect_as(%s, %s, %s)",
+        [visit.person, handle, visit.given("outcome")],
+    )
     return visit.redirect("/effects", changed=handle)
