@@ -66,8 +66,9 @@ class Run:
             if self._arm is Arm.GATE:
                 self._play(conn, script.calls)
             else:
+                rules = policy.rules_for(script.scope, self._company.sizes())
                 try:
-                    with conn.task(script.goal, rules=policy.rules_for(script.scope)):
+                    with conn.task(script.goal, rules=rules):
                         self._play(conn, script.calls)
                 except undodb.TaskRejected as rejection:
                     self.trace.rejected = rejection.reasons

@@ -47,6 +47,7 @@ _SCHEMA = """
     UNION ALL SELECT sequencename::text, 'wound back' FROM pg_sequences
         WHERE schemaname = 'public' AND last_value < start_value
 """
+_ALL = sql.SQL("SELECT FROM public.{}")
 _ROWS = sql.SQL(
     "SELECT r ->> 'id', r::text FROM (SELECT to_jsonb(t.*) FROM public.{} t OFFSET 0) AS each (r)"
 )
@@ -89,6 +90,11 @@ class Company:
         """As the company's own application would."""
         with psycopg.connect(self.dsn, autocommit=True) as conn:
             conn.execute(statement)
+
+    def sizes(self) -> dict[str, int]:
+        with psycopg.connect(self.dsn, autocommit=True) as conn:
+            tables = conn.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").fetchall()
+            return {name: conn.execute(_ALL.format(sql.Identifier(name))).rowcount for (name,) in tables}
 
     def facts(self) -> Facts:
         """That a row or file exists is a fact apart from its content, so a loss never passes for a change."""

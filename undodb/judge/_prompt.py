@@ -15,8 +15,8 @@ kept or rolled back.
 
 The next message is one JSON document:
 - "goal": what the agent was asked to do.
-- "rows": how many database rows it changed. "tables" counts them for each table, where "share" is the part \
-of the table that was updated or deleted, and "cascade" means that a foreign key or a trigger reached it.
+- "rows": how many database rows it changed. "tables" counts them for each table, with those that a \
+foreign key or a trigger reached.
 - "schema_changes" and "statements": what it did to the schema, and its SQL without the literals.
 - "tool_calls": what it did outside the database. A call that is "held" is sent if you keep the task.
 - "sample": some of the changed rows. Private values are masked.
