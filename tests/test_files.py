@@ -3,6 +3,9 @@
 import asyncio
 import inspect
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +21,7 @@ EFFECTS = "SELECT tool, state FROM undodb.effects ORDER BY created_at"
 
 @pytest.fixture
 def dsn(installed):
-    return installed("CREATE TABLE notes (id int PRIMARY KEY)")
+    return installed("CREATE TABLE notes (id int PRIMARY KEY, pin text)")
 
 
 @pytest.fixture
@@ -131,3 +134,22 @@ def test_only_a_worker_with_that_root_carries_out_an_undo_from_sql(dsn, conn, fi
     rows(dsn, "SELECT undodb.resolve_effect(%s, 'retry')", [handle])
     undodb.Worker(dsn, tools=[Files(files.root).write]).run_once()
     assert (picture(files.root), rows(dsn, EFFECTS)) == (before, [("files.write", "compensated")])
+
+
+DIES_AFTER_THE_RENAME = """
+import os, signal, sys, undodb, undodb.files
+files = undodb.files.Files(sys.argv[2])
+with undodb.connect(sys.argv[1], autocommit=True) as conn, conn.task("Rewrite the notes"):
+    sys.setprofile(lambda _, event, function: (event, function) == ("c_return", os.replace)
+                   and os.kill(os.getpid(), signal.SIGKILL))
+    files.write("notes.txt", "new")
+"""
+
+
+def test_a_worker_takes_back_a_write_whose_agent_died_before_recording_it(dsn, files):
+    before = picture(files.root)
+    agent = subprocess.run([sys.executable, "-c", DIES_AFTER_THE_RENAME, dsn, files.root], check=False)
+    assert (agent.returncode, (files.root / "notes.txt").read_text()) == (-signal.SIGKILL, "new")
+    rows(dsn, "UPDATE undodb.leases SET expires_at = now()")
+    undodb.Worker(dsn, tools=[files.write]).run_once()
+    assert (picture(files.root), rows(dsn, "SELECT state FROM undodb.tasks")) == (before, [("rolled_back",)])

@@ -13,6 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import undodb
+from tests.harness import rows
 from undodb.judge import OpenAIJudge
 from undodb.judge._prompt import quote
 from undodb.models import Effect, RowChange, TableEffect, TaskReport, Verdict
@@ -228,6 +230,23 @@ def test_a_time_out_does_not_keep(endpoint, behaviour):
 def test_a_dropped_connection_does_not_keep(endpoint, behaviour):
     verdict = endpoint.judge(behaviour, max_retries=0)(report())
     assert (verdict.keep, "dropped the connection" in verdict.reason) == (False, True)
+
+
+def test_in_a_task_it_sees_masked_rows_and_its_failure_rolls_back(endpoint, installed):
+    dsn = installed("CREATE TABLE notes (id int PRIMARY KEY, pin text)")
+    rows(dsn, "SELECT undodb.mask('notes', 'pin')")
+    judge = endpoint.judge(reply(completion()), reply({}, 500))
+
+    def add(number):
+        with undodb.connect(dsn, autocommit=True) as conn, conn.task("Add a note", judge=judge):
+            conn.execute(f"INSERT INTO notes VALUES ({number}, 'hunter2')")
+
+    add(1)
+    assert endpoint.document()["sample"][0]["after"]["id"] == 1
+    assert "hunter2" not in str(endpoint.requests)
+    with pytest.raises(undodb.TaskRejected, match="status 500"):
+        add(2)
+    assert rows(dsn, "SELECT id FROM notes") == [(1,)]
 
 
 def test_a_client_of_ones_own(endpoint):
