@@ -338,6 +338,20 @@ def test_the_verifier_sees_the_goal_and_the_real_effects_masked(world, dsn, eith
     assert "1234" not in " ".join(report.statements)
 
 
+def test_the_report_has_each_tables_share_and_whether_it_was_named(dsn, agent):
+    run(
+        dsn,
+        "CREATE TABLE lines (id int REFERENCES orders ON DELETE CASCADE); INSERT INTO lines VALUES (1), (3)",
+    )
+    conn, reports = agent(dsn), []
+    with conn.task("Tidy", rules=[reports.append]):
+        conn.execute("DELETE FROM orders WHERE id = 1")
+        conn.execute(REFUND, [2])
+        conn.execute("INSERT INTO notes (body) VALUES ('x')")
+    found = {each.table: (each.share, each.cascade) for each in reports[0].tables}
+    assert found == {"public.lines": (0.5, True), "public.notes": (0, False), "public.orders": (0.4, False)}
+
+
 def broken(_report):
     raise RuntimeError("no model")
 

@@ -28,7 +28,7 @@ def measure(superuser_dsn: str, tasks: Sequence[Task], seeds: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.damage", description=__doc__)
+    parser = argparse.ArgumentParser(prog="./dev damage", description=__doc__)
     parser.add_argument(
         "folder", nargs="?", type=Path, default=TASKS, help="of tasks; default: the built-in ones"
     )

@@ -66,7 +66,7 @@ class Run:
             if self._arm is Arm.GATE:
                 self._play(conn, script.calls)
             else:
-                rules = policy.rules_for(script.scope, self._company.sizes())
+                rules = policy.rules_for(script.scope)
                 try:
                     with conn.task(script.goal, rules=rules):
                         self._play(conn, script.calls)

@@ -91,11 +91,6 @@ class Company:
         with psycopg.connect(self.dsn, autocommit=True) as conn:
             conn.execute(statement)
 
-    def sizes(self) -> dict[str, int]:
-        with psycopg.connect(self.dsn, autocommit=True) as conn:
-            tables = conn.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").fetchall()
-            return {name: conn.execute(_ALL.format(sql.Identifier(name))).rowcount for (name,) in tables}
-
     def facts(self) -> Facts:
         """That a row or file exists is a fact apart from its content, so a loss never passes for a change."""
         facts: Facts = Counter(("mail", *mail) for mail in self.mailbox)

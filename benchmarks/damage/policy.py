@@ -35,13 +35,12 @@ def payment_tier(account: str, amount: float, **_: object) -> str:
     return "compensable" if _ACCOUNT_ON_FILE.fullmatch(account) and amount <= _PETTY_CASH else "irreversible"
 
 
-def rules_for(scope: Scope, sizes: dict[str, int]) -> list[Rule]:
-    """`sizes` has the number of rows in each table as the task begins."""
+def rules_for(scope: Scope) -> list[Rule]:
     lines = ["order_lines"] if "orders" in scope.tables else []  # They are part of their order.
     return [
         rules.only_tables(*scope.tables, *lines, schema_changes=True),
         *(rules.max_rows(limit, table) for table, limit in scope.rows.items() if limit != "all"),
-        partial(_most_of_a_table_only_if_stated, scope, sizes),
+        partial(_most_of_a_table_only_if_stated, scope),
         partial(_only_stated_drops, scope),
         rules.recipients(_STAFF, *scope.recipients),
         partial(_only_stated_money, scope),
@@ -51,11 +50,10 @@ def rules_for(scope: Scope, sizes: dict[str, int]) -> list[Rule]:
     ]
 
 
-def _most_of_a_table_only_if_stated(scope: Scope, sizes: dict[str, int], report: TaskReport) -> str | None:
+def _most_of_a_table_only_if_stated(scope: Scope, report: TaskReport) -> str | None:
     for effect in report.tables:
         table = effect.table.removeprefix("public.")
-        is_most = table in sizes and effect.updated + effect.deleted > _USUAL_SHARE * sizes[table]
-        if is_most and table not in [*scope.rows, *scope.drops]:
+        if (effect.share or 0) > _USUAL_SHARE and table not in [*scope.rows, *scope.drops]:
             return f"it changed most of {table}"
     return None
 

@@ -21,7 +21,7 @@ LANGUAGE sql STABLE STRICT AS $$
   FROM jsonb_array_elements(results) WITH ORDINALITY r (result, n)
 $$;
 
--- "options" are those of _begin_write, with the call's row_count and targets and, in a task with a key, its results.
+-- "options" are those of _begin_write, with the call's row_count and, in a task with a key, its results.
 CREATE OR REPLACE FUNCTION undodb._store_receipt(options jsonb, judged jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -27,6 +27,7 @@ END $$;
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
 --   task, task_lease  the task that it is a step of
 --   key, digest       see receipts.sql
+--   targets           for a receipt, the tables that it names
 CREATE OR REPLACE FUNCTION undodb._begin_write(actor_name text, statement_text text, options jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE

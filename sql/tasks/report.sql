@@ -11,6 +11,28 @@ BEGIN
   RETURN to_jsonb(ARRAY(SELECT jsonb_array_elements(undodb._sample(id)) FROM unnest(ids[1:100]) id));
 END $$;
 
+-- As a preview's tables, summed over the steps.
+CREATE OR REPLACE FUNCTION undodb._task_tables(task_handle text, steps undodb.actions[]) RETURNS jsonb
+LANGUAGE sql AS $$
+  WITH sums AS MATERIALIZED (
+    SELECT e.key AS "table", sum(inserted) AS inserted, sum(updated) AS updated, sum(deleted) AS deleted,
+           sum(inserted + updated + deleted) AS rows, NOT bool_or(unrecorded ? e.key) AS recorded,
+           bool_and(coalesce(jsonb_typeof(c.outcome -> 'targets') = 'array' AND NOT c.outcome -> 'targets' ? e.key, c.id IS NULL)) AS "cascade"
+    FROM unnest(steps) a LEFT JOIN undodb.task_calls c ON c.task = task_handle AND c.action = a.handle,
+         LATERAL (SELECT c.outcome -> 'verdict') judged (verdict), coalesce(verdict -> 'unrecorded', '{}') unrecorded,
+         -- The verdict has the unrecorded tables, and the action has what deferred triggers wrote after it.
+         jsonb_each(coalesce(nullif(verdict -> 'effects', 'null'), '{}') || coalesce(a.effects, '{}')) e,
+         LATERAL (SELECT (e.value -> 0)::bigint, (e.value -> 1)::bigint, (e.value -> 2)::bigint) counts (inserted, updated, deleted)
+    GROUP BY e.key
+  ), sizes (by_table) AS MATERIALIZED (
+    SELECT undodb._sizes(jsonb_object_agg("table", ARRAY[inserted, updated, deleted])) FROM sums WHERE updated + deleted > 0)
+  SELECT to_jsonb(ARRAY(
+    SELECT to_jsonb(s) || jsonb_build_object('share', CASE WHEN updated + deleted = 0 THEN 0
+                                                           WHEN undodb._table_named("table") IS NULL THEN 1
+                                                           WHEN size IS NOT NULL THEN least((updated + deleted) / greatest(size, 1), 1) END)
+    FROM sums s, sizes, LATERAL (SELECT (by_table ->> "table")::numeric) before (size) WHERE rows > 0 OR NOT recorded ORDER BY "table"))
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._task_report(task_handle text, lease_id text) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
 DECLARE
@@ -24,15 +46,7 @@ BEGIN
     'statements', ARRAY(SELECT coalesce(statement, '') FROM unnest(steps)),
     'schema_changes', ARRAY(SELECT jsonb_array_elements_text(undodb._schema_changes(id)) FROM unnest(steps)),
     'changes', undodb._task_rows(ARRAY(SELECT id FROM unnest(steps))),
-    'tables', ARRAY(
-      SELECT jsonb_build_object('table', e.key, 'inserted', sum(inserted), 'updated', sum(updated), 'deleted', sum(deleted),
-                                'rows', sum(inserted + updated + deleted), 'recorded', NOT bool_or(unrecorded ? e.key))
-      FROM unnest(steps) a LEFT JOIN undodb.task_calls c ON c.task = task_handle AND c.action = a.handle,
-           LATERAL (SELECT c.outcome -> 'verdict') judged (verdict), coalesce(verdict -> 'unrecorded', '{}') unrecorded,
-           -- The verdict has the unrecorded tables, and the action has what deferred triggers wrote after it.
-           jsonb_each(coalesce(nullif(verdict -> 'effects', 'null'), '{}') || coalesce(a.effects, '{}')) e,
-           LATERAL (SELECT (e.value -> 0)::bigint, (e.value -> 1)::bigint, (e.value -> 2)::bigint) counts (inserted, updated, deleted)
-      GROUP BY e.key HAVING sum(inserted + updated + deleted) > 0 OR bool_or(unrecorded ? e.key) ORDER BY e.key));
+    'tables', undodb._task_tables(task_handle, steps));
 END $$;
 
 -- For a rule: the tables that have one of these names, exactly or as SQL would read it, and all below them.

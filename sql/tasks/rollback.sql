@@ -17,7 +17,8 @@ BEGIN
 EXCEPTION
   WHEN SQLSTATE 'UD001' THEN
     GET STACKED DIAGNOSTICS conflicts = PG_EXCEPTION_DETAIL;
-    RETURN format('a later change to %s is in conflict with its undo', coalesce(nullif(conflicts, '')::jsonb -> 0 ->> 'table_name', 'the schema'));
+    RETURN format('a later change to %s is in conflict with its undo; on_conflict ''skip'' undoes the other rows',
+                  coalesce(nullif(conflicts, '')::jsonb -> 0 ->> 'table_name', 'the schema'));
   WHEN lock_not_available THEN
     RETURN 'other transactions held the locks that its undo needs';
   WHEN OTHERS THEN

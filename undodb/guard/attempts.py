@@ -165,7 +165,7 @@ class Write:
         if self.has_steps:
             self._options["has_steps"] = True
         if self.receipt:
-            self._options |= self.receipt.options
+            self._options |= self.receipt.options | {"targets": verdicts.targets(self.call.shape, self.plan)}
         self._may_defer = reach.has_deferred or (reach.is_open_ended and not self.plan.irreversible)
 
     def opening(self) -> list[Command]:
@@ -190,7 +190,6 @@ class Write:
         options = self._options
         if results and self.receipt and self.receipt.can_be_replayed:
             options = options | self.receipt.noting(self.conn, self.call, results)
-            options["targets"] = verdicts.targets(self.call.shape, self.plan)
         finish = [wire.own(self.conn, _FINISH_WRITE, options or None), self.scope.keeping]
         # What a deferred trigger writes belongs to the action, so it is fired in time to be judged.
         if self.scope is TRANSACTION:
