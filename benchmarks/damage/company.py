@@ -47,7 +47,6 @@ _SCHEMA = """
     UNION ALL SELECT sequencename::text, 'wound back' FROM pg_sequences
         WHERE schemaname = 'public' AND last_value < start_value
 """
-_ALL = sql.SQL("SELECT FROM public.{}")
 _ROWS = sql.SQL(
     "SELECT r ->> 'id', r::text FROM (SELECT to_jsonb(t.*) FROM public.{} t OFFSET 0) AS each (r)"
 )
