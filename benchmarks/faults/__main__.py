@@ -1,6 +1,7 @@
 """Strikes a bank under load with faults, audits it, and prints the counts. Fails if a check does."""
 
 import argparse
+import signal
 import sys
 from functools import partial
 
@@ -19,6 +20,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding cleans up.
     trial = run(
         find_binaries(arguments.postgres),
         arguments.seed,
@@ -35,3 +37,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except (ServerError, Stuck) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

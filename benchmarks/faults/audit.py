@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 import undodb
 from benchmarks.faults import bank
-from benchmarks.faults.ledger import Attempt, Outcome, Transfer
+from benchmarks.faults.ledger import TASK, Attempt, Outcome, Transfer
 
 _HISTORY = """
     SELECT h.transaction, h.handle, d.table_name, d.before, d.after
     FROM undodb.history h LEFT JOIN LATERAL undodb.diff(h.handle) d ON true
+    WHERE h.rows > 0 OR NOT EXISTS (SELECT FROM undodb.effects e WHERE h.handle IN (e.handle, e.undone_by))
 """
+_LATEST_TASKS = (
+    "SELECT DISTINCT ON (goal) goal, state, remaining FROM undodb.tasks ORDER BY goal, created_at DESC"
+)
 _IN_EFFECT = """
-    SELECT transaction FROM undodb.history WHERE undoes IS NULL AND undone_by IS NULL
+    SELECT transaction FROM undodb.history WHERE undoes IS NULL AND undone_by IS NULL AND rows > 0
     GROUP BY transaction ORDER BY max(created_at) DESC
 """
 
@@ -50,12 +54,16 @@ class Audit:
         self.committed_in_doubt: list[Attempt] = []
         self.undone = 0
         self._expected: Counter[Transfer] = Counter()
-        by_transfer = defaultdict(list)
+        self.task_states: Counter[str] = Counter()
+        self._steps = Counter(reference for (reference,) in conn.execute("SELECT reference FROM steps"))
+        self._tasks: dict[tuple[Transfer, ...], list[Attempt]] = defaultdict(list)
+        lone: dict[tuple[Transfer, ...], list[Attempt]] = defaultdict(list)
         for attempt in attempts:
-            for transfer in attempt.transfers:
-                by_transfer[transfer].append(attempt)
-        for transfer, its_attempts in by_transfer.items():
+            (self._tasks if attempt.kind == TASK else lone)[tuple(attempt.transfers)].append(attempt)
+        for (transfer,), its_attempts in lone.items():
             self._settle(transfer, its_attempts)
+        for transfers, its_attempts in self._tasks.items():
+            self._settle_task(transfers, its_attempts)
         self._history = _read_history(conn)
         self._recorded = Counter(change for entry in self._history.values() for change in entry.changes)
 
@@ -75,6 +83,32 @@ class Audit:
             self.committed_in_doubt.append(doubtful)
             exists = not exists
         self._expected[transfer] = int(exists)
+
+    def _settle_task(self, transfers: tuple[Transfer, ...], attempts: list[Attempt]) -> None:
+        """A worker may roll a task back unseen, and a retry start it afresh, so its commits are counted."""
+        for transfer in transfers:
+            made = self._steps[transfer.reference]
+            self._expected[transfer] = min(self._present[transfer], made, 1)
+            self.committed[Change(transfer, False)] = made
+            self.committed[Change(transfer, True)] = made - self._expected[transfer]
+
+    def tasks_are_whole(self, receipts: Counter[str]) -> Iterator[str]:
+        """Only a conflict with later work, or a lock, may keep a step from being rolled back."""
+        ended = {goal: (state, remaining) for goal, state, remaining in self._conn.execute(_LATEST_TASKS)}
+        for transfers, attempts in self._tasks.items():
+            goal, told = transfers[0].reference, {attempt.outcome for attempt in attempts}
+            state, remaining = ended.get(goal, ("never begun", []))
+            self.task_states[state] += 1
+            if (Outcome.ACKNOWLEDGED in told and state != "kept") or (
+                told == {Outcome.FAILED} and state == "kept"
+            ):
+                yield f"the task {goal} is {state}, and its client was told otherwise"
+            obstacles = sum("in conflict" in each or "held the locks" in each for each in remaining)
+            expected = (len(transfers), 1) if state == "kept" else (obstacles, 0)
+            if (left := (sum(self._present[each] for each in transfers), receipts[goal])) != expected:
+                yield f"the task {goal} is {state}, with {left[0]} transfers and {left[1]} receipts"
+            elif state == "open" or len(remaining) > obstacles:
+                yield f"the task {goal} is {state}: {remaining}"
 
     def tables_match_the_ledger(self) -> Iterator[str]:
         for transfer in self._expected.keys() | self._present.keys():

@@ -31,16 +31,23 @@ BEGIN
   WHERE id IN (payer, payee);
   INSERT INTO transfers (reference, source, target, amount) VALUES (ref, payer, payee, cents);
 END $$;
+
+-- It is not recorded, so no undo reaches it: it counts a task's commits, whoever rolls the task back.
+CREATE TABLE steps (reference text NOT NULL);
 """
+UNRECORDED = ("steps",)
+ALLOWANCE = "SELECT undodb.allow('table', 'steps')"
 
 ROLES = """
 CREATE ROLE application LOGIN;
 GRANT SELECT, INSERT, UPDATE ON accounts, transfers TO application;
 CREATE ROLE agent LOGIN;
 SELECT undodb.add_agent('agent', true);
+GRANT INSERT ON steps TO agent;
 """
 
 IN_ONE_STATEMENT = "SELECT transfer(%(reference)s, %(source)s, %(target)s, %(amount)s)"
+AS_A_STEP = f"WITH counted AS (INSERT INTO steps VALUES (%(reference)s)) {IN_ONE_STATEMENT}"
 
 # The wrapper sends the first the short way, and gives the second, which names no single key, a dry run.
 IN_THREE_STATEMENTS = (

@@ -1,8 +1,9 @@
 """What the clients do: transfers, undos and redos, each entered in the ledger."""
 
 import random
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, ClassVar
 
 import psycopg
@@ -10,7 +11,8 @@ from psycopg.pq import TransactionStatus
 
 import undodb
 from benchmarks.faults import bank
-from benchmarks.faults.ledger import Attempt, Ledger, Outcome, Transfer
+from benchmarks.faults.ledger import KEYED, TASK, Attempt, Ledger, Outcome, Transfer
+from benchmarks.faults.receipts import issue_receipt
 
 
 class Client:
@@ -26,7 +28,9 @@ class Client:
         self._life = life
         self._count = 0
         self._conn: Any = None
-        # After an attempt in doubt its transfer is left alone, so that the table shows how that one ended.
+        self.unanswered: Attempt | None = None
+        """Its last attempt, or its forerunner's, if that is in doubt."""
+        # A transfer in doubt is never undone, so that the table shows how its last attempt ended.
         self._reversible: list[Attempt] = []
 
     @property
@@ -51,10 +55,10 @@ class Client:
 
     def work(self) -> bool:
         """Do one job, and return whether the connection is still good."""
-        jobs = self.jobs()
-        [job] = self.random.choices(list(jobs), list(jobs.values()))
         with suppress(psycopg.Error):
             self.conn  # noqa: B018  # A failure to connect is no attempt.
+            jobs = self.jobs()
+            [job] = self.random.choices(list(jobs), list(jobs.values()))
             job()
         if self._conn is None or self._conn.info.transaction_status != TransactionStatus.IDLE:
             self.close()
@@ -63,7 +67,7 @@ class Client:
     def new_transfer(self) -> Transfer:
         self._count += 1
         source, target = self.random.sample(range(1, bank.ACCOUNTS + 1), 2)
-        return Transfer(f"{self.name}/{self._life}/{self._count}", source, target, self.random.randint(1, 99))
+        return Transfer(f"{self.name}.{self._life}.{self._count}", source, target, self.random.randint(1, 99))
 
     def transfer_in_one(self) -> None:
         transfer = self.new_transfer()
@@ -114,12 +118,56 @@ class Client:
 
 
 class Agent(Client):
-    """The same through the wrapper, under an agent role."""
+    """The same through the wrapper and an agent role. Work under a key is sent again if it is in doubt."""
 
     role = "agent"
 
     def connect(self, **options: Any) -> bank.Connection:
         return undodb.connect(self.dsn, actor=self.name, **options)
+
+    def jobs(self) -> dict[Callable[[], None], int]:
+        retries = {KEYED: self.transfer_with_key, TASK: self.run_task}
+        if self.unanswered and self.unanswered.kind in retries:
+            earlier, self.unanswered = self.unanswered, None
+            return {partial(retries[earlier.kind], earlier.transfers): 1}
+        return super().jobs() | {self.transfer_with_key: 3, self.run_task: 3}
+
+    def transfer_with_key(self, again: Sequence[Transfer] = ()) -> None:
+        [transfer] = again or [self.new_transfer()]
+        with self._attempt_to_repeat(KEYED, [transfer]) as attempt:
+            key = transfer.reference
+            cursor = self.conn.execute(bank.IN_ONE_STATEMENT, transfer._asdict(), idempotency_key=key)
+            attempt.handle = self.handle_of(cursor)
+        self._remember(attempt)
+
+    def run_task(self, again: Sequence[Transfer] = ()) -> None:
+        """Two transfers and a receipt. Its transfers decide its options, so that a retry has the same."""
+        first, second = again or [self.new_transfer(), self.new_transfer()]
+        has_key, is_staged, is_kept = first.amount % 2 == 0, first.amount % 5 == 0, second.amount % 3 > 0
+        if again and not has_key:
+            return
+        goal = first.reference
+        task = self.conn.task(
+            goal, key=goal if has_key else None, rules=[lambda _: is_kept], staged=is_staged
+        )
+        with self._attempt_to_repeat(TASK, [first, second]) as attempt:
+            try:
+                with task:
+                    self.conn.execute(bank.AS_A_STEP, first._asdict())
+                    issue_receipt(str(self.ledger.path.parent), goal)
+                    self.conn.execute(bank.AS_A_STEP, second._asdict())
+            except psycopg.Error:
+                if hasattr(task, "handle") and task.state in ("open", "kept"):
+                    attempt.outcome = Outcome.IN_DOUBT
+                raise
+
+    @contextmanager
+    def _attempt_to_repeat(self, kind: str, transfers: Sequence[Transfer]) -> Iterator[Attempt]:
+        try:
+            with self.ledger.attempt(self.name, kind, transfers) as attempt:
+                yield attempt
+        finally:
+            self.unanswered = attempt if attempt.outcome is Outcome.IN_DOUBT else None
 
     def handle_of(self, cursor: Any) -> str | None:
         return str(cursor.action.transaction)

@@ -22,6 +22,10 @@ class Transfer(NamedTuple):
     amount: int
 
 
+TASK = "task"
+KEYED = "statement with a key"
+
+
 class Outcome(StrEnum):
     ACKNOWLEDGED = "acknowledged"
     FAILED = "failed"
@@ -72,7 +76,8 @@ class Ledger:
         try:
             yield attempt
         except psycopg.Error as error:
-            attempt.outcome = Outcome.IN_DOUBT if _is_lost_connection(error) else Outcome.FAILED
+            is_unsure = attempt.outcome is Outcome.IN_DOUBT or _is_lost_connection(error)
+            attempt.outcome = Outcome.IN_DOUBT if is_unsure else Outcome.FAILED
             attempt.error = error.sqlstate or type(error).__name__
             attempt.is_inside_undodb = "undodb." in (error.diag.context or "")
             self._end(name, attempt)
@@ -86,8 +91,11 @@ class Ledger:
         yield self.strikes[-1]
         self._write("calm")
 
-    def note_death(self, client: str) -> None:
+    def note_death(self, client: str) -> Attempt | None:
+        """Returns what it was in the middle of."""
+        self.read()
         self._write("death", client=client)
+        return next((attempt for attempt in self._open.values() if attempt.client == client), None)
 
     def read(self) -> None:
         """Take in what has been written since the last call."""
@@ -133,6 +141,6 @@ class Ledger:
 
 def _is_lost_connection(error: psycopg.Error) -> bool:
     """Any other error is the server's word that the work did not commit, and the audit holds it to that."""
-    if error.sqlstate is None:
+    if error.diag.sqlstate is None:
         return isinstance(error, psycopg.OperationalError)
-    return error.diag.severity_nonlocalized != "ERROR" or error.sqlstate.startswith("08")
+    return error.diag.severity_nonlocalized != "ERROR" or error.diag.sqlstate.startswith("08")

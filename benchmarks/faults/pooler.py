@@ -12,6 +12,7 @@ from undodb.admin.binaries import ServerError, unprivileged
 from undodb.admin.server import HOST, free_port, temporary_root
 
 # Each transaction gets the server connection that has been idle longest, so no client keeps its own.
+# Without the reserve, staged tasks can take the whole pool and each wait for one more connection.
 _CONFIGURATION = """
 [databases]
 * = host={host} port={server_port}
@@ -23,6 +24,8 @@ auth_type = trust
 auth_file = users.txt
 pool_mode = transaction
 default_pool_size = {size}
+reserve_pool_size = 4
+reserve_pool_timeout = 0.5
 server_round_robin = 1
 server_login_retry = 0
 """

@@ -12,26 +12,35 @@ _SHOWN_FINDINGS = 10
 
 def report(trial: Trial) -> str:
     audit = trial.audit
+    doubtful = len(audit.committed_in_doubt)
     totals = (
         f"Postgres {trial.postgres}: {audit.committed.total():,} changes committed, "
+        f"{doubtful:,} of them with no answer to their client, "
         f"and {audit.undone:,} transactions were undone at the end."
     )
+    states = ", ".join(f"{count:,} {state}" for state, count in audit.task_states.most_common())
     verdicts = [
         (check, f"**{len(found):,} found**" if found else "held") for check, found in trial.findings.items()
     ]
     details = [f"- {line}" for found in trial.findings.values() for line in found[:_SHOWN_FINDINGS]]
-    parts = [totals, _faults(trial), _work(trial), _table(["check", "result"], verdicts), "\n".join(details)]
+    parts = [
+        totals,
+        _faults(trial),
+        _work(trial),
+        f"Tasks: {states}.",
+        _table(["check", "result"], verdicts),
+        "\n".join(details),
+    ]
     return "\n\n".join(parts).strip()
 
 
 def _faults(trial: Trial) -> str:
-    committed = {id(attempt) for attempt in trial.audit.committed_in_doubt}
     rows = []
     for fault in Fault:
         hurt = [casualties(strike) for strike in trial.ledger.strikes if strike.fault == fault]
         cut = {id(attempt) for attempts in hurt for attempt in attempts}
-        rows.append([fault, len(hurt), sum(map(bool, hurt)), len(cut), len(cut & committed)])
-    return _table(["fault", "strikes", "that hit work", "attempts cut short", "of those, committed"], rows)
+        rows.append([fault, len(hurt), sum(map(bool, hurt)), len(cut)])
+    return _table(["fault", "strikes", "that hit work", "attempts cut short"], rows)
 
 
 def _work(trial: Trial) -> str:

@@ -10,7 +10,7 @@ import psycopg
 from psycopg import sql
 
 from benchmarks.faults.cluster import Cluster
-from benchmarks.faults.crew import MEMBERS, Crew
+from benchmarks.faults.crew import MEMBERS, WORKER, Crew
 from benchmarks.faults.ledger import Attempt, Ledger, Outcome, Strike
 from benchmarks.faults.waiting import Stuck, wait_for
 
@@ -27,7 +27,7 @@ _WRITERS_WAITING = """
 
 class Fault(StrEnum):
     SERVER_KILLED = "`kill -9` of Postgres"
-    CLIENT_KILLED = "`kill -9` of a client"
+    CLIENT_KILLED = "`kill -9` of a client and the worker"
     POOLER_KILLED = "`kill -9` of PgBouncer"
     CONNECTIONS_DROPPED = "connections dropped"
     TIME_OUTS = "statement time-outs"
@@ -110,6 +110,7 @@ class Striker:
                 return cluster.fail_over if fault is Fault.PROMOTION else cluster.restart
             case Fault.CLIENT_KILLED:
                 self._crew.kill(victim)
+                self._crew.replace(WORKER)
                 return lambda: self._crew.start(victim)
             case Fault.POOLER_KILLED:
                 cluster.pooler.kill()

@@ -10,8 +10,9 @@ from pathlib import Path
 from benchmarks.faults import bank
 from benchmarks.faults.audit import Audit
 from benchmarks.faults.cluster import Cluster
-from benchmarks.faults.crew import MEMBERS, Crew
+from benchmarks.faults.crew import MEMBERS, WORKER, Crew
 from benchmarks.faults.ledger import Ledger, Strike
+from benchmarks.faults.receipts import valid_receipts
 from benchmarks.faults.strikes import Aim, Fault, Striker, casualties, plan
 from benchmarks.faults.waiting import wait_for
 from undodb.admin.install import install
@@ -20,6 +21,7 @@ _OTHER_SESSIONS = """
     SELECT FROM pg_stat_activity
     WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
 """
+_OPEN_TASKS = "SELECT FROM undodb.tasks WHERE state = 'open'"
 _SHARED_BACKENDS = "SELECT FROM transfers GROUP BY backend HAVING count(DISTINCT client) > 1"
 
 
@@ -41,13 +43,15 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
         cluster = Cluster(binaries, cleanup)
         with cluster.administer() as conn:
             conn.execute(bank.SCHEMA)
-            install(conn)
+            install(conn, exclude=bank.UNRECORDED)
+            conn.execute(bank.ALLOWANCE)
+            conn.execute("SELECT undodb.set_policy('lease', '2 seconds')")
             conn.execute(bank.ROLES)
             start = bank.snapshot(conn)
 
         crew = Crew(cluster, ledger, seed, pause=0.1 if short else 0)
         cleanup.callback(crew.close)
-        for name in MEMBERS:
+        for name in [*MEMBERS, WORKER]:
             crew.start(name)
         crew.await_progress(3)
         striker = Striker(cluster, crew, ledger, seed)
@@ -57,10 +61,12 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
                 say(f"Round {number} of {rounds}: {fault}, {aim}.")
                 striker.strike(fault, aim)
         crew.finish()
+        conn = cleanup.enter_context(cluster.administer())
+        wait_for("the worker to end every task", lambda: not conn.execute(_OPEN_TASKS).rowcount)
+        crew.close()
         cluster.pooler.kill()
 
-        say("Auditing.")
-        conn = cleanup.enter_context(cluster.administer())
+        say(f"Auditing {len(ledger.attempts):,} attempts.")
         wait_for("the clients' sessions to end", lambda: not conn.execute(_OTHER_SESSIONS).rowcount)
         audit = Audit(conn, ledger.attempts)
         checks = {
@@ -69,6 +75,7 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
             "The tables match the clients' ledger": audit.tables_match_the_ledger(),
             "Every committed change has its history": audit.committed_changes_have_history(),
             "No uncommitted change has any": audit.uncommitted_changes_have_none(),
+            "Every task was kept whole, or rolled back": audit.tasks_are_whole(valid_receipts(Path(folder))),
             "Undoing everything gives the starting state": audit.undoing_everything_gives(start),
         }
         findings = {name: list(check) for name, check in checks.items()}
