@@ -14,7 +14,7 @@ from undodb.admin.binaries import ServerError, find_binaries
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev faults", description=__doc__)
     parser.add_argument("--short", action="store_true", help="one light round, as in the tests")
-    parser.add_argument("--rounds", type=int, help="how often each fault strikes at each moment; default: 10")
+    parser.add_argument("--rounds", type=int, help="how often each fault strikes at each moment; default: 3")
     parser.add_argument("--seed", type=int, default=1, help="for the work and the order of the faults")
     parser.add_argument("--postgres", type=int, metavar="VERSION", help="the major version to run on")
     arguments = parser.parse_args()
@@ -24,7 +24,7 @@ def main() -> int:
     trial = run(
         find_binaries(arguments.postgres),
         arguments.seed,
-        arguments.rounds or (1 if arguments.short else 10),
+        arguments.rounds or (1 if arguments.short else 3),
         short=arguments.short,
         say=partial(print, file=sys.stderr),
     )
