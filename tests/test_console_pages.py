@@ -246,6 +246,30 @@ def test_undo_since_takes_what_was_reviewed(dsn, console):
     assert (value(dsn, NAME), rows(dsn, "SELECT id FROM orders")) == ("Coffee mug", [(12,)])
 
 
+def test_undo_since_takes_nothing_that_committed_after_the_review(dsn, console):
+    act(dsn, RENAME, "bot")
+    with connect(dsn) as slow, slow.transaction():
+        slow.execute("SELECT undodb.begin_action('bot'); DELETE FROM orders WHERE id = 12")
+        review = console.get("/undo-since").press("Review the undo", actor="bot", since="1h")
+    before = snapshot(dsn)
+    again = review.press("Undo now")
+    assert (len(review.handles), again.status, len(again.handles)) == (1, 409, 2)
+    assert "changed since your review" in again.text
+    assert snapshot(dsn) == before
+    assert "Undid 2 actions" in again.press("Undo now").text
+
+
+def test_skip_restores_no_row_that_the_review_left_alone(dsn, console):
+    handle = act(dsn, "UPDATE products SET name = 'x'", "bot")
+    later = act(dsn, "UPDATE products SET name = 'y' WHERE id = 7")
+    review = console.action(handle).press("Undo")
+    undo(dsn, later)
+    act(dsn, "UPDATE products SET name = 'y' WHERE id = (SELECT max(id) FROM products WHERE id <> 7)")
+    before = snapshot(dsn)
+    assert review.press("Undo and skip").status == 409
+    assert snapshot(dsn) == before
+
+
 def test_requests_are_answered_under_the_persons_name(dsn, console):
     first, second = hold(dsn, "DELETE FROM events WHERE id > %s", [0]), hold(dsn)
     inbox = console.get("/approvals")

@@ -97,3 +97,15 @@ def test_what_remains_of_a_task_is_dealt_with(dsn, console, bot):
     assert "is still in effect" in page.text
     assert "Dealt with by alice (role postgres)" in page.press("Mark as dealt with").text
     assert (value(dsn, "SELECT state FROM undodb.tasks"), value(dsn, NAME)) == ("rolled_back", "Cup")
+
+
+def test_an_undo_takes_no_step_that_a_task_made_after_the_review(dsn, console, bot):
+    with bot.task("Tidy up") as task:
+        bot.execute(RENAME)
+        review = console.get(f"/tasks/{task.handle}").press("Undo")
+        post_letter(to="Grace")
+    again = review.press("Undo now")
+    assert (again.status, len(again.handles)) == (409, 2)
+    assert (value(dsn, NAME), value(dsn, STATES)) == ("Mug", "held")
+    again.press("Undo now")
+    assert (value(dsn, NAME), value(dsn, STATES)) == ("Coffee mug", "cancelled")

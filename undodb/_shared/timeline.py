@@ -11,6 +11,7 @@ _NEWEST = f"""
     WHERE handle = ANY ((SELECT undodb._newest_handles({_FILTERS}, %(until_handle)s, %(limit)s))::text[])
     ORDER BY created_at DESC, handle DESC
 """
+_COUNT = f"SELECT cardinality(undodb._newest_handles({_FILTERS}, %(until_handle)s, NULL)) AS actions"
 _ACTIVITY = f"SELECT * FROM undodb._activity({_FILTERS}, %(origin)s, %(width)s)"
 _TABLE = "SELECT coalesce(to_regclass(%s), undodb.dropped_table(%s))::oid"
 
@@ -36,6 +37,9 @@ class Search:
     def newest(self, conn: Connection, limit: int | None) -> list[Row]:
         """Rows of `undodb.history`. It reads no further back than it takes to find them."""
         return rows(conn, _NEWEST, {**vars(self), "limit": limit})
+
+    def count(self, conn: Connection) -> int:
+        return int(rows(conn, _COUNT, vars(self))[0]["actions"])
 
     def start(self, conn: Connection, most: int | None) -> tuple[datetime | None, bool]:
         """When the period's newest `most` actions, matching or not, began, and whether it has older ones."""

@@ -1,12 +1,15 @@
 """Undoing, by handle or by actor and time. A review rehearses it first, and a second form does it.
 
-The review is a POST too, because a rehearsal takes the undo's locks.
+The review is a POST too, because a rehearsal takes the undo's locks. The second form carries a digest of the
+rehearsal, and an undo that turns out otherwise is rolled back and reviewed again.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+import psycopg
 from starlette.responses import Response
 
 from undodb._shared import exact_json, times
@@ -18,7 +21,7 @@ from undodb.console.pages import actions
 from undodb.console.responses import redirect
 from undodb.console.visit import Visit
 from undodb.errors import Conflict, Expired, NotUndoable, UnknownHandle
-from undodb.models import OnConflict
+from undodb.models import OnConflict, UndoStatus
 
 _Refusal = Conflict | Expired | NotUndoable
 
@@ -29,12 +32,22 @@ class _Undo:
 
     call: str
     arguments: Sequence[object]
+    reach: int
+    """How many actions a task or a period holds, which can grow after a review."""
     title: str
     verb: str
     entries: list[Row]
     form: str
     back: str
     period: tuple[datetime, datetime] | None = None
+
+    def digest(self, result: Row) -> str:
+        skipped = sorted(
+            exact_json.dumps([each.get(name) for name in ("handle", "table_name", "key")])
+            for each in result.get("skipped", [])
+        )
+        outcome = [self.reach, result["status"], result["rows"], skipped]
+        return hashlib.sha256(exact_json.dumps(outcome).encode()).hexdigest()
 
     def run(self, visit: Visit, mode: OnConflict, *, dry_run: bool = False) -> Row | _Refusal:
         try:
@@ -86,8 +99,16 @@ def _by_handle(visit: Visit) -> _Undo:
         if is_action and listed[0]["is_undo"] and not listed[0]["is_redo"]:
             verb, noun = "Redo", "what this took back"
     call = "SELECT undodb.undo(%s::text, %s, %s)"
+    reach = len(tasks[0]["actions"]) if tasks else 0
     return _Undo(
-        call, [handle], f"{verb} {noun}?", verb, listed, visit.url(f"/actions/{handle}/undo"), visit.url(back)
+        call,
+        [handle],
+        reach,
+        f"{verb} {noun}?",
+        verb,
+        listed,
+        visit.url(f"/actions/{handle}/undo"),
+        visit.url(back),
     )
 
 
@@ -101,10 +122,13 @@ def _by_period(visit: Visit) -> _Undo:
         raise BadInput(
             f"{times.shown(since)} is after the period's end. For an earlier day, give the date too."
         )
-    listed = Search(actor=actor, since=since, until=until).newest(visit.conn, actions.MOST_LISTED)
+    search = Search(actor=actor, since=since, until=until)
+    reach = search.count(visit.conn)  # First, so that it counts nothing that the list lacks.
+    listed = search.newest(visit.conn, actions.MOST_LISTED)
     return _Undo(
         "SELECT undodb.undo_since(%s, %s, %s, %s, %s)",
         [actor, since, until],
+        reach,
         f"Undo what {actor} did in this period?",
         "Undo",
         entries.described(visit.conn, listed),
@@ -136,11 +160,23 @@ def _review(visit: Visit, undo: _Undo, *, was_refused: bool = False) -> Response
     )
 
 
+def _as_reviewed(visit: Visit, undo: _Undo, mode: OnConflict) -> Row | None:
+    """The undo's result, or None if it was refused or would not be what the person saw."""
+    with visit.conn.transaction():
+        result = undo.run(visit, mode)
+        # A second click on the button finds nothing left to do, which needs no new review.
+        if isinstance(result, dict) and (
+            result["status"] == UndoStatus.ALREADY_UNDONE or undo.digest(result) == visit.given("reviewed")
+        ):
+            return result
+        raise psycopg.Rollback
+    return None
+
+
 def _carry_out(visit: Visit, undo: _Undo) -> Response:
     if (mode := visit.given("on_conflict") or OnConflict.FAIL) not in list(OnConflict):
         raise BadInput("An undo fails, skips or merges when it meets a conflict. There is no force.")
-    result = undo.run(visit, OnConflict(mode))
-    if not isinstance(result, dict):
+    if (result := _as_reviewed(visit, undo, OnConflict(mode))) is None:
         return _review(visit, undo, was_refused=True)
     if result.get("skipped"):  # Nothing keeps this list, so it cannot wait for a redirect.
         return visit.render("partial.html", result=result, undo=undo)
