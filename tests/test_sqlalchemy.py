@@ -195,9 +195,10 @@ def test_transaction_control_as_text_is_followed(on_engine, dsn):
             with pytest.raises(sa.exc.IntegrityError):
                 conn.execute(text("COMMIT"))
             assert handles(conn) == recorded(dsn)
-            conn.execute(restock(6))
+            for step in [7, "COMMIT AND CHAIN", 8, "COMMIT; BEGIN", 6]:
+                conn.execute(text(step) if isinstance(step, str) else restock(step))
         assert handles(conn) == recorded(dsn)
-        assert rows(dsn, "SELECT id FROM items WHERE stock > 0 ORDER BY id") == [(1,), (3,), (5,)]
+        assert value(dsn, "SELECT array_agg(id ORDER BY id) FROM items WHERE stock > 0") == [1, 3, 5, 7, 8]
 
 
 def test_a_connection_keeps_its_borrowers_apart(on_engine, dsn):

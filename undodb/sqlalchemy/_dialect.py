@@ -78,13 +78,16 @@ def _executing(cursor: Any, context: Any) -> Iterator[None]:
             ledger.end(committed=False)
         raise
     has_ended = not ledger.in_transaction
-    if any(result.command_status == b"ROLLBACK" for result in getattr(cursor, "_cursor", cursor)._results):
+    tags = [result.command_status for result in getattr(cursor, "_cursor", cursor)._results]
+    if b"ROLLBACK" in tags:
         connection = context.root_connection.connection
-        ledger.drop_rolled_back(earlier, partial(_exists, connection))
+        earlier = ledger.drop_rolled_back(earlier, partial(_exists, connection))
         if has_ended:
             connection.rollback()
     if has_ended:
         ledger.end(committed=True)
+    elif b"COMMIT" in tags:  # and the next transaction has begun, as with AND CHAIN
+        del ledger.uncommitted[:earlier]
 
 
 def _exists(connection: Any, handle: str) -> bool:

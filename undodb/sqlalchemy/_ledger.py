@@ -96,8 +96,9 @@ class Ledger:
             entry.is_rolled_back = not committed
         self.uncommitted.clear()
 
-    def drop_rolled_back(self, count: int, exists: Callable[[str], bool]) -> None:
-        """Of the first `count` uncommitted actions, a rollback to a savepoint takes the newest ones."""
+    def drop_rolled_back(self, count: int, exists: Callable[[str], bool]) -> int:
+        """A rollback takes the newest of the first `count` uncommitted actions. Returns how many are left."""
         while count and not exists(self.uncommitted[count - 1].action.handle):
             count -= 1
             self.uncommitted.pop(count).is_rolled_back = True
+        return count
