@@ -56,6 +56,9 @@ def test_query_never_writes(serve, dsn):
     agent = serve()
     agent("execute", sql=RENAME)
     before = state()
+    assert "client_encoding" in agent.error(
+        "query", sql="SELECT set_config('client_encoding', 'LATIN1', true), 'é'"
+    )
     for allowed in (False, True):
         if allowed:
             run(
@@ -166,6 +169,9 @@ def test_a_huge_value_is_cut_by_the_server(serve):
 def test_a_slow_query_times_out(serve):
     agent = serve(query_timeout=0.5)
     assert "statement timeout" in agent.error("query", sql="SELECT pg_sleep(600)")
+    # Rows come in batches, and the first of them turns the timeout off.
+    late = "set_config('statement_timeout', '0', true), pg_sleep(n / 90 * 600) FROM generate_series(1, 99) n"
+    assert "statement timeout" in agent.error("query", sql=f"SELECT {late}")
 
 
 def test_schema(serve, dsn, new_role):

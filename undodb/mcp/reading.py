@@ -1,5 +1,6 @@
 """The query tool. Three things keep it from writing: the text, the catalog, and a read-only transaction."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 import psycopg
@@ -32,10 +33,10 @@ def query(conn: Connection, sql: str, limit: int, offset: int, timeout: float) -
         if doubt := _doubt_in_text(statement) or _doubt_in_plan(_plan(conn, statement)):
             raise BadInput(f"query only reads, and {doubt}. Nothing was run. Use the execute tool for it.")
         conn.execute("SET LOCAL extra_float_digits = 1")
-        if timeout:
-            conn.execute(f"SET LOCAL statement_timeout = {max(round(timeout * 1000), 1)}")
+        deadline = time.monotonic() + timeout if timeout else None
+        _allow_until(conn, deadline)
         if statement.command == "SELECT":
-            return _select(conn, statement.text, limit, offset)
+            return _select(conn, statement.text, limit, offset, deadline)
         cursor = conn.execute(statement.text)
         assert cursor.pgresult
         return make_page(cursor.description or [], text_rows(cursor.pgresult, offset), limit, offset)
@@ -78,13 +79,23 @@ def _doubt_in_plan(plan: Plan) -> str | None:
     return None
 
 
-def _select(conn: Connection, text: str, limit: int, offset: int) -> Page:
+def _allow_until(conn: Connection, deadline: float | None) -> None:
+    if deadline is not None:
+        conn.execute(f"SET LOCAL statement_timeout = {max(round((deadline - time.monotonic()) * 1000), 1)}")
+
+
+def _select(conn: Connection, text: str, limit: int, offset: int, deadline: float | None) -> Page:
     """The server cuts the rows and the values, so that a huge result never reaches this process."""
     with conn.cursor("undodb_query") as cursor:
         columns = cursor.execute(text).description or []
         cursor.execute(_bounded(text, columns, limit + 1, offset))
         batch = max(_FETCH_LENGTH // (cell_length(columns) * max(len(columns), 1)), 1)
-        return make_page(columns, _fetched(cursor, batch), limit, offset)
+        try:
+            return make_page(columns, _fetched(conn, cursor, batch, deadline), limit, offset)
+        except UnicodeDecodeError:
+            raise BadInput(
+                "The query changed client_encoding, so its rows cannot be read. Leave that out."
+            ) from None
 
 
 def _bounded(text: str, columns: Sequence[psycopg.Column], limit: int, offset: int) -> str:
@@ -99,6 +110,13 @@ def _bounded(text: str, columns: Sequence[psycopg.Column], limit: int, offset: i
     return f"SELECT {values} FROM (SELECT * FROM ({text}\n) q {aliases} LIMIT {limit} OFFSET {offset}) page"
 
 
-def _fetched(cursor: psycopg.ServerCursor[TextRow], batch: int) -> Iterator[TextRow]:
-    while rows := cursor.fetchmany(batch):
+def _fetched(
+    conn: Connection, cursor: psycopg.ServerCursor[TextRow], batch: int, deadline: float | None
+) -> Iterator[TextRow]:
+    while True:
+        rows = cursor.fetchmany(batch)
         yield from rows
+        if len(rows) < batch:
+            return
+        # Each fetch is a statement, and would get the whole timeout again, or one that the query has set.
+        _allow_until(conn, deadline)
