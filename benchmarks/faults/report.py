@@ -15,7 +15,7 @@ def report(trial: Trial) -> str:
     doubtful = len(audit.committed_in_doubt)
     totals = (
         f"Postgres {trial.postgres}: {audit.committed.total():,} changes committed, "
-        f"{doubtful:,} of them with no answer to their client, "
+        f"{doubtful:,} of them outside tasks with no answer to their client, "
         f"and {audit.undone:,} transactions were undone at the end."
     )
     states = ", ".join(f"{count:,} {state}" for state, count in audit.task_states.most_common())
