@@ -1,5 +1,6 @@
 """Conflicts, limits and rights of schema changes, through the wrapper and from other clients."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psycopg
@@ -543,3 +544,28 @@ def test_replica_mode_set_by_an_applications_function(server, agent, dsn):
 def test_a_snapshot_cannot_be_exported_through_the_wrapper(agent, dsn):
     with pytest.raises(psycopg.errors.ActiveSqlTransaction, match="subtransaction"):
         agent(dsn, autocommit=False).execute("SELECT pg_export_snapshot()")
+
+
+def test_a_concurrent_statement_that_is_cut_off_does_not_say_reversible(agent, dsn):
+    conn = agent(dsn)
+    pid = conn.info.backend_pid
+    with ThreadPoolExecutor() as pool, psycopg.connect(dsn) as writer:
+        writer.execute("LOCK t IN ROW EXCLUSIVE MODE")
+        building = pool.submit(conn.execute, "CREATE INDEX CONCURRENTLY i ON t (n)")
+        while not (building.done() or value(dsn, "SELECT pg_blocking_pids(%s)", [pid])):
+            pass
+        run(dsn, "SELECT pg_terminate_backend(%s)", [pid])
+        assert isinstance(building.exception(), psycopg.OperationalError)
+    assert rows(dsn, "SELECT tier, undo_until FROM undodb.history") == [("irreversible", None)]
+    with pytest.raises(undodb.NotUndoable, match="cut off"):
+        undo(dsn, value(dsn, LATEST))
+
+
+def test_an_extension_that_is_already_there_asks_nobody(agent, dsn):
+    conn, statement = agent(dsn), "CREATE EXTENSION IF NOT EXISTS citext"
+    held(conn.execute, statement)
+    run(dsn, statement)
+    assert conn.execute(statement).action is None
+    conn.undo(conn.execute(f"{statement}; CREATE TABLE u (name citext)").action.handle)
+    run(dsn, "DROP EXTENSION citext")
+    held(conn.execute, statement)

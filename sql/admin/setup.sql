@@ -5,18 +5,18 @@ CREATE OR REPLACE FUNCTION undodb._is_entry_point(function_name name) RETURNS bo
 LANGUAGE sql IMMUTABLE AS $$
   SELECT function_name !~ '^_' OR function_name IN (
     -- called by public functions, views and triggers, or as a table's owner
-    '_caller_is_operator', '_checked_value', '_close_client_step', '_exempt_roles', '_fail_rehearsal',
+    '_all_args', '_caller_is_operator', '_checked_value', '_close_client_step', '_exempt_roles', '_fail_rehearsal',
     '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
-    '_undo_handle', '_undo_period', '_write_locked_tables', '_all_args', '_shown_task_actions', '_task_progress',
+    '_shown_task_actions', '_task_progress', '_undo_handle', '_undo_period', '_write_locked_tables',
     -- called by the console and the history command
-    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines', '_resolve_effect_as', '_resolve_task_as',
-    '_search_start',
+    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines',
+    '_resolve_effect_as', '_resolve_task_as', '_search_start',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
-    '_format_version', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write',
-    '_rehearse_deferred', '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp',
+    '_format_version', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write', '_rehearse_deferred',
+    '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp', '_suspend_concurrent_step',
     '_transaction_ids_held', '_usable_approval', '_version',
     -- called by the Python package, for keys, tools and tasks
     '_adopt_task', '_begin_task', '_claim_effect', '_finish_effect', '_give_up_lapsed', '_hold_lease', '_keep_task',

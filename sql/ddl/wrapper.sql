@@ -62,6 +62,20 @@ BEGIN
   END IF;
 END $$;
 
+-- The open step of a CONCURRENTLY form is about to be committed. Until it is closed, nothing can be undone.
+CREATE OR REPLACE FUNCTION undodb._suspend_concurrent_step() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  UPDATE undodb.actions a
+  SET tier = 'irreversible', undo_until = NULL, reasons = ARRAY[undodb._unfinished()]
+  FROM undodb._latest_action() latest
+  WHERE a.handle = latest.handle AND a.tier = 'reversible' AND (undodb._unclosed_step(a.id)).id IS NOT NULL
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._unfinished() RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT 'its statement is still running or was cut off, so look at the table''s indexes for what it changed'
+$$;
+
 -- For CREATE or DROP INDEX CONCURRENTLY, whose step was opened in an earlier transaction. NULL if nothing changed.
 CREATE OR REPLACE FUNCTION undodb._close_concurrent_step(action_handle text) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
@@ -76,6 +90,9 @@ BEGIN
   IF step.id IS NULL THEN
     RETURN NULL;
   END IF;
+  UPDATE undodb.actions
+  SET tier = 'reversible', undo_until = created_at + undodb._policy('undo_window')::interval, reasons = NULL
+  WHERE handle = action_handle AND reasons = ARRAY[undodb._unfinished()];
   -- Its locks are gone by now, so whatever else has changed in the table meanwhile is told apart by kind.
   SELECT jsonb_agg(d) INTO differences
   FROM jsonb_array_elements(undodb._differences(step.detail -> 'parts',

@@ -1,6 +1,6 @@
 """What the classifier reports about SQL text. Names are as written: only a catalog can resolve them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -112,6 +112,8 @@ class Statement:
     """Postgres refuses it in a transaction block."""
     is_restorable: bool = False
     """It is a schema change of a kind that undodb tries to take back."""
+    ensured_extension: str = ""
+    """The name in a CREATE EXTENSION IF NOT EXISTS."""
     notes: tuple[str, ...] = ()
     """Predicates that are missing or always true."""
 
@@ -125,13 +127,12 @@ class Script:
     text: str = field(default="", repr=False)
     _redacted: str | None = field(default=None, init=False, repr=False, compare=False)
 
-    @property
-    def lasting_schema_changes(self) -> list[str]:
-        """Those that undodb does not try to take back."""
+    def lasting_schema_changes(self, extensions: Container[str] = ()) -> list[str]:
+        """Those that undodb does not try to take back, given the extensions that are already there."""
         return [
             reason + (" inside DO; send it as a statement of its own" if each.command == "DO" else "")
             for each in self.statements
-            if not each.is_restorable
+            if not each.is_restorable and each.ensured_extension not in extensions
             for reason in each.facts.schema_changes
         ]
 

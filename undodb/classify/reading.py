@@ -53,6 +53,7 @@ def _read_script(sql: str) -> Script:
                 filter_columns=_filter_columns(parsed),
                 outside_transaction=commands.outside_transaction(command, parsed.tag, parsed.node),
                 is_restorable=bool(facts.schema_changes) and is_restorable(parsed.tag, parsed.node, text),
+                ensured_extension=parsed.node.get("extname", "") if parsed.node.get("if_not_exists") else "",
                 notes=predicate_notes(text) if found.unpinned and consultations <= _MAX_CONSULTATIONS else (),
             )
         )

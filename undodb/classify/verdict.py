@@ -18,7 +18,7 @@ def classify(sql: str) -> Classification:
         *facts.refusals,
         *facts.escapes,
         *sorted(escape_reason(call.name) for call in facts.escaping_calls),
-        *script.lasting_schema_changes,
+        *script.lasting_schema_changes(),
         *(f"EXECUTE {name} runs a statement that only the server knows" for name in sorted(facts.prepared)),
     ]
     undoes = any(

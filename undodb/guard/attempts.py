@@ -234,7 +234,9 @@ class Write:
     def run_concurrently(self) -> PQGen[Outcome]:
         """An index statement that no transaction can hold, so its action is committed first."""
         step = schema.open_step(self.conn, self.call.shape.body[0].text)
-        verdict = self.verdict_in((yield from self.send([*self.opening(), step, *self.closing()])))
+        *judging, commit = self.closing()
+        opened = yield from self.send([*self.opening(), step, *judging, schema.SUSPEND, commit])
+        verdict = self.verdict_in(opened[:-1])
         if verdict is None:
             return Outcome((yield from wire.exchange(self.conn, self.call.body)))
         results, closed = yield from schema.run_concurrently(self.conn, self.call, verdict["handle"])

@@ -22,6 +22,7 @@ _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
     undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, 2),
     ARRAY[undodb._stamp($4, $5, 0), undodb._stamp($4, $5, 1), undodb._stamp($4, $5, 2)],
     pg_catalog.jsonb_build_array(pg_catalog.current_schemas(false), current_user))"""
+_EXTENSIONS = b"SELECT pg_catalog.jsonb_agg(extname) FROM pg_catalog.pg_extension"
 _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 
 
@@ -93,9 +94,12 @@ class Plans:
         if reach.trackable and not reach.refusals:
             yield from wire.ask(conn, _COVER, wire.array(sorted(reach.trackable)))
             reach, answers, stamp, context = yield from _explore(conn, shape)
-        plan = _decide(shape, reach, answers, context, conn.pgconn._encoding)
+        ensures = any(statement.ensured_extension for statement in shape.body)
+        extensions = (yield from wire.ask(conn, _EXTENSIONS)) if ensures else []
+        plan = _decide(shape, reach, answers, context, conn.pgconn._encoding, extensions)
         # A hold is never kept, so an allowance or a mended function counts at once.
-        if stamp is not None and not (plan.irreversible or reach.rests_on_session or reach.trackable):
+        is_passing = plan.irreversible or reach.rests_on_session or reach.trackable or ensures
+        if stamp is not None and not is_passing:
             self._kept[shape.key] = replace(plan, stamp=stamp)
             if len(self._kept) > _MAX_PLANS:
                 self._kept.popitem(last=False)
@@ -131,7 +135,9 @@ def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Reach, Answers, i
             return reach, answers, stamps[reach.depth] if is_steady else None, context
 
 
-def _decide(shape: Shape, reach: Reach, answers: Answers, context: object, encoding: str) -> Plan:
+def _decide(
+    shape: Shape, reach: Reach, answers: Answers, context: object, encoding: str, extensions: list[str]
+) -> Plan:
     if reach.refusals:
         raise Refused(reach.refusals[0])
     is_write = shape.is_write or reach.writes or reach.undoes
@@ -146,7 +152,7 @@ def _decide(shape: Shape, reach: Reach, answers: Answers, context: object, encod
     def found(kind: str, name: Name) -> list[dict[str, Any]]:
         return answers.get(lookup_for(kind, name, anywhere=shape.facts.changes_path), [])
 
-    irreversible = [*reach.escapes, *shape.script.lasting_schema_changes]
+    irreversible = [*reach.escapes, *shape.script.lasting_schema_changes(extensions)]
     if shape.facts.dynamic and not irreversible:
         irreversible.append("it builds SQL as it runs, so its effects cannot be known beforehand")
     is_destructive = False

@@ -16,6 +16,7 @@ from undodb.guard.wire import Command
 _OPEN = b"SELECT undodb._open_step($1, pg_catalog.current_schemas(false))"
 _CLOSE = Command(b"SELECT undodb._close_step()", is_own=True)
 _CLOSE_LATER = b"SELECT undodb._close_concurrent_step($1)"
+SUSPEND = Command(b"SELECT undodb._suspend_concurrent_step()", is_own=True)
 REHEARSE = Command(b"SELECT undodb._rehearse_undo()", is_own=True)
 
 

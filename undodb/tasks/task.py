@@ -160,7 +160,12 @@ class _Task(Generic[DriverT]):
             except FAILURES as error:
                 yield from self._end_after(journal, error)
                 raise
-            yield from self._end(journal, reasons)
+            if reasons:
+                yield from self._end(journal, reasons)
+            else:
+                self.state = TaskState.KEPT
+                with suppress(psycopg.Error):  # an error now would pass for the task's own
+                    yield from self._end(journal, [])
         finally:
             self._detach()
         if reasons:
