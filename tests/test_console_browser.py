@@ -21,6 +21,7 @@ OFF_THE_NETWORK = [
     "--disable-component-update",
     "--disable-gpu",
     "--disable-quic",
+    "--disable-software-rasterizer",
     "--disable-sync",
     "--no-first-run",
 ]
@@ -30,13 +31,14 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all the tests, since a new window costs more than a test does."""
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not program:
         lacks("Chromium is not on PATH")
     with sync_playwright() as playwright:
         running = playwright.chromium.launch(executable_path=program, args=OFF_THE_NETWORK)
-        yield running
+        yield running.new_page()
         running.close()
 
 
@@ -55,32 +57,47 @@ def address(dsn):
 
 
 @pytest.fixture
-def visit(browser, address):
-    """`visit(**options)` signs a new browser in. No page may break its policy or ask another server."""
-    contexts, complaints = [], []
-
-    def open_page(**options):
-        contexts.append(browser.new_context(base_url=address, **options))
-        page = contexts[-1].new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda request: request.url.startswith(address) or complaints.append(request.url))
-        page.goto("/?token=secret")
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
+def page(tab, address):
+    """The tab, signed out. No page may break its policy or ask another server."""
+    complaints = []
+    listeners = {
+        "console": lambda message: complaints.append(message.text),
+        "pageerror": lambda error: complaints.append(error.message),
+        "request": lambda request: request.url.startswith(address) or complaints.append(request.url),
+    }
+    tab.context.clear_cookies()
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.emulate_media(color_scheme="light")
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert complaints == []
+
+
+@pytest.fixture
+def visit(page, address):
+    """`visit(path)` opens a page with the token."""
+    return lambda path="/": page.goto(f"{address}{path}{'&' if '?' in path else '?'}token=secret")
+
+
+@pytest.fixture
+def without_scripts(tab):
+    session = tab.context.new_cdp_session(tab)
+    session.send("Emulation.setScriptExecutionDisabled", {"value": True})
+    yield
+    session.send("Emulation.setScriptExecutionDisabled", {"value": False})
+    session.detach()
 
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
-def test_an_undo_by_keyboard_without_scripts(dsn, visit):
+def test_an_undo_by_keyboard_without_scripts(dsn, page, visit, without_scripts):
     act(dsn, RENAME, "bot")
-    page = visit(java_script_enabled=False)
+    visit()
     for label in ("Updated 1 row", "Undo", "Undo now"):
         target = page.get_by_role("link" if label.startswith("Up") else "button", name=label, exact=True)
         expect(target).to_be_visible()
@@ -95,11 +112,10 @@ def test_an_undo_by_keyboard_without_scripts(dsn, visit):
     assert value(dsn, NAME) == "Coffee mug"
 
 
-def test_a_conflict_is_seen_before_anything_is_done(dsn, visit):
+def test_a_conflict_is_seen_before_anything_is_done(dsn, page, visit):
     handle = act(dsn, RENAME, "bot")
     act(dsn, "UPDATE products SET price = 1 WHERE id = 7", "Grace")
-    page = visit()
-    page.goto(f"/actions/{handle}")
+    visit(f"/actions/{handle}")
     press(page, "Undo")
     expect(page.get_by_role("alert")).to_contain_text("1 conflict")
     expect(page.get_by_text("changed later (by Grace")).to_be_visible()
@@ -109,9 +125,9 @@ def test_a_conflict_is_seen_before_anything_is_done(dsn, visit):
     assert rows(dsn, "SELECT name, price FROM products WHERE id = 7") == [("Coffee mug", 1)]
 
 
-def test_an_approved_request_runs(dsn, visit):
+def test_an_approved_request_runs(dsn, page, visit):
     request = hold(dsn)
-    page = visit()
+    visit()
     page.get_by_role("link", name="Approvals 1").click()
     expect(page.get_by_text("DELETE FROM events")).to_be_visible()
     press(page, "Approve")
@@ -122,10 +138,9 @@ def test_an_approved_request_runs(dsn, visit):
     assert value(dsn, "SELECT approved_by FROM undodb.history") == "alice (role postgres)"
 
 
-def test_a_script_in_a_row_is_text_beside_the_old_value(dsn, visit):
+def test_a_script_in_a_row_is_text_beside_the_old_value(dsn, page, visit):
     handle = act(dsn, f"UPDATE products SET name = $${SCRIPT}$$ WHERE id = 7")
-    page = visit()
-    page.goto(f"/actions/{handle}")
+    visit(f"/actions/{handle}")
     old, new = (
         page.get_by_role("cell", name=text, exact=True).bounding_box() for text in ("Coffee mug", SCRIPT)
     )
@@ -134,12 +149,11 @@ def test_a_script_in_a_row_is_text_beside_the_old_value(dsn, visit):
     assert (page.title(), page.locator("main script").count()) == ("Updated 1 row · undodb", 0)
 
 
-def test_a_held_effect_counts_down_and_is_cancelled(dsn, visit):
+def test_a_held_effect_counts_down_and_is_cancelled(dsn, page, visit):
     with undodb.connect(dsn, actor="bot", autocommit=True) as conn:
         conn.call(post_letter, to="Grace")
-    page = visit()
     page.clock.install()
-    page.goto("/effects")
+    visit("/effects")
     expect(page.get_by_role("timer")).to_have_text(re.compile(r"Goes out in (1:00:00|5\d:\d\d)"))
     page.clock.fast_forward("30:00")
     expect(page.get_by_role("timer")).to_have_text(re.compile(r"Goes out in (30|2\d):\d\d"))
@@ -150,7 +164,7 @@ def test_a_held_effect_counts_down_and_is_cancelled(dsn, visit):
     assert value(dsn, "SELECT state FROM undodb.effects") == "cancelled"
 
 
-def test_no_page_is_wider_than_a_phone(dsn, visit):
+def test_no_page_is_wider_than_a_phone(dsn, page, visit):
     long = "x" * 190
     handles = [
         act(dsn, f"UPDATE products SET name = '{long}' WHERE id = 7", long),
@@ -159,8 +173,9 @@ def test_no_page_is_wider_than_a_phone(dsn, visit):
     hold(dsn, f"DELETE FROM events WHERE note <> '{long}'")
     with undodb.connect(dsn, actor=long, autocommit=True) as conn, conn.task(long) as task:
         post_letter(to=long)
-    page = visit(viewport={"width": 340, "height": 700}, color_scheme="dark")
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.emulate_media(color_scheme="dark")
     paths = ["/", f"/?actor={long}", "/approvals", "/effects", "/tasks", "/coverage", "/undo-since"]
     for path in [*paths, f"/tasks/{task.handle}", *(f"/actions/{handle}" for handle in handles)]:
-        page.goto(path)
+        assert visit(path).ok
         assert page.evaluate("document.documentElement.scrollWidth") == 340, path
