@@ -168,3 +168,13 @@ def test_purge_neither_blocks_a_writer_nor_waits_for_an_undo(shop):
         assert purging.execute("SELECT undodb.purge()").fetchone() == (1,)
         with connect(shop, **impatient) as writer:
             writer.execute("DELETE FROM products")
+
+
+def test_values_that_no_client_could_parse_are_shown_as_text(installed, agent):
+    setup = """CREATE TABLE odd (j jsonb, n numeric);
+               INSERT INTO odd
+               VALUES ((repeat('[', 3000) || repeat(']', 3000))::jsonb, 1e5000), ('1e5000', 1)"""
+    conn = agent(installed(setup))
+    handle = conn.execute("DELETE FROM odd").action.handle
+    [(deep,), (long,)] = conn.execute("SELECT before FROM undodb.diff(%s)", [handle])
+    assert (deep["j"][:2], len(deep["n"]), len(long["j"]), long["n"]) == ("[[", 5001, 5001, 1)

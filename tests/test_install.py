@@ -298,3 +298,7 @@ def test_a_migration_tool_cannot_drop_the_history(shop):
             run(shop, f"DROP {drop} CASCADE")
     run(shop, "DROP SCHEMA undodb_old CASCADE; DROP TABLE logs")
     assert_undoes(shop)
+
+
+def test_the_script_loads_in_any_server_encoding():
+    assert install_script().isascii()

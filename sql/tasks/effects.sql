@@ -1,9 +1,9 @@
 -- Journaling a tool call, before it starts. Its states:
 --
---   held ──> running ──> done ──> compensating ──> compensated
---    │          ├──> failed     it did not happen
---    │          └──> unknown    it may have happened
---    └──> cancelled
+--   held --> running --> done --> compensating --> compensated
+--    |          +--> failed     it did not happen
+--    |          +--> unknown    it may have happened
+--    +--> cancelled
 --
 -- A call that is undone while it runs, or while it is unknown, is first carried through to learn its result.
 
@@ -31,18 +31,6 @@ BEGIN
   UPDATE undodb.approvals SET call = call || jsonb_build_object('volatile_args', volatile_args::text)
   WHERE id = request_id AND status = 'pending';
   RETURN request_id;
-END $$;
-
--- Whether any client can parse it. One call that none could would stop the workers and the listings for everybody.
-CREATE OR REPLACE FUNCTION undodb._is_tame_json(given json) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE STRICT AS $$
-DECLARE
-  bare text COLLATE "C" := regexp_replace(given::text COLLATE "C", '"(?:[^"\\]|\\.)*"', '', 'g');
-BEGIN
-  RETURN bare !~ '(?:[0-9]{200}){5}|[eE][-+]?[0-9]{4}' AND NOT EXISTS (
-    SELECT FROM (SELECT sum(CASE WHEN bracket IN ('[', '{') THEN 1 ELSE -1 END) OVER (ORDER BY n) AS depth
-                 FROM string_to_table(regexp_replace(bare, '[^][{}]+', '', 'g'), NULL) WITH ORDINALITY b (bracket, n)) levels
-    WHERE depth > 100);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._check_tool_call(tool_name text, args json, volatile_args json, saved json, hold float8)
