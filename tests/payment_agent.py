@@ -29,22 +29,22 @@ def refund(call):
     _post("refund", charge=call.result["id"])
 
 
-@undodb.tool(tier="compensable", compensate=refund, volatile="request_id")
+@undodb.tool(name="payments.charge", tier="compensable", compensate=refund, volatile="request_id")
 def charge(amount, request_id):
     return _post("charge", amount=amount, request_id=request_id)
 
 
-@undodb.tool(tier="compensable", compensate=refund, hold=timedelta())
+@undodb.tool(name="payments.charge_later", tier="compensable", compensate=refund, hold=timedelta())
 def charge_later(amount):
     return _post("charge", amount=amount)
 
 
-@undodb.tool(tier="compensable", hold=timedelta())
+@undodb.tool(name="payments.notify", tier="compensable", hold=timedelta())
 def notify(number):
     _post("notify", number=number)
 
 
-@undodb.tool(tier="irreversible", hold=timedelta())
+@undodb.tool(name="payments.pay_out", tier="irreversible", hold=timedelta())
 def pay_out(amount):
     _post("payout", amount=amount)
 

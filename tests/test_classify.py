@@ -19,6 +19,8 @@ from undodb.classify import (
 from undodb.errors import Unreadable
 from undodb.models import Tier
 
+pytestmark = pytest.mark.any_postgres
+
 TOOL_STATEMENTS = json.loads((Path(__file__).parent / "cases" / "tool_statements.json").read_text())
 
 

@@ -86,6 +86,8 @@ import resource, sys, threading
 from undodb.classify import classify
 from undodb.errors import Refused
 
+pytestmark = pytest.mark.any_postgres
+
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 if sys.platform == "linux":
     resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))

@@ -2,12 +2,15 @@
 
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from undodb.classify import classify, read_definition, read_routine, read_script
 from undodb.errors import Error
 from undodb.models import Tier
+
+pytestmark = pytest.mark.any_postgres
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

@@ -4,6 +4,8 @@ import pytest
 
 from undodb.classify import Facts, Name, read_definition, read_routine
 
+pytestmark = pytest.mark.any_postgres
+
 SETVAL, T = Name(None, "setval"), Name(None, "t")
 
 

@@ -14,6 +14,8 @@ from tests.console_harness import dsn, hold, post_letter  # noqa: F401
 from tests.harness import act, lacks, rows, value
 from undodb.console import standalone
 
+pytestmark = pytest.mark.any_postgres
+
 # ruff: noqa: F811
 
 OFF_THE_NETWORK = [

@@ -14,6 +14,8 @@ from undodb import Conflict, Refused
 from undodb.files._changes import MAX_BYTES, Change, make, plan_delete, plan_move, plan_write, take_back
 from undodb.files._root import OtherRootError, Root
 
+pytestmark = pytest.mark.any_postgres
+
 NEW = b"new \x80"
 CALLS = {
     "create": (plan_write, "new.txt", NEW),

@@ -176,5 +176,6 @@ def test_values_that_no_client_could_parse_are_shown_as_text(installed, agent):
                VALUES ((repeat('[', 3000) || repeat(']', 3000))::jsonb, 1e5000), ('1e5000', 1)"""
     conn = agent(installed(setup))
     handle = conn.execute("DELETE FROM odd").action.handle
-    [(deep,), (long,)] = conn.execute("SELECT before FROM undodb.diff(%s)", [handle])
+    shown = "SELECT before FROM undodb.diff(%s) ORDER BY length(before ->> 'n') DESC"
+    [(deep,), (long,)] = conn.execute(shown, [handle])
     assert (deep["j"][:2], len(deep["n"]), len(long["j"]), long["n"]) == ("[[", 5001, 5001, 1)

@@ -20,6 +20,8 @@ import sys
 from starlette.testclient import TestClient
 from undodb.console import create_app
 
+pytestmark = pytest.mark.any_postgres
+
 client = TestClient(create_app(sys.argv[1], user=lambda _: "alice"))
 for path in ("/", "/static/console.css", "/static/console.js", "/static/icon.svg"):
     print(client.get(path).raise_for_status().text.encode())
