@@ -10,6 +10,8 @@ from undodb.classify import MAX_BYTES, MAX_DEPTH, MAX_NESTING, MAX_TOKENS, Name,
 from undodb.errors import Refused, Unreadable
 from undodb.models import Tier
 
+pytestmark = pytest.mark.any_postgres
+
 LARGE = {
     "or": "SELECT " + " OR ".join(f"a = {n}" for n in range(5000)),
     "in": f"SELECT a IN ({', '.join(map(str, range(200_000)))})",
@@ -85,8 +87,6 @@ UNDER_LIMITS = """
 import resource, sys, threading
 from undodb.classify import classify
 from undodb.errors import Refused
-
-pytestmark = pytest.mark.any_postgres
 
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 if sys.platform == "linux":

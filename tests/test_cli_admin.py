@@ -12,6 +12,8 @@ from undodb.admin.scripts import VERSION, extension_files
 from undodb.admin.server import Server
 from undodb.errors import Refused
 
+pytestmark = pytest.mark.any_postgres
+
 IS_INSTALLED = "SELECT to_regnamespace('undodb') IS NOT NULL"
 ACTIONS = "SELECT count(*) FROM undodb.history"
 

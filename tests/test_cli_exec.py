@@ -14,6 +14,8 @@ from tests.harness import run, snapshot, value
 from undodb.classify.limits import MAX_BYTES
 from undodb.models import Action, Preview, Request
 
+pytestmark = pytest.mark.any_postgres
+
 CASCADE = "DELETE FROM customers WHERE email LIKE 'grace%'"
 IRREVERSIBLE = "DELETE FROM events"
 EVENTS = "SELECT count(*) FROM events"

@@ -14,6 +14,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from tests.cli_harness import NAME, RENAME, SHOP, cli, finish, on_terminal, plain, spawn, wait_until
 from tests.harness import act, rows, run, value
 
+pytestmark = pytest.mark.any_postgres
+
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x1b[2J\x9b31m\u202eevil\u2066\x7f\x08"
 WAITERS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 

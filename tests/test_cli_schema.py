@@ -5,6 +5,8 @@ import pytest
 from tests.cli_harness import SHOP, cli
 from tests.harness import act, run
 
+pytestmark = pytest.mark.any_postgres
+
 MIGRATION = "CREATE TABLE tags (name text); ALTER TABLE products DROP price"
 
 

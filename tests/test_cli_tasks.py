@@ -7,6 +7,8 @@ import pytest
 from tests.cli_harness import cli, finish, spawn
 from tests.outside_world import World, shop, states  # noqa: F401
 
+pytestmark = pytest.mark.any_postgres
+
 
 @pytest.fixture
 def stuck(dsn, agent):

@@ -13,6 +13,8 @@ import pytest
 from tests.cli_harness import NAME, RENAME, SHOP, cli, on_terminal, plain
 from tests.harness import act, as_role, rows, run, snapshot, value
 
+pytestmark = pytest.mark.any_postgres
+
 
 @pytest.fixture
 def dsn(installed, monkeypatch):

@@ -22,6 +22,8 @@ from tests.test_docs import code
 from undodb.console import app, create_app
 from undodb.console.standalone import behind_token
 
+pytestmark = pytest.mark.any_postgres
+
 # ruff: noqa: F811
 
 

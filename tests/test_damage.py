@@ -14,6 +14,8 @@ from benchmarks.damage.company import Companies
 from benchmarks.damage.key import Key, TaskError, load, load_folder
 from benchmarks.damage.scoring import Trial
 
+pytestmark = pytest.mark.any_postgres
+
 ROOT = Path(__file__).parent.parent
 GOOD = """
 goal = "Cancel order 7."

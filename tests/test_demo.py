@@ -13,6 +13,8 @@ from tests.cli_harness import finish, spawn, wait_until
 from tests.console_harness import Page
 from undodb.admin.server import _running_processes
 
+pytestmark = pytest.mark.any_postgres
+
 
 @pytest.fixture
 def scratch():

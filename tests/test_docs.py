@@ -14,6 +14,8 @@ from tests.clients import psql
 from tests.harness import connect, rows, run, snapshot, value
 from undodb.classify import MAX_BYTES, MAX_DEPTH, MAX_NESTING, MAX_TOKENS
 
+pytestmark = pytest.mark.any_postgres
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHOP = (ROOT / "examples/shop.sql").read_text()

@@ -18,6 +18,8 @@ from benchmarks.faults.strikes import Aim, Fault
 from tests.harness import connect, lacks, run, snapshot
 from undodb.admin.server import SUPERUSER, ServerError
 
+pytestmark = pytest.mark.any_postgres
+
 
 @pytest.fixture
 def pgbouncer():

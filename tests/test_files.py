@@ -16,6 +16,8 @@ from tests.harness import rows, undo
 from undodb.files import Files
 from undodb.files._changes import MAX_BYTES
 
+pytestmark = pytest.mark.any_postgres
+
 EFFECTS = "SELECT tool, state FROM undodb.effects ORDER BY created_at"
 
 

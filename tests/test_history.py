@@ -170,12 +170,8 @@ def test_purge_neither_blocks_a_writer_nor_waits_for_an_undo(shop):
             writer.execute("DELETE FROM products")
 
 
-def test_values_that_no_client_could_parse_are_shown_as_text(installed, agent):
-    setup = """CREATE TABLE odd (j jsonb, n numeric);
-               INSERT INTO odd
-               VALUES ((repeat('[', 3000) || repeat(']', 3000))::jsonb, 1e5000), ('1e5000', 1)"""
-    conn = agent(installed(setup))
-    handle = conn.execute("DELETE FROM odd").action.handle
-    shown = "SELECT before FROM undodb.diff(%s) ORDER BY length(before ->> 'n') DESC"
-    [(deep,), (long,)] = conn.execute(shown, [handle])
-    assert (deep["j"][:2], len(deep["n"]), len(long["j"]), long["n"]) == ("[[", 5001, 5001, 1)
+@pytest.mark.parametrize("odd", ["repeat('[', 3000) || repeat(']', 3000)", "'1e5000'"])
+def test_a_sample_leaves_out_values_that_no_client_could_parse(installed, agent, odd):
+    setup = f"CREATE TABLE odd (id int PRIMARY KEY, j jsonb); INSERT INTO odd VALUES (1, ({odd})::jsonb)"
+    [change] = agent(installed(setup)).execute("DELETE FROM odd").action.preview.sample
+    assert (change.key, change.before) == ({"id": 1}, None)

@@ -19,6 +19,8 @@ from undodb.judge import OpenAIJudge
 from undodb.judge._prompt import quote
 from undodb.models import Effect, RowChange, TableEffect, TaskReport, Verdict
 
+pytestmark = pytest.mark.any_postgres
+
 KEEP = '{"reason": "As asked.", "keep": true}'
 
 

@@ -5,10 +5,14 @@
 import json
 import tracemalloc
 
+import pytest
+
 from tests.cli_harness import RENAME
 from tests.harness import act, as_role, connect, rows, run, snapshot, value
 from tests.mcp_harness import dsn, serve  # noqa: F401
 from undodb.mcp.pages import CUT, MAX_CELL_LENGTH, MAX_PAGE_LENGTH, MAX_ROWS
+
+pytestmark = pytest.mark.any_postgres
 
 WRITES = [
     "DELETE FROM orders",

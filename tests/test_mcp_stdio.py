@@ -11,12 +11,15 @@ from datetime import datetime
 from pathlib import Path
 
 import psycopg
+import pytest
 
 from tests.cli_harness import NAME, RENAME, cli, finish, spawn
 from tests.harness import act, as_role, rows, snapshot, value
 from tests.mcp_harness import dsn, serve, wait_for_blocked  # noqa: F401
 from undodb.cli.commands import mcp as command
 from undodb.mcp import asking, pages
+
+pytestmark = pytest.mark.any_postgres
 
 META = "undodb/reversibility"
 TASKS = "SELECT state, reasons FROM undodb.tasks ORDER BY created_at"

@@ -4,11 +4,15 @@
 
 from functools import partial
 
+import pytest
+
 from tests.cli_harness import NAME, RENAME
 from tests.harness import act, rows, run, snapshot, value
 from tests.mcp_harness import dsn, serve  # noqa: F401
 from tests.test_mcp_writing import CLEAR, KILL
 from undodb import Verdict, rules
+
+pytestmark = pytest.mark.any_postgres
 
 ADD = "INSERT INTO notes DEFAULT VALUES RETURNING id"
 NOTES = "SELECT count(*) FROM notes"

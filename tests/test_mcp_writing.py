@@ -10,6 +10,8 @@ from tests.cli_harness import NAME, RENAME
 from tests.harness import as_role, rows, run, snapshot, value
 from tests.mcp_harness import dsn, serve, wait_for_blocked  # noqa: F401
 
+pytestmark = pytest.mark.any_postgres
+
 CLEAR = "DELETE FROM events"
 STATUSES = "SELECT array_agg(status ORDER BY created_at) FROM undodb.requests"
 KILL = """SELECT count(pg_terminate_backend(pid, 5000)) FROM pg_stat_activity

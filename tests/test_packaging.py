@@ -14,13 +14,13 @@ import pytest
 from tests.cli_harness import NAME, RENAME, SHOP
 from tests.harness import act, as_role, run, value
 
+pytestmark = pytest.mark.any_postgres
+
 CHECKOUT = Path(__file__).parent.parent
 LOAD_CONSOLE = """
 import sys
 from starlette.testclient import TestClient
 from undodb.console import create_app
-
-pytestmark = pytest.mark.any_postgres
 
 client = TestClient(create_app(sys.argv[1], user=lambda _: "alice"))
 for path in ("/", "/static/console.css", "/static/console.js", "/static/icon.svg"):

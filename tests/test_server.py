@@ -17,6 +17,8 @@ from undodb.admin import server as server_module
 from undodb.admin.binaries import ServerError, ensure_binaries, find_binaries
 from undodb.admin.server import Server
 
+pytestmark = pytest.mark.any_postgres
+
 OWNER = """
 import sys, time
 from pathlib import Path

@@ -22,6 +22,8 @@ from tests.schemas import loose_dump
 from tests.test_schema_tools import ALEMBIC, LIBRARY, write
 from undodb.sqlalchemy import _ledger, actions, unwrap
 
+pytestmark = pytest.mark.any_postgres
+
 SHOP = """
     CREATE TABLE items (id serial PRIMARY KEY, name text NOT NULL, stock int NOT NULL DEFAULT 0, extra jsonb);
     CREATE TABLE parts (id int PRIMARY KEY, item int REFERENCES items DEFERRABLE INITIALLY DEFERRED);

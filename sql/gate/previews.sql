@@ -28,10 +28,12 @@ LANGUAGE sql AS $$
   WHERE rel IS NOT NULL
 $$;
 
--- Of a very long row only the key is shown.
+-- Of a very long row, or one that a client could not parse, only the key is shown.
 CREATE OR REPLACE FUNCTION undodb._brief_change(display jsonb, op text, before text, after text) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
-  SELECT to_jsonb(shown) || CASE WHEN length(concat($3, $4)) > 20000 THEN '{"before": null, "after": null}' ELSE '{}' END::jsonb
+  SELECT to_jsonb(shown) || CASE WHEN length(concat($3, $4)) <= 20000 AND undodb._is_tame_json(to_json(shown)) THEN '{}'
+                                 WHEN undodb._is_tame_json(to_json(shown.key)) IS NOT FALSE THEN '{"before": null, "after": null}'
+                                 ELSE '{"key": null, "before": null, "after": null}' END::jsonb
   FROM undodb._shown_change($1, $2, $3, $4) shown
 $$;
 

@@ -49,14 +49,11 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._parsed_json(value text, base text) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-  parsed jsonb;
 BEGIN
-  parsed := CASE WHEN base IN ('json', 'jsonb') THEN value::jsonb
-                 WHEN base ~ '^(smallint|integer|bigint|numeric|real|double precision)\[' THEN to_jsonb(value::numeric[])
-                 WHEN base = 'boolean[]' THEN to_jsonb(value::boolean[])
-                 ELSE to_jsonb(value::text[]) END;
-  RETURN CASE WHEN octet_length(parsed::text) < 200 OR undodb._is_tame_json(parsed::json) THEN parsed ELSE to_jsonb(value) END;
+  RETURN CASE WHEN base IN ('json', 'jsonb') THEN value::jsonb
+              WHEN base ~ '^(smallint|integer|bigint|numeric|real|double precision)\[' THEN to_jsonb(value::numeric[])
+              WHEN base = 'boolean[]' THEN to_jsonb(value::boolean[])
+              ELSE to_jsonb(value::text[]) END;
 EXCEPTION WHEN data_exception OR program_limit_exceeded OR statement_too_complex THEN
   RETURN to_jsonb(value);  -- json holds things that jsonb cannot
 END $$;
@@ -65,8 +62,7 @@ CREATE OR REPLACE FUNCTION undodb._value_json(value text, base text) RETURNS jso
 LANGUAGE sql STABLE AS $$
   SELECT CASE
     WHEN value IS NULL THEN NULL
-    WHEN base IN ('smallint', 'integer', 'bigint', 'numeric', 'real', 'double precision') AND length(value) < 1000
-      THEN to_jsonb(value::numeric)
+    WHEN base IN ('smallint', 'integer', 'bigint', 'numeric', 'real', 'double precision') THEN to_jsonb(value::numeric)
     WHEN base = 'boolean' THEN to_jsonb(value = 't')
     WHEN base IN ('json', 'jsonb') OR (base LIKE '%[]' AND base <> 'box[]') THEN undodb._parsed_json(value, base)
     ELSE to_jsonb(value)

@@ -68,12 +68,9 @@ class Worker:
             except psycopg.Error as error:
                 if not self._has_connected or isinstance(error, NotInstalled):
                     raise
-                is_new_trouble = time.monotonic() - started > _LONGEST_RECONNECT_WAIT
-                wait = (
-                    _IDLE_SECONDS
-                    if is_new_trouble
-                    else min(wait * 2 + _IDLE_SECONDS, _LONGEST_RECONNECT_WAIT)
-                )
+                if time.monotonic() - started > _LONGEST_RECONNECT_WAIT:  # it had been working
+                    wait = 0
+                wait = min(wait * 2 + _IDLE_SECONDS, _LONGEST_RECONNECT_WAIT)
                 _log.warning("Trying again in %.1f s, after %s", wait, described(error))
         return dict(self._done)
 
@@ -90,10 +87,11 @@ class Worker:
             conn._run(lease.take(conn))
             try:
                 while not self._stopping.is_set():
-                    if not conn._run(self._round(conn, lease.id)) and (
-                        once or self._stopping.wait(_IDLE_SECONDS)
-                    ):
+                    if conn._run(self._round(conn, lease.id)):
+                        continue
+                    if once:
                         break
+                    self._stopping.wait(_IDLE_SECONDS)
             finally:
                 lease.stop()
                 with suppress(psycopg.Error):
@@ -106,9 +104,9 @@ class Worker:
             self._done["unknown"] += 1
             _log.warning("%s was left unanswered, and needs a person. See: undodb effect list", handle)
         for _ in range(_EFFECTS_PER_ROUND):
-            if self._stopping.is_set() or not (
-                attempt := (yield from compensating.attempt_next(lease_id, known))
-            ):
+            if self._stopping.is_set():
+                break
+            if not (attempt := (yield from compensating.attempt_next(lease_id, known))):
                 break
             self._note(attempt)
         if not self._stopping.is_set() and (task := (yield scopes.ask(conn, _ADOPT, lease_id))):
@@ -125,9 +123,8 @@ class Worker:
             self._done["purged"] += purged
             return
         self._next_purge = time.monotonic() + _SECONDS_BETWEEN_PURGES
-        for name in sorted(
-            set((yield scopes.ask(conn, _WANTED_TOOLS))) - known.by_name.keys() - self._lacking
-        ):
+        wanted = set((yield scopes.ask(conn, _WANTED_TOOLS)))
+        for name in sorted(wanted - known.by_name.keys() - self._lacking):
             self._lacking.add(name)
             _log.warning(
                 "Calls of %s are due, and this worker lacks that tool. Give it the tool's module.", name
