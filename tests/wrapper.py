@@ -58,7 +58,7 @@ def _opener(flavour):
     loop.close()
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture(params=["sync", pytest.param("async", marks=pytest.mark.any_postgres)])
 def either(request):
     """`either(dsn, actor="bot", autocommit=True)` opens a guarded connection, once sync and once async."""
     yield from _opener(request.param)
