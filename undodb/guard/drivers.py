@@ -94,11 +94,10 @@ class Driver(Guarded[Row], psycopg.Connection[Row]):
             except StopIteration as finished:
                 return cast(T, finished.value)
             try:
-                is_awaited = isinstance(step, Work) and step.is_async
-                reply, failure = (
-                    await _await(cast(Work, step)) if is_awaited else self._run(single(step)),
-                    None,
-                )
+                if isinstance(step, Work) and step.is_async:
+                    reply, failure = await _await(step), None
+                else:
+                    reply, failure = self._run(single(step)), None
             except BaseException as error:
                 failure = error
 

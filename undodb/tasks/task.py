@@ -1,8 +1,8 @@
 """A task from its beginning to its verdict."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -68,10 +68,16 @@ class _Task(Generic[DriverT]):
     def _is_running(self) -> bool:
         return self._journal is not None and self._conn._guard.task is self._journal
 
-    def _running_journal(self) -> Journal:
+    @contextmanager
+    def _ending(self) -> Iterator[Journal]:
+        """The task takes no more steps, and leaves its connection however its end goes."""
         if not (self._journal and self._is_running) or self._journal.is_ending:
             raise Refused("The task has not begun, or has ended. Begin one with conn.task(goal).")
-        return self._journal
+        self._journal.is_ending = True
+        try:
+            yield self._journal
+        finally:
+            self._detach()
 
     def _begin(self) -> Flow[None]:
         conn = self._conn
@@ -150,9 +156,7 @@ class _Task(Generic[DriverT]):
                 )
 
     def _finish(self) -> Flow[None]:
-        journal = self._running_journal()
-        journal.is_ending = True
-        try:
+        with self._ending() as journal:
             try:
                 reasons = [] if journal.is_kept else (yield from self._verify_and_keep(journal))
             except Refused as refusal:  # someone has undone it, or paused its actor
@@ -162,14 +166,10 @@ class _Task(Generic[DriverT]):
                 raise
             if reasons:
                 yield from self._end(journal, reasons)
-            else:
-                self.state = TaskState.KEPT
-                with suppress(psycopg.Error):  # an error now would pass for the task's own
-                    yield from self._end(journal, [])
-        finally:
-            self._detach()
-        if reasons:
-            raise self._rejection(self.reasons or reasons)
+                raise self._rejection(self.reasons or reasons)
+            self.state = TaskState.KEPT
+            with suppress(psycopg.Error):  # an error now would pass for the task's own
+                yield from self._end(journal, [])
 
     def _verify_and_keep(self, journal: Journal) -> Flow[list[str]]:
         conn, commit = self._conn, [scopes.TRANSACTION.keeping]
@@ -187,12 +187,8 @@ class _Task(Generic[DriverT]):
         return []
 
     def _roll_back(self, reason: str) -> Flow[None]:
-        journal = self._running_journal()
-        journal.is_ending = True
-        try:
+        with self._ending() as journal:
             yield from self._end(journal, [reason])
-        finally:
-            self._detach()
 
     def _exit(self, error: BaseException | None) -> Flow[None]:
         if not self._is_running:
@@ -200,12 +196,8 @@ class _Task(Generic[DriverT]):
         if error is None:
             yield from self._finish()
             return
-        journal = self._running_journal()
-        journal.is_ending = True
-        try:
+        with self._ending() as journal:
             yield from self._end_after(journal, error)
-        finally:
-            self._detach()
 
     def _end_after(self, journal: Journal, error: BaseException) -> Flow[None]:
         """The caller gets its own error, whatever becomes of the rollback."""
