@@ -225,6 +225,20 @@ def test_a_step_out_of_order_or_undone_by_another_is_not_replayed(dsn, agent):
         conn.execute("DELETE FROM orders WHERE id = 2")
 
 
+def test_a_concurrent_statement_that_failed_is_not_replayed_as_done(dsn, agent):
+    statement = "CREATE UNIQUE INDEX CONCURRENTLY one_each ON orders (status)"
+    crashed = agent(dsn)
+    begun(crashed)
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        crashed.execute(statement)
+    crashed.close()
+
+    conn = agent(dsn)
+    begun(conn)
+    with pytest.raises(undodb.Mismatch):
+        conn.execute(statement)
+
+
 def test_a_replayed_tool_takes_its_own_calls_with_it(world, dsn, agent):
     @undodb.tool(tier="compensable", compensate=id)
     def outer():

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from uuid import uuid4
 
 import psycopg
 from psycopg import BaseConnection
@@ -113,7 +114,9 @@ class Guard:
             raise Refused(
                 "No transaction can hold this statement and its key. Send it with no idempotency_key."
             )
-        receipt = Receipt(receipts.digest(call), call.key, task)
+        # A CONCURRENTLY form's receipt commits before it runs, so no later call may pass for the same one.
+        digest = uuid4().hex if _is_concurrent(call) else receipts.digest(call)
+        receipt = Receipt(digest, call.key, task)
         while (outcome := (yield from receipts.recall(conn, receipt))) is None:
             try:
                 return (yield from self._settle(conn, call, self._attempt, approval, receipt))
