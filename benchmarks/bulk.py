@@ -45,7 +45,7 @@ def run(lab: Lab) -> Iterator[Row]:
     _update_and_undo(undoer, rows)  # Like the others, it has made its plans before the first round.
     variants = {name: partial(update, conn, rows) for name, conn in conns.items()}
     variants[UNDO] = partial(_update_and_undo, undoer, rows)
-    times = lab.interleave(variants, 7, "ms", fewer={UNDO: 3, **dict.fromkeys(PEERS, 1)})
+    times = lab.interleave(variants, 31, "ms", fewer={UNDO: 5, **dict.fromkeys(PEERS, 1)})
 
     title = f"UPDATE of {rows:,} rows"
     yield Row(f"{title}: untracked", times[UNTRACKED])

@@ -120,6 +120,28 @@ def test_large_statements_are_stored_in_pairs_and_in_chunks(empty_dsn, count, fi
     assert snapshot(dsn) == before
 
 
+def test_a_session_that_has_written_many_rows_follows_the_table_s_columns(empty_dsn):
+    dsn = prepare(
+        empty_dsn,
+        "CREATE TABLE t (o int, gone text, n text); INSERT INTO t VALUES (1, 'a', 'b'), (2, 'c', NULL)",
+    )
+    with psycopg.connect(dsn, autocommit=True) as conn:
+        for change in (
+            "DROP gone",
+            "ADD fresh text DEFAULT 'x y'",
+            "ALTER o TYPE numeric(4, 1)",
+            "RENAME n TO m",
+        ):
+            conn.execute(f"ALTER TABLE t {change}")
+            for write in ("INSERT INTO t TABLE t", "UPDATE t SET o = o + 1", "DELETE FROM t"):
+                before = snapshot(dsn)
+                with conn.transaction():
+                    conn.execute(write)
+                    [(handle,)] = conn.execute("SELECT undodb.current_handle()")
+                undo(dsn, handle)
+                assert snapshot(dsn) == before
+
+
 @pytest.mark.parametrize("length", [100_000, 1_500_000])
 def test_a_toasted_row_is_kept_whole(empty_dsn, length):
     dsn = prepare(

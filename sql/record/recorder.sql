@@ -53,7 +53,8 @@ BEGIN
     RETURN NULL;
   END IF;
 
-  OPEN new_source NO SCROLL FOR SELECT undodb._short_image(n.*, 2000) FROM new_rows n;
+  -- ROW() is dearer to prepare than the whole row, and cheaper for each row.
+  OPEN new_source NO SCROLL FOR SELECT undodb._short_image(ROW(n.*), 2000) FROM new_rows n;
   stored := undodb._store_short(TG_RELID, layout, 'insert', NULL, new_source);
   IF stored IS NOT NULL THEN
     OPEN new_source NO SCROLL FOR SELECT textin(record_out(n.*)) FROM new_rows n OFFSET stored;
@@ -109,8 +110,8 @@ BEGIN
     RETURN NULL;
   END IF;
 
-  OPEN old_source NO SCROLL FOR SELECT undodb._short_image(o.*, 2000) FROM old_rows o;
-  OPEN new_source NO SCROLL FOR SELECT undodb._short_image(n.*, 2000) FROM new_rows n;
+  OPEN old_source NO SCROLL FOR SELECT undodb._short_image(ROW(o.*), 2000) FROM old_rows o;
+  OPEN new_source NO SCROLL FOR SELECT undodb._short_image(ROW(n.*), 2000) FROM new_rows n;
   stored := undodb._store_short(TG_RELID, layout, 'update', old_source, new_source);
   IF stored IS NOT NULL THEN
     OPEN old_source NO SCROLL FOR SELECT textin(record_out(o.*)) FROM old_rows o OFFSET stored;
@@ -164,7 +165,7 @@ BEGIN
     RETURN NULL;
   END IF;
 
-  OPEN old_source NO SCROLL FOR SELECT undodb._short_image(o.*, 2000) FROM old_rows o;
+  OPEN old_source NO SCROLL FOR SELECT undodb._short_image(ROW(o.*), 2000) FROM old_rows o;
   stored := undodb._store_short(TG_RELID, layout, 'delete', old_source, NULL);
   IF stored IS NOT NULL THEN
     OPEN old_source NO SCROLL FOR SELECT textin(record_out(o.*)) FROM old_rows o OFFSET stored;

@@ -4,6 +4,10 @@
 CREATE OR REPLACE FUNCTION undodb._max_image_bytes() RETURNS int
 LANGUAGE sql IMMUTABLE AS $$ SELECT 256 * 1024 * 1024 $$;
 
+-- The most images in one change. A batch is copied several times, and a larger one no longer fits the processor's cache.
+CREATE OR REPLACE FUNCTION undodb._batch_rows() RETURNS int
+LANGUAGE sql IMMUTABLE AS $$ SELECT 1000 $$;
+
 -- _tally as a condition, so that the query which finds a watched action can also count the write. The counts are
 -- kept by the table's name, which must not depend on the session.
 CREATE OR REPLACE FUNCTION undodb._tallied(rel oid, operation text, row_count int) RETURNS boolean
@@ -67,12 +71,12 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._next_images(source refcursor) RETURNS SETOF text
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
-  RETURN QUERY EXECUTE format('FETCH 2000 FROM %I', source);
+  RETURN QUERY EXECUTE format('FETCH %s FROM %I', undodb._batch_rows(), source);
 EXCEPTION WHEN string_data_right_truncation OR program_limit_exceeded OR internal_error THEN
   RETURN NEXT '';
 END $$;
 
--- Stores what two cursors of short images give, 2,000 to a change, and closes them. If it meets a longer row, it
+-- Stores what two cursors of short images give, a batch to a change, and closes them. If it meets a longer row, it
 -- returns how many rows it has stored; otherwise NULL.
 CREATE OR REPLACE FUNCTION undodb._store_short(rel oid, layout_id bigint, operation text, old_source refcursor,
                                                new_source refcursor) RETURNS bigint
@@ -87,16 +91,16 @@ BEGIN
                 WHEN undodb._store(rel, layout_id, operation, old_images, new_images)
                   THEN cardinality(coalesce(old_images, new_images)) END
     INTO fetched
-    FROM (SELECT nullif(ARRAY(SELECT undodb._next_images(old_source)), '{}'),
-                 nullif(ARRAY(SELECT undodb._next_images(new_source)), '{}') OFFSET 0) batch (old_images, new_images);
-    EXIT WHEN fetched IS DISTINCT FROM 2000;
+    FROM (SELECT nullif(ARRAY(SELECT * FROM undodb._next_images(old_source)), '{}'),
+                 nullif(ARRAY(SELECT * FROM undodb._next_images(new_source)), '{}') OFFSET 0) batch (old_images, new_images);
+    EXIT WHEN fetched IS DISTINCT FROM undodb._batch_rows();
     stored := stored + fetched;
   END LOOP;
   PERFORM undodb._close(old_source), undodb._close(new_source);
   RETURN CASE WHEN fetched IS NULL THEN stored END;
 END $$;
 
--- Stores all that two cursors give, side by side, in bounded memory: short images go 2,000 to a change,
+-- Stores all that two cursors give, side by side, in bounded memory: short images go in batches,
 -- and each long one gets a change of its own.
 CREATE OR REPLACE FUNCTION undodb._store_all(rel oid, layout_id bigint, operation text, old_source refcursor,
                                              new_source refcursor) RETURNS void
@@ -121,6 +125,6 @@ BEGIN
     IF NOT all_stored THEN
       PERFORM undodb._mark_irreversible(format('a row of %s is too large to record', rel::regclass));
     END IF;
-    EXIT WHEN fetched IS NULL OR fetched < 2000 OR NOT all_stored;
+    EXIT WHEN fetched IS NULL OR fetched < undodb._batch_rows() OR NOT all_stored;
   END LOOP;
 END $$;
