@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import psycopg
 
@@ -11,12 +12,26 @@ from undodb.admin.install import install
 
 UNTRACKED, UNDODB, TABLE_LOG, AUDIT = "untracked", "undodb", "table_log", "postgresql-audit"
 PEERS = (TABLE_LOG, AUDIT)
+EXEMPT = "undodb, exempt role"
+# What Postgres itself charges for this kind of recording, before any safeguard.
+BARE, BARE_EXEMPT = "bare triggers", "bare triggers, exempt role"
 
 _TABLES = ["pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers"]
 
 
 class Absent(Exception):
     """A peer is not installed. The message says how to get it."""
+
+
+def _add_exempting_undodb(conn: Connection) -> None:
+    install(conn)
+    conn.execute("SELECT undodb.exempt(session_user)")
+
+
+def _add_bare_triggers(conn: Connection, *, exempt: bool) -> None:
+    conn.execute(Path(__file__).with_name("bare.sql").read_bytes())
+    role = conn.info.user if exempt else None
+    conn.execute("SELECT bare_track(name::regclass, %s) FROM unnest(%s::text[]) name", [role, _TABLES])
 
 
 def _add_table_log(conn: Connection) -> None:
@@ -49,6 +64,9 @@ def _add_audit(conn: Connection) -> None:
 _SET_UP: dict[str, Callable[[Connection], None]] = {
     UNTRACKED: lambda _: None,
     UNDODB: install,
+    EXEMPT: _add_exempting_undodb,
+    BARE: partial(_add_bare_triggers, exempt=False),
+    BARE_EXEMPT: partial(_add_bare_triggers, exempt=True),
     TABLE_LOG: _add_table_log,
     AUDIT: _add_audit,
 }

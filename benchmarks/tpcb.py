@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.lab import Lab
-from benchmarks.recorders import AUDIT, PEERS, UNDODB, UNTRACKED, databases
+from benchmarks.recorders import AUDIT, BARE, BARE_EXEMPT, EXEMPT, PEERS, UNDODB, UNTRACKED, databases
 from benchmarks.report import Row
 
 SCALE = 4  # One branch for each client.
-EXEMPT = "undodb, exempt role"
+RECORDERS = (UNDODB, EXEMPT, *PEERS, BARE, BARE_EXEMPT)
 
 
 def _throughput(lab: Lab, dsn: str, clients: int) -> float:
@@ -20,20 +20,14 @@ def _throughput(lab: Lab, dsn: str, clients: int) -> float:
     return float(re.findall(r"tps = ([\d.]+)", output)[0])
 
 
-def _exempt_database(lab: Lab) -> str:
-    dsn = databases(lab, SCALE, UNDODB)[UNDODB]
-    lab.connect(dsn).execute("SELECT undodb.exempt(session_user)")
-    return dsn
-
-
 def run(lab: Lab) -> Iterator[Row]:
-    dsns = {**databases(lab, SCALE, UNTRACKED, UNDODB, *PEERS), EXEMPT: _exempt_database(lab)}
-    for clients, rounds, targets in ((1, 31, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 7, {})):
+    dsns = databases(lab, SCALE, UNTRACKED, *RECORDERS)
+    for clients, rounds, targets in ((1, 61, {UNDODB: 0.60, EXEMPT: 0.93}), (4, 7, {})):
         title = f"TPC-B, {clients} client{'s' * (clients > 1)}"
         variants = {name: partial(_throughput, lab, dsn, clients) for name, dsn in dsns.items()}
         rates = lab.interleave(variants, rounds, "tps", fewer={AUDIT: 5})
         yield Row(f"{title}: untracked", rates[UNTRACKED])
-        for name in (UNDODB, EXEMPT, *PEERS):
+        for name in RECORDERS:
             share = rates[name] / rates[UNTRACKED] if name in rates else None
             yield Row(f"{title}: {name} / untracked", share, at_least=targets.get(name))
         for peer in PEERS:
