@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from tests.cli_harness import NAME, RENAME
 from tests.console_harness import Console, console, dsn, hold  # noqa: F401
-from tests.harness import act, connect, rows, run, snapshot, undo, value
+from tests.harness import act, connect, prepare, rows, run, snapshot, undo, value
 from undodb.console.pages import timeline
 
 # ruff: noqa: F811
@@ -304,3 +304,25 @@ def test_coverage(dsn, console):
     text = console.get("/coverage").text
     for expected in ("Protected tables 3 of 4", "public.events It is excluded", "Paused bot", "24 hours"):
         assert expected in text
+
+
+def test_bytes_that_are_not_utf8_are_shown_as_escapes(server, agent):
+    run(server.dsn(), "CREATE DATABASE any_bytes ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0")
+    setup = r"""CREATE TABLE t (k text PRIMARY KEY, v text);
+                INSERT INTO t VALUES (E'k\xe9', E'caf\\\xe9'), ('utf8', E'th\xc3\xa9')"""
+    dsn = prepare(server.dsn("any_bytes"), setup)
+    console, before = Console(dsn, "zoë"), rows(dsn, "TABLE t ORDER BY k")
+    handle = agent(dsn, "böt", client_encoding="UTF8").execute("UPDATE t SET v = 'x'").action.handle
+    later = act(dsn, b"UPDATE t SET v = 'y' /* \xff */ WHERE k = 'k\xe9'")
+
+    assert console.get(actor="böt").handles == [handle]
+    assert console.get().handles == [later.decode(), handle]
+    shown = console.action(handle)
+    assert all(text in shown.text for text in (r"k\\xe9", r"caf\\xe9", "thé", "böt")), shown.text
+    assert r"k\\xe9" in shown.press("Undo").text
+    for each in (later.decode(), handle):
+        assert console.action(each).press("Undo").press("Undo now").status == 200
+    assert rows(dsn, "TABLE t ORDER BY k") == before
+    assert [console.get(path).status for path in ("/", "/approvals", "/effects", "/tasks", "/coverage")] == [
+        200
+    ] * 5

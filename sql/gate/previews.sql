@@ -53,12 +53,13 @@ BEGIN
     ORDER BY f.id, r.n));
 END $$;
 
--- A row that the client's encoding cannot hold must not fail a call that never asked for it.
+-- A row that the client's encoding cannot hold must not fail a call that never asked for it. An SQL_ASCII
+-- database may hold bytes that no encoding can.
 CREATE OR REPLACE FUNCTION undodb._sample(action_id bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   sample jsonb := undodb._first_rows(action_id);
 BEGIN
-  RETURN CASE WHEN pg_client_encoding() = 'UTF8' THEN sample
+  RETURN CASE WHEN pg_client_encoding() = 'UTF8' AND getdatabaseencoding() <> 'SQL_ASCII' THEN sample
               ELSE regexp_replace(sample::text, '[^\x01-\x7f]', '?', 'g')::jsonb END;
 END $$;

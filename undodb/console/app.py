@@ -14,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from undodb._shared.database import connect
 from undodb._shared.problems import Problem
-from undodb.console import access, failures
+from undodb.console import access, any_bytes, failures
 from undodb.console.pages import actions, approvals, coverage, effects, tasks, timeline, undo
 from undodb.console.visit import Visit
 
@@ -81,6 +81,7 @@ def _visit(page: _Page, dsn: str | None, request: Request, person: str, form: di
     # A connection for each request needs no lifespan, which a mounted app never gets, and survives restarts.
     try:
         with connect(dsn) as conn:
+            any_bytes.accept(conn)
             visit = Visit(request, conn, person, form)
             if request.method == "POST":
                 return page(visit)

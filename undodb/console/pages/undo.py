@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import psycopg
+from psycopg.pq import DiagnosticField
 from starlette.responses import Response
 
 from undodb._shared import exact_json, times
 from undodb._shared.database import Row, rows, value
 from undodb._shared.problems import BadInput
 from undodb._shared.timeline import Search
-from undodb.console import entries
+from undodb.console import any_bytes, entries
 from undodb.console.pages import actions
 from undodb.console.responses import redirect
 from undodb.console.visit import Visit
@@ -153,11 +154,16 @@ def _review(visit: Visit, undo: _Undo, *, was_refused: bool = False) -> Response
         undo=undo,
         was_refused=was_refused,
         most_listed=actions.MOST_LISTED,
-        # Conflict.conflicts would round a key's long decimals.
-        conflicts=exact_json.loads(whole.diag.message_detail or "[]") if isinstance(whole, Conflict) else [],
+        conflicts=_conflicts(whole) if isinstance(whole, Conflict) else [],
         refusal=None if isinstance(whole, dict) else str(whole),
         choices={mode.value: result for mode, result in choices.items() if isinstance(result, dict)},
     )
+
+
+def _conflicts(error: Conflict) -> list[Row]:
+    """`Conflict.conflicts` would round a key's long decimals, and lose its bytes that are not UTF-8."""
+    detail = error.pgresult and error.pgresult.error_field(DiagnosticField.MESSAGE_DETAIL)
+    return list(any_bytes.load_json(detail or "[]"))
 
 
 def _as_reviewed(visit: Visit, undo: _Undo, mode: OnConflict) -> Row | None:
