@@ -203,6 +203,19 @@ def test_transaction_control_as_text_is_followed(on_engine, dsn):
         assert value(dsn, "SELECT array_agg(id ORDER BY id) FROM items WHERE stock > 0") == [1, 3, 5, 7, 8]
 
 
+def test_a_transaction_that_is_prepared_as_text_counts_as_committed(on_engine, dsn):
+    @on_engine()
+    def _(engine):
+        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as conn:
+            for end in ("COMMIT", "ROLLBACK"):
+                for step in ("BEGIN", restock(1).text, "PREPARE TRANSACTION 'p'", f"{end} PREPARED 'p'"):
+                    conn.execute(text(step))
+        committed, rolled_back = handles(conn)
+        assert recorded(dsn) == [committed]
+        with pytest.raises(undodb.UnknownHandle):
+            undo(dsn, rolled_back)
+
+
 def test_a_connection_keeps_its_borrowers_apart(on_engine, dsn):
     told = []
 
