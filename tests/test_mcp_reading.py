@@ -10,7 +10,8 @@ import pytest
 from tests.cli_harness import RENAME
 from tests.harness import act, as_role, connect, rows, run, snapshot, value
 from tests.mcp_harness import dsn, serve  # noqa: F401
-from undodb.mcp.pages import CUT, MAX_CELL_LENGTH, MAX_PAGE_LENGTH, MAX_ROWS
+from undodb.mcp import writing
+from undodb.mcp.pages import CUT, MAX_CELL_LENGTH, MAX_PAGE_LENGTH, MAX_ROWS, text_rows
 
 pytestmark = pytest.mark.any_postgres
 
@@ -168,6 +169,23 @@ def test_a_huge_value_is_cut_by_the_server(serve):
     written = agent.send("execute", sql="UPDATE products SET name = repeat('x', 1500)")
     assert CUT in written.content[0].text
     assert len(written.content[0].text) < 3000
+
+
+def test_the_rows_that_a_write_returns_are_not_all_kept(serve, dsn, monkeypatch):
+    agent, kept = serve(), []
+    # libpq's memory is out of tracemalloc's sight, so look at the result that the page is made from.
+    monkeypatch.setattr(writing, "text_rows", lambda result: kept.append(result.ntuples) or text_rows(result))
+    for count in (0, 100, 101, 5000):
+        insert = f"INSERT INTO notes (body) SELECT generate_series(1, {count}) RETURNING body"
+        written = agent("execute", sql=f"DELETE FROM notes RETURNING id; {insert}", idempotency_key=insert)
+        page = written["returned"]
+        assert (page["columns"], page["has_more"]) == (["body"], count > 100)
+        assert page["rows"] == [[str(n + 1)] for n in range(min(count, 100))]
+    assert kept == [0, 100, 101, 101]
+    late_error = "DELETE FROM notes; SELECT 1 / (n - 3000) FROM generate_series(1, 5000) n"
+    assert "division by zero" in agent.error("execute", sql=late_error)
+    assert value(dsn, "SELECT count(*) FROM notes") == 5000
+    assert agent("execute", sql="DELETE FROM notes RETURNING *")["rows"] == 5000
 
 
 def test_a_slow_query_times_out(serve):

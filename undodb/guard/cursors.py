@@ -98,6 +98,15 @@ def execute(
     yield from deliver(cursor, done)
 
 
+def execute_for_first_rows(cursor: AnyCursor, query: str, key: str | None, most_rows: int) -> Flow[None]:
+    """As `execute`, but each result keeps only its first rows."""
+    _reset(cursor, query)
+    command = _command(cursor, cursor._convert_query(query, None), None, None)
+    call = Call.of(cursor._conn, [command._replace(most_rows=most_rows)])
+    call.key = checked_key(key)
+    yield from deliver(cursor, (yield from cursor._conn._guard.execute(cursor._conn, call)))
+
+
 def run_approved(cursor: AnyCursor, request_id: str, identity: dict[str, Any]) -> Flow[None]:
     _reset(cursor, None)
     call, done = yield from cursor._conn._guard.run_approved(cursor._conn, request_id, identity)

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import generators, pq
 from psycopg._preparing import Prepare
 from psycopg.abc import Buffer, PQGen
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
 from undodb.admin.install import check_format
 from undodb.guard.steps import AnyConnection
@@ -30,6 +31,8 @@ class Command(NamedTuple):
     prepare: bool | None = None
     is_own: bool = False
     """It is undodb's, not the caller's."""
+    most_rows: int | None = None
+    """Rows past these are dropped as they arrive. A result that is cut has no row count."""
 
 
 def own(conn: AnyConnection, query: bytes, *values: object) -> Command:
@@ -79,7 +82,7 @@ def exchange(
             unsendable = error
         pgconn.pipeline_sync()
         yield from generators.send(pgconn)
-        yield from _receive(conn, sent, results)
+        yield from _receive(conn, commands, sent, results)
         if conn._pipeline is None:
             pgconn.exit_pipeline_mode()
     except BaseException as error:
@@ -106,7 +109,7 @@ def settle(conn: AnyConnection) -> PQGen[None]:
 def _send(conn: AnyConnection, command: Command, *, prepare: bool) -> tuple[Any, Prepare, bytes]:
     pgconn = conn.pgconn
     cached: Any = command
-    query, params, types, formats, result_format, wanted, is_own = command
+    query, params, types, formats, result_format, wanted, is_own, _ = command
     if is_own and wanted is False:
         # psycopg drops all its prepared statements when it sees a ROLLBACK, which a dry run should not cost.
         pgconn.send_query_params(query, params)
@@ -133,12 +136,18 @@ def _send(conn: AnyConnection, command: Command, *, prepare: bool) -> tuple[Any,
 
 
 def _receive(
-    conn: AnyConnection, sent: list[tuple[Any, Prepare, bytes]], results: list[PGresult]
+    conn: AnyConnection,
+    commands: Sequence[Command],
+    sent: list[tuple[Any, Prepare, bytes]],
+    results: list[PGresult],
 ) -> PQGen[None]:
     pgconn = conn.pgconn
-    for key, state, name in sent:
+    for command, (key, state, name) in zip(commands, sent, strict=False):
         parsed = (yield from generators.fetch_many(pgconn)) if state is Prepare.SHOULD else None
-        if not (fetched := (yield from generators.fetch_many(pgconn))):
+        most = command.most_rows
+        if not (
+            fetched := (yield from _fetch_first(pgconn, most) if most else generators.fetch_many(pgconn))
+        ):
             raise psycopg.OperationalError("the connection is lost")
         if name is not _UNCACHED:
             conn._prepared.validate(key, state, name, fetched)
@@ -148,6 +157,18 @@ def _receive(
         results.append(last[0])
     if not last:
         raise psycopg.OperationalError("the connection is lost")
+
+
+def _fetch_first(pgconn: PGconn, most_rows: int) -> PQGen[list[PGresult]]:
+    """The first chunk of a command's rows, or its error."""
+    # libpq refuses if it is too old or has no rows to come, and the result is then read whole.
+    with suppress(psycopg.NotSupportedError, psycopg.OperationalError):
+        pgconn.set_chunked_rows_mode(most_rows)
+    kept: list[PGresult] = []
+    while result := (yield from generators.fetch(pgconn)):
+        if not kept or result.status == _FAILED:
+            kept = [result]
+    return kept
 
 
 def _only(results: list[PGresult]) -> PGresult:

@@ -1,11 +1,12 @@
 """The execute, preview and undo tools."""
 
-from typing import Any
+from typing import Any, cast
 
 import undodb
 from undodb._shared.problems import BadInput
 from undodb._shared.text import counted, extent, shortened, visible
 from undodb.classify import Kind, Script
+from undodb.guard import cursors
 from undodb.mcp import reading
 from undodb.mcp.links import Connection
 from undodb.mcp.pages import DEFAULT_ROWS, Page, make_page, sample_row, text_rows
@@ -57,8 +58,9 @@ def execute(conn: Connection, sql: str, key: str | None, timeout: float) -> Writ
     if reading.is_mere_select(conn, _checked(sql)):
         page = reading.query(conn, sql, DEFAULT_ROWS, 0, timeout)
         return Written(status="unchanged", message="Nothing changed.", returned=page, **reversibility(None))
+    cursor = cast("undodb.Cursor[Any]", conn.cursor())
     try:
-        cursor = conn.execute(sql, idempotency_key=key)
+        conn._run(cursors.execute_for_first_rows(cursor, sql, key, DEFAULT_ROWS + 1))
     except undodb.ApprovalRequired as error:
         if not hasattr(error, "request"):
             raise
