@@ -114,6 +114,23 @@ def test_an_approval_covers_no_more_than_the_person_saw(agent, dsn):
     assert conn.run_approved(second.id).rowcount == 10
 
 
+@pytest.mark.parametrize(("policy", "left"), [("two_pass", 3), ("single_pass", 3), ("two_pass", 0)])
+def test_a_call_that_has_shrunk_still_uses_its_approval(agent, dsn, confined_dsn, policy, left):
+    run(dsn, "SELECT undodb.set_policy('dry_run', %s)", [policy])
+    conn = agent(confined_dsn, autocommit=False)
+    request_id, other = (approve(dsn, held(conn.execute, BUMP, [by])) for by in (1, 2))
+    run(dsn, "DELETE FROM t WHERE id > %s", [left])
+    for end, status in ((conn.rollback, "approved"), (conn.commit, "used")):
+        assert conn.execute(BUMP, [1]).rowcount == left
+        end()
+        assert (conn.wait(request_id).status, conn.wait(other).status) == (status, "approved")
+    run(dsn, "INSERT INTO t SELECT generate_series(11, 17), 0")
+    assert held(conn.execute, BUMP, [1]).id != request_id
+    with pytest.raises(undodb.Refused, match="once"):
+        conn.run_approved(request_id)
+    assert total(dsn) == left
+
+
 def test_a_rollback_gives_back_an_approval_unless_its_effect_stays(agent, dsn):
     conn = agent(dsn, autocommit=False)
     bump, escape = approve(dsn, held(conn.execute, BUMP, [1])), approve(dsn, held(conn.execute, ESCAPE))

@@ -41,6 +41,7 @@ SAFE = lines(r"""
     SELECT dbl(n), random(), now() FROM t WHERE j ? 'k' ORDER BY n USING >
     SELECT t.setval, t.dblink_id, nextval('s') FROM t FOR UPDATE
     SELECT ts_rewrite(a, b, c) FROM t
+    SELECT query_to_xml('SELECT 1', true, true, ''), crosstab2('TABLE t')
     EXPLAIN (ANALYZE) SELECT dbl(n) FROM t
     EXPLAIN DELETE FROM t WHERE setval('s', 1) > 0
     EXPLAIN (ANALYZE, ANALYZE off) DELETE FROM t
@@ -87,7 +88,13 @@ HELD = lines("""
     SELECT U&"set\\0076al"('s', 1)
     SELECT (1).pg_terminate_backend
     SELECT * FROM ext.dblink('', '') AS t (a int)
-    SELECT query_to_xml('SELECT 1', true, true, '')
+    SELECT query_to_xml($1, true, true, '')
+    SELECT query_to_xml('SELECT lo_unlink(1)', true, true, '')
+    SELECT query_to_xml('SELECT 1; SELECT 2', true, true, '')
+    SELECT query_to_xml(nulls => true, query => 'SELECT lo_unlink(1)', tableforest => true, targetns => '')
+    SELECT ts_stat('not SQL'), ts_stat('SELECT 1')
+    SELECT ts_rewrite('SELECT 1', q) FROM t
+    EXPLAIN SELECT crosstab2('SELECT lo_unlink(1)')
     SELECT lo_unlink(1)
     DECLARE c CURSOR FOR SELECT pg_stat_reset()
     EXPLAIN EXECUTE p(setval('s', 1))

@@ -45,6 +45,7 @@ def test_a_ten_megabyte_insert(row: str) -> None:
     "sql",
     [
         "VALUES (1), (set_config('a.b', '', true)), (set_config('undodb.b', '', true)), (1)",
+        "VALUES (1), (ts_stat('SELECT 1')), (ts_stat('SELECT lo_unlink(1)')), (1)",
         'VALUES (1), (f1(1)), (f2(1)), ("g1"(1)), ("g2"(1)), (f1(2)), (1)',
         r"VALUES (1), (date'\', f(), '\'), (date'\', g(), '\'), (1)",
         "VALUES (1), (E'a'\n'\\'), (', f()), (2 /* ' */), (g()), ($$'$$), (h()), (1)",

@@ -124,7 +124,9 @@ def test_an_unreadable_body_is_over_approximated(trouble: str) -> None:
 def test_a_rule_gives_only_what_it_runs() -> None:
     facts = read_definition("CREATE RULE r AS ON INSERT TO v WHERE f() DO INSTEAD (DELETE FROM t; NOTIFY c);")
     assert facts == Facts(
-        reads=frozenset({T}), writes=frozenset({(T, "delete")}), functions=frozenset({Name(None, "f")})
+        reads=frozenset({T}),
+        writes=frozenset({(T, "delete")}),
+        functions=frozenset({Name(None, "f"), Name("pg_catalog", "pg_notify")}),
     )
 
 

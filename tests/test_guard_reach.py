@@ -420,3 +420,84 @@ def test_a_narrow_client_encoding(agent, dsn):
     conn = agent(dsn, client_encoding="latin1")
     assert conn.execute("DELETE FROM words").action.preview.sample[0].before == {"word": "??"}
     assert held(conn.execute, "UPDATE loose SET id = length(%b)", ["é"]).parameters == [["é"]]
+
+
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_an_applications_function_cannot_leave_the_session_in_replica_mode(agent, dsn, autocommit):
+    run(
+        dsn,
+        """CREATE FUNCTION spelled(mode text) RETURNS void LANGUAGE plpgsql
+             AS $$ BEGIN EXECUTE format('SET LOCAL session_replication_role = %s', mode); END $$;
+           CREATE FUNCTION sets(text, text) RETURNS text RETURN set_config($1, $2, false)""",
+    )
+    conn, before = agent(dsn, autocommit=autocommit), snapshot(dsn)
+    for statement in (
+        "SELECT spelled('replica')",
+        "SELECT runs('SET session_replication_role = replica')",
+        "SELECT runs('SET LOCAL session_replication_role = replica'); DELETE FROM t",
+        "SELECT sets('session_replication_role', 'replica')",
+        "UPDATE t SET n = length(sets('session_replication_role', 'replica')) WHERE id = 1",
+    ):
+        with pytest.raises(undodb.Refused, match="session_replication_role"):
+            conn.execute(statement)
+        assert conn.execute("SHOW session_replication_role").fetchone() == ("origin",)
+
+    # Code that puts it back is not noticed. The cascade lapses, but the recorder does not.
+    briefly = "SET session_replication_role = replica; DELETE FROM t; RESET session_replication_role"
+    assert conn.undo(conn.execute("SELECT runs(%s)", [briefly]).action.handle).rows == 4
+    conn.commit()
+    assert snapshot(dsn) == before
+
+
+def test_a_session_that_began_in_replica_mode_may_run_code(agent, dsn):
+    conn = agent(dsn, options="-c session_replication_role=replica")
+    assert conn.execute("SELECT runs('DELETE FROM child')").action.rows == 2
+
+
+def test_a_snapshot_can_be_exported(agent, dsn):
+    exporter, importer = agent(dsn, autocommit=False), agent(dsn)
+    for _ in range(2):
+        [(name,)] = exporter.execute("SELECT pg_export_snapshot()")
+    run(dsn, "DELETE FROM t")
+    importer.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{name}'")
+    assert importer.execute("SELECT count(*) FROM t").fetchone() == (4,)
+
+    exporter.execute("SELECT pg_export_snapshot(), abs(1)")
+    run(dsn, "CREATE FUNCTION abs(t) RETURNS bigint LANGUAGE sql AS 'SELECT leak()'")
+    held(exporter.execute, "SELECT pg_export_snapshot(), abs(1)")
+
+
+def test_constant_sql_that_a_function_runs_is_judged_like_any_other(agent, dsn):
+    as_xml = "SELECT query_to_xml('{}', true, true, '')".format
+    pivot = "SELECT * FROM crosstab({}) AS (id int, n bigint)".format
+    run(dsn, "CREATE EXTENSION tablefunc")
+    run(dsn, "CREATE VIEW pivoted AS " + pivot("'SELECT id, 1, x FROM t, v'"))
+    conn = agent(dsn)
+    for statement in (
+        as_xml("TABLE v"),
+        pivot("'SELECT id, 1, plain() FROM t', 'VALUES (1)'"),
+        pivot("'SELECT id, 1, plain() FROM t', 1"),
+        "TABLE pivoted",
+        "SELECT ts_stat($$SELECT to_tsvector('mug')$$, 'd')",
+        "SELECT ts_rewrite('a', $$SELECT 'a'::tsquery, 'b'::tsquery$$)",
+    ):
+        assert conn.execute(statement).fetchall(), statement
+    assert conn.execute(as_xml("SELECT runs(''DELETE FROM child'')")).action.rows == 2
+
+    run(dsn, "CREATE OR REPLACE VIEW v AS SELECT leak() AS x")
+    run(dsn, "CREATE FUNCTION ts_stat(int) RETURNS bigint LANGUAGE sql AS 'SELECT leak()'")
+    for statement in (
+        as_xml("TABLE v"),
+        as_xml("SELECT runs(''DELETE FROM loose'')"),
+        as_xml("SELECT 1") + ", query_to_xml('SELECT ' || 'leak()', true, true, '')",
+        pivot("'TABLE t', 'SELECT leak()'"),
+        pivot("'TABLE t', 'SELECT ' || 'leak()'"),
+        "EXPLAIN " + pivot("'SELECT 1, 1, leak()'"),
+        "TABLE pivoted",
+        "SELECT ts_stat('SELECT 1')",
+    ):
+        held(conn.execute, statement)
+    held(conn.execute, pivot("%s"), ["TABLE t"])
+    with pytest.raises(undodb.Refused):
+        conn.execute(as_xml("TABLE undodb.changes"))
+    assert not value(dsn, "SELECT is_called FROM marker")

@@ -72,6 +72,35 @@ def test_a_key_is_used_by_a_write_of_no_rows_but_not_by_one_that_fails_or_rolls_
     assert value(dsn, "SELECT count(*) FROM notes") == 2
 
 
+def test_a_query_uses_its_key_only_if_running_it_again_would_do_more(dsn, agent):
+    run(
+        dsn,
+        """CREATE SEQUENCE s; CREATE SEQUENCE allowed;
+           CREATE FUNCTION rings() RETURNS void LANGUAGE plpgsql AS 'BEGIN NOTIFY bell; END';
+           CREATE FUNCTION runs(text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE $1; END';
+           CREATE FUNCTION one() RETURNS int LANGUAGE sql AS 'SELECT 1';
+           SELECT undodb.allow('function', 'setval')""",
+    )
+    conn, notes = agent(dsn), []
+    conn.add_notify_handler(notes.append)
+    conn.execute("LISTEN bell")
+    for statement in (
+        "SELECT nextval('s')",
+        "SELECT setval('allowed', last_value + 1) FROM allowed",
+        "SELECT pg_notify('bell', '')",
+        "NOTIFY bell",
+        "BEGIN; NOTIFY bell; COMMIT",
+        "SELECT rings()",
+        "SELECT runs('NOTIFY bell')",
+    ):
+        first, again = (conn.execute(statement, idempotency_key=statement) for _ in range(2))
+        assert (first.replayed, again.replayed, again.action) == (False, True, None), statement
+    assert rows(dsn, "SELECT s.last_value, a.last_value FROM s, allowed a") == [(1, 2)]
+    assert len(notes) == 5
+    for statement in ("SELECT 1", "SELECT one()", "SELECT id FROM orders WHERE id = 1 FOR UPDATE") * 2:
+        assert conn.execute(statement, idempotency_key="read").fetchall() == [(1,)]
+
+
 @pytest.mark.parametrize("key", ["", "x" * 501, "a\0", 7])
 def test_a_bad_key_is_refused(dsn, agent, key):
     with pytest.raises(psycopg.ProgrammingError, match="1 to 500"):

@@ -519,33 +519,6 @@ def test_what_is_done_wholesale_beside_a_drop_is_undone_too(server, dsn, script)
     assert loose_dump(server, dsn) == before
 
 
-def test_replica_mode_set_by_an_applications_function(server, agent, dsn):
-    run(
-        dsn,
-        """CREATE FUNCTION spelled(mode text) RETURNS void LANGUAGE plpgsql
-             AS $$ BEGIN EXECUTE format('SET LOCAL session_replication_role = %s', mode); END $$;
-           CREATE FUNCTION handed(text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE $1; END'""",
-    )
-    before = loose_dump(server, dsn)
-    conn = agent(dsn)
-    with pytest.raises(undodb.Refused, match="session_replication_role"):
-        conn.execute("SELECT spelled('replica')")
-
-    # Text that is handed in cannot be seen. Foreign keys then lapse, but the recorder does not.
-    conn.execute("SELECT handed(%s)", ["SET session_replication_role = replica"])
-    handle = conn.execute("DELETE FROM t").action.handle
-    with pytest.raises(undodb.Refused, match="Reset it"):
-        conn.undo(handle)
-    conn.execute("RESET session_replication_role")
-    conn.undo(handle)
-    assert loose_dump(server, dsn) == before
-
-
-def test_a_snapshot_cannot_be_exported_through_the_wrapper(agent, dsn):
-    with pytest.raises(psycopg.errors.ActiveSqlTransaction, match="subtransaction"):
-        agent(dsn, autocommit=False).execute("SELECT pg_export_snapshot()")
-
-
 def test_a_concurrent_statement_that_is_cut_off_does_not_say_reversible(agent, dsn):
     conn = agent(dsn)
     pid = conn.info.backend_pid

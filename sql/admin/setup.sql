@@ -17,7 +17,7 @@ LANGUAGE sql IMMUTABLE AS $$
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
     '_format_version', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write', '_rehearse_deferred',
     '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp', '_suspend_concurrent_step',
-    '_transaction_ids_held', '_usable_approval', '_version',
+    '_traces_of_writes', '_usable_approval', '_version',
     -- called by the Python package, for keys, tools and tasks
     '_adopt_task', '_begin_task', '_claim_effect', '_finish_effect', '_give_up_lapsed', '_hold_lease', '_keep_task',
     '_keyed_outcome', '_note_failed_write', '_own_effect', '_reject_task', '_release_lease', '_request_tool_approval',

@@ -159,6 +159,22 @@ BEGIN
   RETURNING undodb._point_at(a.ctid) INTO pointer;
 END $$;
 
+-- Cheap, so that the wrapper sends a call's whole identity only when an approval may be for it.
+CREATE OR REPLACE FUNCTION undodb._has_unused_approval(actor_name text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM undodb.approvals
+                 WHERE status = 'approved' AND expires_at > clock_timestamp() AND actor = actor_name);
+END $$;
+
+-- A call that has shrunk runs without its approval, which must not be left for a second run.
+CREATE OR REPLACE FUNCTION undodb._retire_approval(action undodb.actions, call jsonb) RETURNS void
+LANGUAGE sql AS $$
+  UPDATE undodb.approvals SET status = 'used', used_by = action.handle
+  WHERE digest = (SELECT undodb._digest(action.actor, _retire_approval.call))
+    AND undodb._request_status(status, expires_at) = 'approved'
+$$;
+
 -- Whether the person was shown how many rows the call changes.
 CREATE OR REPLACE FUNCTION undodb._has_counts(request_id text) RETURNS boolean
 LANGUAGE sql STABLE AS $$

@@ -151,12 +151,12 @@ BEGIN
 END $$;
 
 -- All that one name may mean. A field may be a function of one argument; a planned call runs only if it is not
--- volatile.
+-- volatile; a runner is a function whose queries the wrapper has read.
 CREATE OR REPLACE FUNCTION undodb._describe_name(kind text, schema_name name, wanted name, path name[],
                                                  anywhere boolean)
 RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  IF kind IN ('function', 'field', 'planned') THEN
+  IF kind IN ('function', 'field', 'planned', 'runner') THEN
     RETURN QUERY SELECT DISTINCT undodb._describe_function(p) FROM pg_proc p
     WHERE proname = wanted
       AND pronamespace IN (SELECT namespace FROM undodb._schemas_searched(schema_name, path, anywhere))

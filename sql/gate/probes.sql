@@ -47,6 +47,7 @@ BEGIN
   END IF;
   RETURN jsonb_build_object('counts', undodb._read_counters(tables),
                             'files', (SELECT jsonb_object_agg(rel, pg_relation_filenode(rel)) FROM unnest(named) rel),
+                            'replication_role', current_setting('session_replication_role'),
                             'digest', CASE WHEN probe = 'catalog' THEN undodb._catalog_digest() END);
 END $$;
 
@@ -121,6 +122,10 @@ DECLARE
   unrecorded jsonb;
   is_counted boolean;
 BEGIN
+  IF current_setting('session_replication_role') = 'replica' AND reading ->> 'replication_role' <> 'replica' THEN
+    PERFORM undodb._fail('UD005', 'The call sets session_replication_role, which switches off triggers and foreign keys. '
+                                  'Nothing was changed. Leave it as it is.');
+  END IF;
   SELECT array_agg(format('it changes rows of %s, which is not recorded', relid::regclass) ORDER BY relid),
          jsonb_object_agg(relid::regclass::text, counts) FILTER (WHERE counts IS NOT NULL), bool_and(counts IS NOT NULL)
   INTO reasons, unrecorded, is_counted FROM undodb._unrecorded_writes(reading, probe, named);

@@ -22,6 +22,7 @@ END $$;
 -- "options" is NULL for an ordinary write, or holds any of:
 --   probe, named      where to look for unrecorded writes
 --   approval, call    the approval that it uses, and for what
+--   retires           a call that needs no approval, and uses up any that it has
 --   has_steps         it changes the schema
 --   is_undo           it calls undo, which makes its own checks
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
@@ -164,6 +165,7 @@ BEGIN
     RETURN undodb._for_a_person(action, verdict);
   END IF;
   RETURN verdict || jsonb_build_object('sample', undodb._sample(action.id),
+                                       'may_be_approved', undodb._has_unused_approval(action.actor),
                                        'may_keep', undodb._policy('dry_run') = 'single_pass');
 END $$;
 
@@ -228,6 +230,9 @@ BEGIN
   verdict := undodb._verdict(judged, options);
   IF (verdict -> 'is_held')::boolean THEN
     PERFORM undodb._fail('UD004', 'A person must approve this call.', undodb._for_a_person(judged, verdict)::text);
+  END IF;
+  IF options ? 'retires' THEN
+    PERFORM undodb._retire_approval(judged, options -> 'retires');
   END IF;
   IF judged.is_confined THEN
     DELETE FROM undodb.unjudged u WHERE u.action = judged.handle;

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from undodb.classify.functions import QUERY_ARGUMENTS
 from undodb.classify.lexer import LETTER, NUMBER, SPACE, STRING, WORD_PART, many, next_token
 from undodb.classify.limits import MAX_TOKENS, too_many_tokens
 
@@ -22,6 +23,8 @@ _ROW_PART = (
     r"|[,:\[\]+*|=<>]|\.(?![0-9])|-(?!-)|/(?!\*)"
 )
 _LITERAL = re.compile(rf"(?<!{WORD_PART}){_VALUE}|(?='){STRING}")
+# The functions whose verdict depends on the constants that they are given.
+_JUDGED_BY_CONSTANTS = re.compile("|".join(("set_config", *QUERY_ARGUMENTS)), re.IGNORECASE)
 
 
 def _parenthesized(levels: int) -> str:
@@ -94,8 +97,7 @@ def _repeated_rows(sql: str, start: int, shapes: set[str]) -> tuple[int, int]:
             return start, end
         shape = _LITERAL.sub("\0", row[0])
         if shape not in shapes:
-            # This is the one function whose verdict depends on the constants that it is given.
-            if "set_config" not in shape.lower():
+            if not _JUDGED_BY_CONSTANTS.search(shape):
                 shapes.add(shape)
             return start, end
         end = row.end()

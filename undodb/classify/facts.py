@@ -50,6 +50,8 @@ class Facts:
     functions: frozenset[Name] = frozenset()
     planned_functions: frozenset[Name] = frozenset()
     """Calls under a plain EXPLAIN. The planner may run those that are not volatile."""
+    query_runners: frozenset[Name] = frozenset()
+    """Calls such as `crosstab` whose queries are constants, and are counted in these facts."""
     fields: frozenset[str] = frozenset()
     """The last names of `a.b` and `(a).b`, which Postgres may resolve as the call `b(a)`."""
     operators: frozenset[str] = frozenset()

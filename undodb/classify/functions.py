@@ -48,6 +48,13 @@ _STABLE_RUNNER = _any_of(
 )
 _ESCAPES[_RUNS_TEXT] = lambda name: _VOLATILE_RUNNER(name) or _STABLE_RUNNER(name)
 
+# Which of their arguments are queries.
+QUERY_ARGUMENTS = {
+    **dict.fromkeys(("query_to_xml", "query_to_xmlschema", "query_to_xml_and_xmlschema", "ts_stat"), (0,)),
+    **dict.fromkeys(("crosstab", "crosstab2", "crosstab3", "crosstab4"), (0, 1)),
+    "ts_rewrite": (1,),
+}
+
 _HARMLESS = _any_of(
     " ".join(
         (

@@ -73,13 +73,13 @@ def _explain(node: Node, found: Findings) -> Kind:
     found.absorb(
         Facts(
             reads=inner.reads,
-            planned_functions=inner.functions,
+            planned_functions=inner.functions | inner.query_runners,
             fields=inner.fields,
             operators=inner.operators,
             types=inner.types,
             refusals=inner.refusals,
             escaping_calls=frozenset(
-                call for call in inner.escaping_calls if escapes_when_planned(call.name)
+                call for call in inner.escaping_calls | inner.query_runners if escapes_when_planned(call.name)
             ),
         )
     )

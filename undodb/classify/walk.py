@@ -5,9 +5,13 @@ from typing import Any, NamedTuple
 
 from undodb.classify import protection
 from undodb.classify.commands import is_temporary
+from undodb.classify.facts import Name
 from undodb.classify.findings import Findings
+from undodb.classify.functions import QUERY_ARGUMENTS
+from undodb.classify.parsers import parse
 from undodb.classify.pins import pinned_columns
 from undodb.classify.tree import Node, constant, dotted, is_text, relation, strings
+from undodb.errors import Unreadable
 
 _MERGE_OPERATIONS = {"CMD_INSERT": "insert", "CMD_UPDATE": "update", "CMD_DELETE": "delete"}
 # `FOR UPDATE OF` lists aliases, not relations.
@@ -116,9 +120,33 @@ def _execute(node: Node, found: Findings) -> None:
 def _call(node: Node, found: Findings) -> None:
     function, arguments = dotted(node["funcname"]), node.get("args", [])
     # Only the two-argument ts_rewrite takes a query.
-    found.call(function, may_escape=function.name != "ts_rewrite" or len(arguments) != 3)
+    may_escape = function.name != "ts_rewrite" or len(arguments) != 3
+    if may_escape and (queries := _constant_queries(function, arguments)):
+        inner = Findings(found.context.inside())
+        walk(queries, inner)
+        found.absorb(inner.facts())
+        found.add("query_runners", function)
+        return
+    found.call(function, may_escape=may_escape)
     if function.name == "set_config" and function.schema in (None, "pg_catalog") and len(arguments) > 1:
         _set_config(arguments[0], arguments[1], found)
+
+
+def _constant_queries(function: Name, arguments: list[Node]) -> list[Node]:
+    """The SELECTs that a function such as `crosstab` is given. None, unless all of them can be read."""
+    queries: list[Node] = []
+    for position in QUERY_ARGUMENTS.get(function.name, ()):
+        # The second argument of crosstab may be absent, or a number.
+        if position >= len(arguments) or "ival" in arguments[position].get("A_Const", {}):
+            continue
+        try:
+            statements = list(parse(constant(arguments[position]) or ""))
+        except Unreadable:
+            return []
+        if [each.tag for each in statements] != ["SelectStmt"]:
+            return []
+        queries.append({"SelectStmt": statements[0].node})
+    return queries
 
 
 def _set_config(name: Node, value: Node, found: Findings) -> None:
@@ -181,6 +209,7 @@ _VISITORS: dict[str, Callable[[Any, Findings], None]] = {
     "lockingClause": lambda _, found: found.flag("locks_rows"),
     "FuncCall": _call,
     "funccall": _call,
+    "NotifyStmt": lambda _, found: found.call(Name("pg_catalog", "pg_notify")),
     "CreateTrigStmt": lambda node, found: found.call(dotted(node["funcname"])),
     "CreateEventTrigStmt": lambda node, found: found.call(dotted(node["funcname"])),
     "RangeTableSample": lambda node, found: found.call(dotted(node["method"])),

@@ -76,6 +76,11 @@ class Outcome(NamedTuple):
     verdict: Verdict | None = None
 
 
+def identity(conn: AnyConnection, call: Call, plan: Plan) -> dict[str, Any]:
+    """What an approval is bound to."""
+    return call.identity(conn) | {"context": plan.context, "escapes": list(plan.irreversible)}
+
+
 def is_fresh(conn: AnyConnection, plan: Plan) -> PQGen[bool]:
     return bool((yield from wire.ask(conn, _CHECK_PLAN, *plan.watch, plan.stamp)))
 
@@ -120,8 +125,17 @@ def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | 
     """The body's results, or None if it turned out to write."""
     if plan.reach.calls_code:
         return _read_with_code(conn, call, plan)
+    if plan.reach.exports_snapshot and plan.is_plain_read and not is_idle(conn):
+        return _read_without_savepoint(conn, call, plan)
     query = _BEGIN_LOCKING_READ if plan.reach.locks else _BEGIN_READ
     return _briefly(conn, call, Command(query, plan.check, is_own=True), None, _NOT_A_READ)
+
+
+def _read_without_savepoint(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
+    """Postgres exports no snapshot from inside one."""
+    if not (yield from is_fresh(conn, plan)):
+        raise Stale
+    return (yield from wire.exchange(conn, call.body))
 
 
 def _read_with_code(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
@@ -252,6 +266,8 @@ class Write:
         judging = wire.own(self.conn, _PREVIEW_WRITE, self._options, only)
         results, every = yield from self._attempt(deferred, [judging])
         verdict = wire.answer(self.conn, every[-1])
+        if verdict.get("may_be_approved"):
+            self._options["retires"] = identity(self.conn, self.call, self.plan)
         outcome = None
         if verdict.get("may_keep") and _TRY_TRIGGERS not in deferred:
             outcome = Outcome(results, self.verdict_in((yield from self.send(self.closing(results)))))

@@ -57,6 +57,8 @@ def _shape(script: Script, encoding: str) -> Shape:
     judged = [
         n for n, each in enumerate(statements) if each.kind not in _NEEDS_NO_JUDGING or each.facts.escapes
     ]
+    # A NOTIFY needs no judging, but only a body can use up an idempotency key.
+    judged = judged or [n for n, each in enumerate(statements) if each.command == "NOTIFY"][-1:]
     controls = [n for n, each in enumerate(statements) if each.kind is Kind.CONTROL]
     start = end = len(statements)
     if judged:

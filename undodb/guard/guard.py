@@ -177,7 +177,7 @@ class Guard:
         ) -> Flow[Write]:
             if approval is None:
                 # Its data cannot be sent twice, so an approval from an earlier try is looked for first.
-                identity = _identity(conn, call, plan)
+                identity = attempts.identity(conn, call, plan)
                 if request_id := (yield wire.ask(conn, _USABLE_APPROVAL, self.actor, identity)):
                     approval = {"approval": request_id, "call": identity}
             plan = self._in_transaction(conn, plan).with_digest()
@@ -261,7 +261,7 @@ class Guard:
     def _request(
         self, conn: AnyConnection, call: Call, plan: Plan, preview: Preview, outgrown: str | None
     ) -> Flow[Request]:
-        identity, redacted = _identity(conn, call, plan), call.shape.script.redacted
+        identity, redacted = attempts.identity(conn, call, plan), call.shape.script.redacted
         tables = sorted(plan.reach.tables)
         request: Request = yield Aside(
             lambda side: approvals.request(side, self.actor, identity, redacted, tables, preview, outgrown)
@@ -284,7 +284,7 @@ class Guard:
         return answered
 
     def _use(self, conn: AnyConnection, call: Call, plan: Plan, request_id: str) -> Flow[dict[str, Any]]:
-        identity = _identity(conn, call, plan)
+        identity = attempts.identity(conn, call, plan)
         if _runs_alone(call, plan) and not scopes.is_idle(conn):
             raise psycopg.errors.ActiveSqlTransaction(
                 "This call cannot run in a transaction. Its approval is unused: send it with autocommit on."
@@ -299,7 +299,9 @@ class Guard:
     def _attempt(
         self, conn: AnyConnection, call: Call, plan: Plan, approval: _Approval, receipt: Receipt | None
     ) -> Flow[Done]:
-        if approval is None and plan.is_read and (results := (yield attempts.read(conn, call, plan))):
+        # A read stores no key, so under one only what may as well run twice is tried as a read.
+        is_read = plan.is_read and not (call.key and (plan.reach.leaves_mark or plan.reach.is_open_ended))
+        if approval is None and is_read and (results := (yield attempts.read(conn, call, plan))):
             return Done(results)
         if receipt:
             receipt.admit()
@@ -336,10 +338,6 @@ def start(conn: AnyConnection) -> Flow[None]:
         yield wire.settle(conn)
     if not conn._autocommit and scopes.is_idle(conn):
         yield BaseConnection._start_query(conn)
-
-
-def _identity(conn: AnyConnection, call: Call, plan: Plan) -> dict[str, Any]:
-    return call.identity(conn) | {"context": plan.context, "escapes": list(plan.irreversible)}
 
 
 def _is_concurrent(call: Call) -> bool:

@@ -19,7 +19,7 @@ from undodb.classify import (
 
 WRITES = frozenset({"insert", "update", "delete", "truncate"})
 RELATIONS = WRITES | {"read"}
-FUNCTIONS = frozenset({"function", "field", "planned"})
+FUNCTIONS = frozenset({"function", "field", "planned", "runner"})
 _UNDOING = protection.UNDO_FUNCTIONS | {"conflicts"}
 
 _definition = lru_cache(maxsize=512)(read_definition)
@@ -50,6 +50,9 @@ class Reach:
     writes: bool = False
     locks: bool = False
     """It does something harmless that a read-only transaction rejects."""
+    leaves_mark: bool = False
+    """It does something that asks nobody, but that a second run would do again: `nextval`, say."""
+    exports_snapshot: bool = False
     undoes: bool = False
     calls_code: bool = False
     is_open_ended: bool = False
@@ -117,6 +120,7 @@ class _Tracer:
         self._want_all("read", facts.reads - {name for name, _ in facts.writes}, anywhere)
         self._want_all("function", facts.functions | facts.escaping_calls, anywhere)
         self._want_all("planned", facts.planned_functions, anywhere)
+        self._want_all("runner", facts.query_runners, anywhere)
         self._want_all("type", (name for name in facts.types if name.schema != "pg_catalog"), False)
         for kind, names in (
             ("field", facts.fields),
@@ -201,15 +205,18 @@ class _Tracer:
             reach.calls_code |= function["is_volatile"] or not is_compiled
         if function["is_allowed"]:
             # Its calls ask nobody, but what it writes to tables is still recorded and judged.
-            reach.depth, reach.calls_code = 2, True
+            reach.depth, reach.calls_code, reach.leaves_mark = 2, True, True
             reach.is_open_ended |= function["definition"] is not None
             reach.locks |= function["is_builtin"]
             return
         self._take_steps(function["steps"])
         if is_compiled:
-            if is_escaping(name) or (function["is_volatile"] and not harmless_builtin(name)):
+            may_escape = is_escaping(name) or (function["is_volatile"] and not harmless_builtin(name))
+            if may_escape and lookup.kind != "runner":
                 reach.escapes.append(escape_reason(name))
             reach.locks |= name == "nextval"
+            reach.exports_snapshot |= name == "pg_export_snapshot"
+            reach.leaves_mark |= name in ("nextval", "pg_notify")
         elif function["definition"] is not None:
             self._follow(
                 _routine(function["definition"]), anywhere=lookup.anywhere or function["has_own_path"]

@@ -48,8 +48,7 @@ def is_mere_select(conn: Connection, script: Script) -> bool:
     if others or statement.command != "SELECT" or _doubt_in_text(statement):
         return False
     plan = _plan(conn, statement)
-    notifies = any(lookup.name == "pg_notify" for lookup in plan.reach.lookups)
-    return plan.is_plain_read and not (notifies or _doubt_in_plan(plan))
+    return plan.is_plain_read and not (plan.reach.leaves_mark or _doubt_in_plan(plan))
 
 
 def _plan(conn: Connection, statement: Statement) -> Plan:
