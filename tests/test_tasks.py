@@ -403,6 +403,73 @@ def test_a_rule_on_a_table_covers_its_partitions_and_objects_to_an_unknown_name(
     ]
 
 
+def objections(conn, checks, *statements):
+    task = conn.task("Tidy", rules=checks)
+    try:
+        with task:
+            for statement in statements:
+                conn.execute(statement)
+    except undodb.TaskRejected:
+        return " ".join(task.reasons)
+    return ""
+
+
+def test_only_tables_objects_to_any_change_that_it_cannot_place_in_its_tables(dsn, agent):
+    conn = agent(dsn, on_approval=lambda _: True)
+    checks = [rules.only_tables("orders", schema_changes=True)]
+    for statement, reason in {
+        "GRANT SELECT ON notes TO PUBLIC": "GRANT changes the schema",
+        "SELECT setval('notes_id_seq', 9)": "setval() sets a sequence",
+        "TRUNCATE visits": "it changes public.visits",
+        "ALTER TABLE notes ADD seen boolean": "it changes public.notes",
+        "CREATE INDEX ON notes (body)": "it changes public.notes",
+        "DROP TABLE notes": "it changes public.notes",
+    }.items():
+        assert reason in objections(conn, checks, statement)
+    own = ["ALTER TABLE orders ADD seen boolean", "CREATE VIEW paid AS SELECT id FROM orders"]
+    assert objections(conn, checks, *own) == ""
+    assert objections(conn, [rules.only_tables("visits")], "INSERT INTO visits VALUES (2)") == ""
+
+
+def test_only_tables_objects_to_a_call_that_failed_where_no_rollback_reaches(dsn, agent):
+    conn = agent(dsn, on_approval=lambda _: True)
+
+    def failing():
+        with pytest.raises(psycopg.errors.DivisionByZero):
+            conn.execute("SELECT 1 / (setval('notes_id_seq', 9) - 9)")
+
+    assert "setval()" in rejection(conn.task("Tidy", rules=[rules.only_tables("orders")]), failing).reasons[0]
+
+
+def test_max_rows_objects_to_rows_that_could_not_be_counted(dsn, agent):
+    checks = [rules.max_rows(9), rules.max_rows(0, "orders")]
+    found = objections(agent(dsn, on_approval=lambda _: True), checks, "TRUNCATE visits")
+    assert found == "it changes rows of public.visits that could not be counted"
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_rules_see_the_undo_of_an_earlier_tool_call(world, dsn, agent, staged):
+    conn = agent(dsn, on_approval=lambda _: True)
+    ticket = conn.call(world.open_ticket, "a").action.handle
+    mail = conn.call(world.send_email, "a@elsewhere.test").action.handle
+    checks = [rules.only_tools(world.send_email), rules.only_tables(), rules.recipients()]
+    task = conn.task("Tidy", rules=checks, staged=staged)
+    rejected = rejection(task, lambda: conn.undo(ticket), lambda: conn.undo(mail))
+    assert rejected.reasons == ["it undoes a call of open_ticket, which it may not"]
+    assert rejected.state == ("rolled_back" if staged else "needs_attention")
+
+
+def test_an_undo_of_both_earlier_work_and_the_tasks_own_is_seen_and_remains(dsn, agent):
+    conn = agent(dsn)
+    conn.execute("INSERT INTO notes (body) VALUES ('x')")
+    rejected = rejection(
+        conn.task("Refund", rules=[rules.only_tables("orders")]),
+        lambda: conn.execute(REFUND, [1]),
+        lambda: conn.execute("SELECT undodb.undo_since('bot', '-infinity')"),
+    )
+    assert (rejected.state, "public.notes" in rejected.reasons[0]) == ("needs_attention", True)
+
+
 def test_an_approved_call_that_no_rollback_reaches_remains_of_a_staged_task(dsn, agent):
     conn = agent(dsn, on_approval=lambda _: True)
     task = conn.task("Renumber", staged=True, rules=[lambda _: False])
@@ -451,7 +518,7 @@ def test_rules_that_hold_keep_the_task(world, dsn, agent):
     ],
 )
 def test_recipients(to, is_allowed):
-    effect = undodb.Effect.model_construct(tool="mail", args={"mails": [{"cc": to}]})
+    effect = undodb.Effect.model_construct(tool="mail", state="held", args={"mails": [{"cc": to}]})
     report = undodb.TaskReport.model_construct(effects=[effect])
     assert (rules.recipients("@example.com", "boss@partner.test")(report) is None) == is_allowed
 

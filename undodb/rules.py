@@ -5,9 +5,9 @@ from email.utils import getaddresses
 
 from psycopg.abc import Params, Query
 
-from undodb.models import TaskReport
+from undodb.models import EffectState, TaskReport
 from undodb.tasks.tools import tool_of
-from undodb.tasks.verifier import Invariant, Rule, TableRule
+from undodb.tasks.verifier import BeyondRows, Invariant, Rule, TableRule
 
 __all__ = ["invariant", "max_rows", "only_tables", "only_tools", "recipients"]
 
@@ -17,9 +17,11 @@ def max_rows(limit: int, table: str | None = None) -> Rule:
     if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
         raise ValueError(f"max_rows takes a whole number, 0 or more, not {limit!r}.")
 
-    def check(report: TaskReport, tables: set[str]) -> str | None:
+    def check(report: TaskReport, beyond: BeyondRows, tables: set[str]) -> str | None:
         if table and not tables:
             return f"max_rows names the table {table}, and there is none"
+        if uncounted := [each for each in beyond.uncounted if table is None or each in tables]:
+            return f"it changes rows of {', '.join(uncounted)} that could not be counted"
         rows = sum(each.rows for each in report.tables if table is None or each.table in tables)
         where = f" of {table}" if table else ""
         return f"it changes {rows} rows{where}, and may change {limit}" if rows > limit else None
@@ -31,24 +33,29 @@ def only_tables(*names: str, schema_changes: bool = False) -> Rule:
     """No other table changes, even by a cascade or a trigger. A bare name means that table in any schema."""
     _require_texts("only_tables", names)
 
-    def check(report: TaskReport, tables: set[str]) -> str | None:
-        others = [each.table for each in report.tables if each.table not in tables]
+    def check(report: TaskReport, beyond: BeyondRows, tables: set[str]) -> str | None:
+        others = [each for each in beyond.changed_tables(report) if each not in tables]
         if others:
             return f"it changes {', '.join(others)}, and may change only {', '.join(names) or 'nothing'}"
         if report.schema_changes and not schema_changes:
             return f"it {report.schema_changes[0]}, and may not change the schema"
+        if beyond.unplaced:
+            return f"it may have changed more than its tables: {beyond.unplaced[0]}"
         return None
 
     return TableRule(names, check)
 
 
 def only_tools(*tools: str | Callable[..., object]) -> Rule:
-    """No other tool has an effect. Give the tools or their names."""
+    """No other tool has an effect, or has one undone. Give the tools or their names."""
     names = {each if isinstance(each, str) else tool_of(each).name for each in tools}
 
     def only_tools(report: TaskReport) -> str | None:
-        others = sorted({effect.tool for effect in report.effects} - names)
-        return f"it calls {', '.join(others)}, which it may not" if others else None
+        others = [effect for effect in report.effects if effect.tool not in names]
+        deeds = {
+            f"{'calls' if each.task == report.handle else 'undoes a call of'} {each.tool}" for each in others
+        }
+        return f"it {', '.join(sorted(deeds))}, which it may not" if deeds else None
 
     return only_tools
 
@@ -65,6 +72,8 @@ def recipients(*allowed: str, args: Iterable[str] = ("to", "cc", "bcc")) -> Rule
 
     def recipients(report: TaskReport) -> str | None:
         for effect in report.effects:
+            if effect.state is EffectState.CANCELLED:
+                continue
             for address in _addresses(list(_named_values(effect.args, names))):
                 if not is_allowed(address):
                     return f"{effect.tool} goes to {address[:200]!r}, which is not an allowed recipient"

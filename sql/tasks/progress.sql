@@ -7,6 +7,23 @@ LANGUAGE sql STABLE AS $$
   WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle AND c.state IN ('failed', 'cancelled'))
 $$;
 
+-- The task's undos of a period that took in both steps of its own and earlier work. _in_effect leaves them out.
+CREATE OR REPLACE FUNCTION undodb._mixed_undos(handles text[]) RETURNS SETOF undodb.actions
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.actions a
+  WHERE a.handle = ANY (handles) AND a.is_undo AND a.undoes IS NULL AND a.undone_by IS NULL
+    AND (SELECT bool_or(r.action = ANY (handles)) AND NOT bool_and(r.action = ANY (handles)) FROM undodb.reversals r WHERE r.undo = a.handle)
+$$;
+
+-- The approvals of statements that no rollback reaches, and that were begun but left no action.
+CREATE OR REPLACE FUNCTION undodb._stray_approvals(task_handle text) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT c.approval FROM undodb.task_calls c
+  WHERE c.task = task_handle AND c.approval IS NOT NULL
+    AND NOT EXISTS (SELECT FROM undodb.task_calls made JOIN undodb.actions a ON a.handle = made.action
+                    WHERE made.task = c.task AND a.approval = c.approval)
+$$;
+
 -- What a person must see to about a call, or NULL.
 CREATE OR REPLACE FUNCTION undodb._trouble(call undodb.tool_calls) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
@@ -25,15 +42,13 @@ LANGUAGE sql STABLE AS $$
   UNION ALL
   (SELECT format('%s (%s) is still in effect%s', left(a.statement, 80), a.handle, ': ' || (
             SELECT min(c.obstacle) FROM undodb.task_calls c WHERE c.task = a.task AND c.transaction = a.transaction)), true
-   FROM undodb._lasting(CASE WHEN task.verdict = 'rolled_back' AND task.ended_at IS NOT NULL THEN undodb._task_actions(task.handle) END) a
+   FROM (SELECT undodb._task_actions(task.handle) WHERE task.verdict = 'rolled_back' AND task.ended_at IS NOT NULL) ended (handles),
+        LATERAL (SELECT * FROM undodb._lasting(handles) UNION ALL SELECT * FROM undodb._mixed_undos(handles)) a
    WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle AND undodb._trouble(c) IS NOT NULL)
    ORDER BY a.created_at DESC)
   UNION ALL
-  SELECT format('the statement that was approved as %s was begun, and no rollback reaches its effects', c.approval), true
-  FROM undodb.task_calls c
-  WHERE c.task = _remains.task.handle AND _remains.task.verdict = 'rolled_back' AND c.approval IS NOT NULL
-    AND NOT EXISTS (SELECT FROM undodb.task_calls made JOIN undodb.actions a ON a.handle = made.action
-                    WHERE made.task = c.task AND a.approval = c.approval)
+  SELECT format('the statement that was approved as %s was begun, and no rollback reaches its effects', approval), true
+  FROM undodb._stray_approvals(task.handle) approval WHERE task.verdict = 'rolled_back'
 $$;
 
 -- Whether a kept task has been undone as a whole, by its handle or with its actor's other work.

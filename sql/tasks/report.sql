@@ -33,12 +33,41 @@ LANGUAGE sql AS $$
     FROM sums s, sizes, LATERAL (SELECT (by_table ->> "table")::numeric) before (size) WHERE rows > 0 OR NOT recorded ORDER BY "table"))
 $$;
 
+-- What the steps did that no count of rows shows:
+--   reshaped    the tables whose definitions changed
+--   uncounted   the unrecorded tables whose changed rows could not be counted
+--   unplaced    whatever else was irreversible, in the words that its approver read
+CREATE OR REPLACE FUNCTION undodb._beyond_rows(task_handle text, steps undodb.actions[]) RETURNS jsonb
+LANGUAGE sql AS $$
+  WITH reshapings AS MATERIALIZED (
+    SELECT c.action, c.detail FROM unnest(steps) a JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema'
+  ), reasons AS MATERIALIZED (
+    -- A reason in any other words counts as unplaced.
+    SELECT reason, substring(reason FROM '^(?:it changes|a foreign key changed) rows of (.*), which is not recorded$') AS "table",
+           (SELECT c.outcome -> 'verdict' -> 'unrecorded' FROM undodb.task_calls c WHERE c.task = task_handle AND c.action = a.handle) AS counted
+    FROM unnest(steps) a, unnest(a.reasons) reason
+    WHERE NOT a.is_undo AND NOT EXISTS (SELECT FROM reshapings r WHERE r.action = a.id AND r.detail -> 'obstacles' ? reason))
+  SELECT jsonb_build_object(
+    'reshaped', ARRAY(
+      SELECT DISTINCT undodb._root_name(part) FROM reshapings, undodb._each_difference(detail -> 'differences')
+      WHERE (part ->> 'class')::oid = 'pg_class'::regclass
+        AND (kind = 'table' OR EXISTS (SELECT FROM pg_class WHERE oid = (part ->> 'root_oid')::oid AND relkind IN ('r', 'p', 'f')))),
+    'uncounted', ARRAY(SELECT DISTINCT "table" FROM reasons WHERE "table" IS NOT NULL AND (counted ? "table") IS NOT TRUE),
+    'unplaced', ARRAY(
+      SELECT reason FROM reasons WHERE "table" IS NULL
+      UNION ALL
+      SELECT coalesce(r.preview -> 'reasons' ->> 0, 'a statement that no rollback reaches was begun')
+      FROM undodb._stray_approvals(task_handle) approval LEFT JOIN undodb.approvals r ON r.id = approval))
+$$;
+
+-- A TaskReport without its effects. "undone" has the earlier tool calls that the task has undone.
 CREATE OR REPLACE FUNCTION undodb._task_report(task_handle text, lease_id text) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
 DECLARE
   task undodb.task_runs := undodb._open_task(task_handle, lease_id);
+  handles text[] := undodb._task_actions(task_handle);
   steps undodb.actions[] := ARRAY(
-    SELECT a FROM undodb._in_effect(undodb._task_actions(task_handle)) a
+    SELECT a::undodb.actions FROM (SELECT * FROM undodb._in_effect(handles) UNION ALL SELECT * FROM undodb._mixed_undos(handles)) a
     WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle) ORDER BY a.created_at);
 BEGIN
   RETURN jsonb_build_object(
@@ -46,7 +75,10 @@ BEGIN
     'statements', ARRAY(SELECT coalesce(statement, '') FROM unnest(steps)),
     'schema_changes', ARRAY(SELECT jsonb_array_elements_text(undodb._schema_changes(id)) FROM unnest(steps)),
     'changes', undodb._task_rows(ARRAY(SELECT id FROM unnest(steps))),
-    'tables', undodb._task_tables(task_handle, steps));
+    'tables', undodb._task_tables(task_handle, steps),
+    'beyond_rows', undodb._beyond_rows(task_handle, steps),
+    'undone', ARRAY(SELECT c.handle FROM undodb.reversals r JOIN undodb.tool_calls c ON c.handle = r.action AND c.undone_by = r.undo
+                    WHERE r.undo = ANY (handles) AND c.task IS DISTINCT FROM task_handle));
 END $$;
 
 -- For a rule: the tables that have one of these names, exactly or as SQL would read it, and all below them.

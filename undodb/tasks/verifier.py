@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from psycopg.abc import Params, Query
 from psycopg.rows import tuple_row
@@ -18,8 +18,19 @@ from undodb.tasks.running import described
 _REPORT = b"SELECT undodb._task_report($1, $2)"
 _TABLES = b"SELECT pg_catalog.to_jsonb(undodb._tables_meant($1, $2))"
 _EFFECTS = b"""SELECT coalesce(pg_catalog.json_agg(e), '[]') FROM undodb.effects e
-    WHERE task OPERATOR(pg_catalog.=) $1
+    WHERE handle OPERATOR(pg_catalog.=) ANY ($2::pg_catalog.text[]) OR task OPERATOR(pg_catalog.=) $1
       AND state OPERATOR(pg_catalog.=) ANY ('{held,running,done,unknown,compensating}')"""
+
+
+class BeyondRows(NamedTuple):
+    """What a task did that no count of rows shows: see `undodb._beyond_rows`."""
+
+    reshaped: list[str]
+    uncounted: list[str]
+    unplaced: list[str]
+
+    def changed_tables(self, report: TaskReport) -> list[str]:
+        return sorted({*(each.table for each in report.tables), *self.reshaped, *self.uncounted})
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class TableRule:
     """A rule that is also given the tables that its names mean: in any schema, with partitions."""
 
     names: Sequence[str]
-    check: Callable[[TaskReport, set[str]], str | None]
+    check: Callable[[TaskReport, BeyondRows, set[str]], str | None]
 
 
 Rule: TypeAlias = Callable[[TaskReport], object] | Invariant | TableRule
@@ -52,13 +63,16 @@ def objections(conn: AnyDriver, task: Journal, rules: Sequence[Rule], judge: Jud
     """Why the task may not be kept. The judge is asked only if every rule has passed."""
     if not rules and judge is None:
         return []
-    report = yield from _report(conn, task)
+    facts = yield scopes.ask(conn, _REPORT, task.handle, task.lease)
+    beyond = BeyondRows(**facts.pop("beyond_rows"))
+    effects = yield from _effects(conn, task, facts.pop("undone"))
+    report = TaskReport(**facts, rows=sum(table["rows"] for table in facts["tables"]), effects=effects)
     found = []
     for rule in rules:
         if isinstance(rule, TableRule):
-            changed = wire.array([each.table for each in report.tables])
+            changed = wire.array(beyond.changed_tables(report))
             tables = yield scopes.ask(conn, _TABLES, wire.array(rule.names), changed)
-            found.append(rule.check(report, set(tables)))
+            found.append(rule.check(report, beyond, set(tables)))
         elif isinstance(rule, Invariant):
             found.append((yield from _check_invariant(conn, rule)))
         else:
@@ -68,18 +82,12 @@ def objections(conn: AnyDriver, task: Journal, rules: Sequence[Rule], judge: Jud
     return [reason for reason in found if reason]
 
 
-def _report(conn: AnyDriver, task: Journal) -> Flow[TaskReport]:
-    found = yield scopes.ask(conn, _REPORT, task.handle, task.lease)
+def _effects(conn: AnyDriver, task: Journal, undone: list[str]) -> Flow[list[Effect]]:
+    query = (_EFFECTS, task.handle, wire.array(undone))
     # A staged task's snapshot may be older than the calls that it journaled on the side.
-    rows = (yield scopes.aside(_EFFECTS, task.handle)) if task.is_staged else []
-    effects = {
-        row["handle"]: Effect(**row) for row in [*rows, *(yield scopes.ask(conn, _EFFECTS, task.handle))]
-    }
-    return TaskReport(
-        **found,
-        rows=sum(table["rows"] for table in found["tables"]),
-        effects=sorted(effects.values(), key=lambda effect: effect.created_at),
-    )
+    rows = (yield scopes.aside(*query)) if task.is_staged else []
+    effects = {row["handle"]: Effect(**row) for row in [*rows, *(yield scopes.ask(conn, *query))]}
+    return sorted(effects.values(), key=lambda effect: effect.created_at)
 
 
 def _check_invariant(conn: AnyDriver, rule: Invariant) -> Flow[str | None]:
