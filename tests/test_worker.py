@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import psycopg
 import pytest
 
 import undodb
@@ -94,6 +95,12 @@ def killed(dsn, step, *arguments):
     assert done.returncode == -signal.SIGKILL, done.stderr
     others = "SELECT count(*) FROM pg_stat_activity WHERE pid IN (SELECT backend FROM undodb.leases)"
     wait_until(lambda: value(dsn, others) == 0)
+    # Spares each test most of the seconds that a call's process is given to show that it lives.
+    run(
+        dsn,
+        """UPDATE undodb.leases SET expires_at = least(expires_at, now() + '0.3 s')
+                WHERE id IN (SELECT lease FROM undodb.tool_calls)""",
+    )
 
 
 def kill_agent(dsn, step, verdict="accepted"):
@@ -197,6 +204,45 @@ def test_a_worker_outlasts_its_connection_and_finishes_its_call_before_it_stops(
     outcome = finish(worker)
     assert (outcome.status, json.loads(outcome.out), len(payments.requests)) == (0, {"done": 2}, 2)
     assert [each["is_alive"] for each in value(dsn, "SELECT undodb.status()")["workers"]] == [False]
+
+
+def test_a_killed_workers_call_does_not_wait_for_its_whole_lease(dsn, payments, agent):
+    agent(dsn).call(payment_agent.charge_later, 5)
+    kill_worker(dsn, "after charge")
+    run(dsn, "UPDATE undodb.leases SET expires_at = now() + '1 hour'")
+    assert (work(dsn), payments.made) == ({"done": 1}, ["charge"])
+
+
+def test_a_call_is_not_taken_from_a_worker_that_has_lost_only_its_connection(dsn, payments, agent):
+    agent(dsn).call(payment_agent.charge_later, 5)
+    payments.is_open.clear()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(work, dsn)
+        try:
+            wait_until(lambda: payments.requests)
+            run(dsn, "SELECT pg_terminate_backend(backend, 10000) FROM undodb.leases")
+            second = pool.submit(work, dsn)
+            wait_until(lambda: second.done() or len(payments.requests) > 1)
+        finally:
+            payments.is_open.set()
+    assert isinstance(first.exception(), psycopg.OperationalError)
+    assert (second.result(), len(payments.requests), states(dsn)) == ({}, 1, ["done"])
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_an_uncommitted_undo_of_a_running_call_holds_up_no_other(dsn, payments, agent, is_committed):
+    first, _ = (agent(dsn).call(payment_agent.charge_later, amount).action.handle for amount in (1, 2))
+    payments.is_open.clear()
+    with ThreadPoolExecutor() as pool, psycopg.connect(dsn) as operator:
+        working = pool.submit(work, dsn)
+        wait_until(lambda: payments.requests)
+        operator.execute("SELECT undo(%s)", [first])
+        payments.is_open.set()
+        wait_until(lambda: states(dsn) == ["running", "done"])
+        operator.commit() if is_committed else operator.rollback()
+    working.result()
+    assert states(dsn) == ["compensated" if is_committed else "done", "done"]
+    assert [what for what, _ in payments.requests] == ["charge", "charge"] + ["refund"] * is_committed
 
 
 def test_four_workers_and_racing_undos_send_each_effect_once_or_cancel_it(dsn, payments, agent, start_worker):

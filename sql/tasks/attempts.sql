@@ -37,6 +37,7 @@ BEGIN
 END $$;
 
 -- Claims one call that is due, of one of these tools. "within" keeps to the compensations of one task or undo.
+-- Returns "wait" while the process that had the call may be alive without its connection.
 CREATE OR REPLACE FUNCTION undodb._claim_effect(lease_id text, tools text[], within text) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_sort = off AS $$
 DECLARE
@@ -44,22 +45,23 @@ DECLARE
   moment timestamptz := clock_timestamp();
   call undodb.tool_calls;
 BEGIN
-  UPDATE undodb.tool_calls claimed
-  SET state = CASE state WHEN 'held' THEN 'running' ELSE state END, is_uncertain = is_uncertain OR state = 'running',
-      attempts = attempts + 1, lease = lease_id
-  WHERE claimed.handle = (
-    SELECT c.handle FROM undodb.tool_calls c
-    WHERE c.due_at <= moment AND c.tool = ANY (tools) AND (is_operator OR c.db_user = session_user::text COLLATE "default")
-      AND (within IS NULL OR (c.undone_by IS NOT NULL AND within IN (c.task, c.undone_by)))
-      -- A quick form of _has_its_turn, for when many calls wait on a pause or an open task.
-      AND (c.undone_by IS NOT NULL OR (c.actor NOT IN (SELECT actor FROM undodb.pauses) AND c.db_user NOT IN (SELECT actor FROM undodb.pauses)
-                                       AND coalesce(c.task, '') NOT IN (SELECT handle FROM undodb.task_runs WHERE ended_at IS NULL)))
-      AND (c.state, c.tier) <> ('running', 'irreversible') AND NOT undodb._is_leased(c.lease) AND undodb._has_its_turn(c)
-    ORDER BY c.due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
-  RETURNING * INTO call;
+  SELECT * INTO call FROM undodb.tool_calls c
+  WHERE c.due_at <= moment AND c.tool = ANY (tools) AND (is_operator OR c.db_user = session_user::text COLLATE "default")
+    AND (within IS NULL OR (c.undone_by IS NOT NULL AND within IN (c.task, c.undone_by)))
+    -- A quick form of _has_its_turn, for when many calls wait on a pause or an open task.
+    AND (c.undone_by IS NOT NULL OR (c.actor NOT IN (SELECT actor FROM undodb.pauses) AND c.db_user NOT IN (SELECT actor FROM undodb.pauses)
+                                     AND coalesce(c.task, '') NOT IN (SELECT handle FROM undodb.task_runs WHERE ended_at IS NULL)))
+    AND (c.state, c.tier) <> ('running', 'irreversible') AND NOT undodb._is_leased(c.lease) AND undodb._has_its_turn(c)
+  ORDER BY c.due_at LIMIT 1 FOR UPDATE SKIP LOCKED;
   IF NOT FOUND THEN
     RETURN NULL;
+  ELSIF call.lease IS NOT NULL AND undodb._give_notice(call.lease) THEN
+    RETURN '"wait"';
   END IF;
+  UPDATE undodb.tool_calls
+  SET state = CASE state WHEN 'held' THEN 'running' ELSE state END, is_uncertain = is_uncertain OR state = 'running',
+      attempts = attempts + 1, lease = lease_id
+  WHERE handle = call.handle RETURNING * INTO call;
   PERFORM undodb._commit_durably();
   RETURN undodb._effect_json(call);
 END $$;
@@ -140,17 +142,22 @@ BEGIN
 END $$;
 
 -- Records an attempt's result, or its failure. Returns the new state, or NULL if another process has taken the call over.
-CREATE OR REPLACE FUNCTION undodb._finish_effect(effect_handle text, lease_id text, result json, failure jsonb) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Unless it "waits", it returns 'locked' and records nothing while an uncommitted undo holds the call.
+CREATE OR REPLACE FUNCTION undodb._finish_effect(effect_handle text, lease_id text, result json, failure jsonb, waits boolean)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 DECLARE
-  call undodb.tool_calls := undodb._lock_effect(effect_handle);
+  call undodb.tool_calls;
 BEGIN
+  PERFORM set_config('lock_timeout', '100ms', true) WHERE NOT waits;
+  call := undodb._lock_effect(effect_handle);
   IF (call.lease = lease_id) IS NOT TRUE THEN
     RETURN NULL;
   END IF;
   call := CASE WHEN failure IS NULL THEN undodb._after_success(call, result) ELSE undodb._after_failure(call, failure) END;
   PERFORM undodb._store_effect(call), undodb._commit_durably();
   RETURN call.state;
+EXCEPTION WHEN lock_not_available THEN
+  RETURN 'locked';
 END $$;
 
 -- An operator's word on a call that failed or is unknown, or on a compensation that failed.

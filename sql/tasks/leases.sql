@@ -40,6 +40,16 @@ BEGIN
            OR EXISTS (SELECT FROM pg_stat_get_activity(backend))));
 END $$;
 
+-- A process can outlive its connection, so it gets a last few seconds in which to renew its lease: one that is making a
+-- call does so every second. Returns whether they are still running.
+CREATE OR REPLACE FUNCTION undodb._give_notice(lease_id text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE undodb.leases SET expires_at = least(expires_at, clock_timestamp() + interval '5 seconds')
+  WHERE id = lease_id AND expires_at > clock_timestamp();
+  RETURN FOUND;
+END $$;
+
 -- An effect outside the database follows this commit, so the commit must outlast a crash of the server.
 CREATE OR REPLACE FUNCTION undodb._commit_durably() RETURNS void
 LANGUAGE sql AS $$

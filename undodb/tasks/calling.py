@@ -141,7 +141,7 @@ class _Call:
 
     def _run(self, journal: Callable[[str, str | None], Flow[Journaled]]) -> Flow[ToolResult]:
         lease = Lease(self.conn)
-        effect, attempt = yield from lease.held_for(partial(self._attempt, lease.id, journal))
+        effect, attempt = yield from lease.held_for(partial(self._attempt, lease, journal))
         if attempt.error and attempt.state is EffectState.UNKNOWN:
             self._note_unanswered(attempt.handle)
             attempt.error.add_note(f"The call may have gone through. Its handle is {attempt.handle}.")
@@ -151,16 +151,16 @@ class _Call:
         return ToolResult(value=attempt.value, action=action)
 
     def _attempt(
-        self, lease_id: str, journal: Callable[[str, str | None], Flow[Journaled]]
+        self, lease: Lease, journal: Callable[[str, str | None], Flow[Journaled]]
     ) -> Flow[tuple[Journaled, Attempt]]:
-        effect = yield from self._approved(partial(journal, lease_id))
+        effect = yield from self._approved(partial(journal, lease.id))
         if self._task:
             self._task.made[effect["handle"]] = Made(self.tool)
-        attempt = yield from running.first_attempt(lease_id, self.tool, effect, self.arguments)
+        attempt = yield from running.first_attempt(lease, self.tool, effect, self.arguments)
         if self._task:
             self._task.cache, self._task.made[attempt.handle] = {}, Made(self.tool, attempt.value)
             if attempt.state is EffectState.COMPENSATING:  # the task was rolled back while this ran
-                yield from compensating.compensate_all(lease_id, Toolbox.of(self._task), self._task.handle)
+                yield from compensating.compensate_all(lease, Toolbox.of(self._task), self._task.handle)
         return effect, attempt
 
     def _approved(self, journal: Callable[[str | None], Flow[Journaled]]) -> Flow[Journaled]:

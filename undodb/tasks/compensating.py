@@ -8,7 +8,7 @@ from undodb.errors import Conflict
 from undodb.guard import scopes, wire
 from undodb.guard.drivers import Guarded
 from undodb.guard.journal import Journal
-from undodb.guard.steps import Flow
+from undodb.guard.steps import Aside, Flow, Sleep
 from undodb.models import RowConflict, UndoResult, UndoStatus
 from undodb.tasks import running, tools
 from undodb.tasks.leases import Lease
@@ -20,6 +20,7 @@ _ROLL_BACK_NEXT = b"SELECT undodb._roll_back_next($1, $2, $3)"
 _COUNT_EFFECTS = b"""SELECT pg_catalog.to_jsonb(pg_catalog.count(*)) FROM undodb.effects
     WHERE undone_by OPERATOR(pg_catalog.=) $1
       AND state OPERATOR(pg_catalog.=) ANY ('{running,unknown,compensating}')"""
+_SECONDS_BETWEEN_CLAIMS = 0.25
 
 
 class Toolbox(NamedTuple):
@@ -36,30 +37,39 @@ class Toolbox(NamedTuple):
     def names(self) -> str:
         return wire.array(list(self.by_name))
 
-    def attempt(self, lease_id: str, effect: Journaled) -> Flow[Attempt]:
+    def attempt(self, lease: Lease, effect: Journaled, *, waits: bool = True) -> Flow[Attempt]:
         made = self.by_handle.get(effect["handle"]) or Made(self.by_name[effect["tool"]])
-        return running.later_attempt(lease_id, made, effect)
+        return running.later_attempt(lease, made, effect, waits=waits)
 
 
-def attempt_next(lease_id: str, known: Toolbox, within: str | None = None) -> Flow[Attempt | None]:
+def _claim(claiming: Aside) -> Flow[Any]:
+    """Waits until it is known whether the process that had the call is still making it."""
+    while (answer := (yield claiming)) in ("wait", {"effect": "wait"}):
+        yield Sleep(_SECONDS_BETWEEN_CLAIMS)
+    return answer
+
+
+def attempt_next(
+    lease: Lease, known: Toolbox, within: str | None = None, *, waits: bool = True
+) -> Flow[Attempt | None]:
     """Claim one call that is due, and try it. `within` keeps to the compensations of one task or undo."""
-    effect = yield scopes.aside(_CLAIM, lease_id, known.names, within)
-    return (yield from known.attempt(lease_id, effect)) if effect else None
+    effect = yield from _claim(scopes.aside(_CLAIM, lease.id, known.names, within))
+    return (yield from known.attempt(lease, effect, waits=waits)) if effect else None
 
 
-def compensate_all(lease_id: str, known: Toolbox, within: str) -> Flow[list[Attempt]]:
+def compensate_all(lease: Lease, known: Toolbox, within: str) -> Flow[list[Attempt]]:
     attempts = []
-    while attempt := (yield from attempt_next(lease_id, known, within)):
+    while attempt := (yield from attempt_next(lease, known, within)):
         attempts.append(attempt)
     return attempts
 
 
-def roll_back(task: str, lease_id: str, known: Toolbox) -> Flow[list[Attempt]]:
+def roll_back(task: str, lease: Lease, known: Toolbox) -> Flow[list[Attempt]]:
     """Take back a rejected task, newest step first. Compensations of other tools are left to a worker."""
     attempts = []
-    while step := (yield scopes.aside(_ROLL_BACK_NEXT, task, lease_id, known.names)):
+    while step := (yield from _claim(scopes.aside(_ROLL_BACK_NEXT, task, lease.id, known.names))):
         if effect := step["effect"]:
-            attempts.append((yield from known.attempt(lease_id, effect)))
+            attempts.append((yield from known.attempt(lease, effect)))
     return attempts
 
 
@@ -70,7 +80,7 @@ def finish_undo(conn: Guarded[Any], result: UndoResult) -> Flow[UndoResult]:
     if not (known := {name: tool for name, tool in tools.defined().items() if tool.compensates_at_once}):
         return result
     lease = Lease(conn)
-    attempts = yield from lease.held_for(partial(compensate_all, lease.id, Toolbox(known), result.handle))
+    attempts = yield from lease.held_for(partial(compensate_all, lease, Toolbox(known), result.handle))
     conflicts = [attempt for attempt in attempts if isinstance(attempt.error, Conflict)]
     if conflicts and len(attempts) == 1 and not result.rows:
         raise conflicts[0].error  # type: ignore[misc]

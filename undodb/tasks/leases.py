@@ -4,8 +4,8 @@ import logging
 import threading
 import uuid
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -17,6 +17,7 @@ from undodb.guard.steps import FAILURES, AnyConnection, Aside, Flow, T
 _HOLD = b"SELECT pg_catalog.to_jsonb(undodb._hold_lease($1, $2, $3))"
 _RELEASE = b"SELECT NULL FROM undodb._release_lease($1)"
 _RENEWALS_PER_LEASE = 4
+_SECONDS_BETWEEN_RENEWALS_IN_A_CALL = 1
 
 _log = logging.getLogger("undodb")
 
@@ -55,18 +56,37 @@ class Lease:
         yield from self._let_go()
         return result
 
+    @contextmanager
+    def in_a_call(self) -> Iterator[None]:
+        """Renew it often, and even if its connection is lost: see `undodb._give_notice`."""
+        returned = threading.Event()
+
+        def renew() -> None:
+            while not returned.wait(_SECONDS_BETWEEN_RENEWALS_IN_A_CALL):
+                self._renew_once()
+
+        threading.Thread(target=renew, name="undodb-lease", daemon=True).start()
+        try:
+            yield
+        finally:
+            returned.set()
+
     def _let_go(self) -> Flow[None]:
         with suppress(psycopg.Error):  # it then lapses by itself
             yield Aside(self.release)
 
     def _renew(self, seconds: float) -> None:
         while not self._stopped.wait(seconds / _RENEWALS_PER_LEASE) and self._has_owner():
-            try:
-                with psycopg.connect(self._conninfo, autocommit=True, connect_timeout=10) as side:
-                    if not self._stopped.is_set():
-                        seconds = side.wait(scopes.ask(side, _HOLD, *self._values))
-            except psycopg.Error as error:
-                _log.warning("A lease could not be renewed: %s", error)
+            seconds = self._renew_once() or seconds
+
+    def _renew_once(self) -> float | None:
+        try:
+            with psycopg.connect(self._conninfo, autocommit=True, connect_timeout=10) as side:
+                if not self._stopped.is_set():
+                    return float(side.wait(scopes.ask(side, _HOLD, *self._values)))
+        except psycopg.Error as error:
+            _log.warning("A lease could not be renewed: %s", error)
+        return None
 
     def _has_owner(self) -> bool:
         owner = self._owner()

@@ -16,13 +16,14 @@ from undodb.guard import journal, scopes
 from undodb.guard.steps import Aside, Flow, Sleep, Work, Worked, is_async
 from undodb.models import EffectState, Tier, ToolCall
 from undodb.tasks import doubts, values
+from undodb.tasks.leases import Lease
 from undodb.tasks.tools import Arguments, Tool
 
 Journaled = dict[str, Any]
 """What `undodb._effect_json` gives."""
 
 MAX_JSON_BYTES = 32 * 1024 * 1024
-_FINISH = b"SELECT pg_catalog.to_jsonb(undodb._finish_effect($1, $2, $3, $4))"
+_FINISH = b"SELECT pg_catalog.to_jsonb(undodb._finish_effect($1, $2, $3, $4, $5))"
 _WAITS_TO_RECORD = (0, 0.5, 1, 2, 4, 8)
 
 
@@ -33,6 +34,8 @@ class Attempt(NamedTuple):
     """None if another process has taken the call over."""
     value: Any
     error: BaseException | None
+    unrecorded: tuple[str | None, dict[str, Any] | None] | None = None
+    """Its result and its failure, as they are sent, until `record` has got through."""
 
 
 class Made(NamedTuple):
@@ -46,23 +49,28 @@ def current_call() -> ToolCall | None:
     return journal.current_call.get()
 
 
-def first_attempt(lease_id: str, tool: Tool, effect: Journaled, arguments: Arguments) -> Flow[Attempt]:
+def first_attempt(lease: Lease, tool: Tool, effect: Journaled, arguments: Arguments) -> Flow[Attempt]:
     """By the process that made the call, which gets any error, and decides itself whether to try again."""
-    return (yield from _record(lease_id, effect, (yield _sending(tool, effect, arguments)), may_retry=False))
+    with lease.in_a_call():
+        worked = yield _sending(tool, effect, arguments)
+        return (yield from record(lease, _outcome(effect, worked, may_retry=False)))
 
 
-def later_attempt(lease_id: str, made: Made, effect: Journaled) -> Flow[Attempt]:
+def later_attempt(lease: Lease, made: Made, effect: Journaled, *, waits: bool) -> Flow[Attempt]:
     """From the journal. It is no part of whatever task the calling code is in."""
     try:
         step = _step_for(made, effect)
     except Exception as error:
-        return (yield from _record(lease_id, effect, Worked(None, error), may_retry=False))
-    outer = journal.entered.set(None)
-    worked = yield step
-    journal.entered.reset(outer)
-    attempt = yield from _record(lease_id, effect, worked, may_retry=True)
-    if attempt.error and not isinstance(attempt.error, Exception):
-        raise attempt.error
+        return (yield from record(lease, _outcome(effect, Worked(None, error), may_retry=False), waits=waits))
+    with lease.in_a_call():
+        outer = journal.entered.set(None)
+        worked = yield step
+        journal.entered.reset(outer)
+        interruption = None if isinstance(worked.error, Exception) else worked.error
+        attempt = _outcome(effect, worked, may_retry=True)
+        attempt = yield from record(lease, attempt, waits=waits or interruption is not None)
+    if interruption:
+        raise interruption
     return attempt
 
 
@@ -128,7 +136,7 @@ def described(error: BaseException) -> str:
     return ": ".join(filter(None, [type(error).__name__, line.replace("\0", "")]))
 
 
-def _record(lease_id: str, effect: Journaled, worked: Worked, *, may_retry: bool) -> Flow[Attempt]:
+def _outcome(effect: Journaled, worked: Worked, *, may_retry: bool) -> Attempt:
     result, failure = None, None
     if (error := worked.error) is None:
         result = json.dumps(values.to_json_anyhow(worked.value))
@@ -143,8 +151,20 @@ def _record(lease_id: str, effect: Journaled, worked: Worked, *, may_retry: bool
         }
     if result and len(result) > MAX_JSON_BYTES:
         result = None
-    state = yield from _persistently(scopes.aside(_FINISH, effect["handle"], lease_id, result, failure))
-    return Attempt(effect["handle"], effect["tool"], state and EffectState(state), worked.value, error)
+    return Attempt(effect["handle"], effect["tool"], None, worked.value, error, (result, failure))
+
+
+def record(lease: Lease, attempt: Attempt, *, waits: bool = True) -> Flow[Attempt]:
+    """Unless it `waits`, an attempt that an uncommitted undo has locked comes back still unrecorded."""
+    assert attempt.unrecorded
+    state = yield from _persistently(
+        scopes.aside(_FINISH, attempt.handle, lease.id, *attempt.unrecorded, waits)
+    )
+    return (
+        attempt
+        if state == "locked"
+        else attempt._replace(state=state and EffectState(state), unrecorded=None)
+    )
 
 
 def _persistently(step: Aside) -> Flow[Any]:

@@ -144,7 +144,7 @@ class _Task(Generic[DriverT]):
         while True:
             found: dict[str, Any] = yield scopes.ask(self._conn, _BEGIN, *task)
             if found["way"] == "roll_back":
-                yield from compensating.roll_back(found["handle"], self._lease.id, Toolbox(tools.defined()))
+                yield from compensating.roll_back(found["handle"], self._lease, Toolbox(tools.defined()))
             elif found["way"] != "wait":
                 return found
             elif time.monotonic() < deadline:
@@ -220,7 +220,7 @@ class _Task(Generic[DriverT]):
         if reasons:
             sendable = [_sendable(reason, self._conn.pgconn._encoding) for reason in reasons]
             yield scopes.aside(_REJECT, journal.handle, journal.lease, wire.array(sendable))
-            yield from compensating.roll_back(journal.handle, journal.lease, Toolbox.of(journal))
+            yield from compensating.roll_back(journal.handle, self._lease, Toolbox.of(journal))
         if progress := (yield scopes.aside(_PROGRESS, journal.handle)):
             state, self.reasons, self.remaining = progress
             self.state = TaskState(state)

@@ -20,7 +20,7 @@ from undodb.guard.steps import Flow
 from undodb.tasks import compensating
 from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease
-from undodb.tasks.running import Attempt, described
+from undodb.tasks.running import Attempt, described, record
 from undodb.tasks.tools import defined, tool_of
 
 _GIVE_UP = b"SELECT pg_catalog.to_jsonb(ARRAY(SELECT undodb._give_up_lapsed()))"
@@ -51,6 +51,8 @@ class Worker:
         self._lacking: set[str] = set()
         self._done: Counter[str] = Counter()
         self._has_connected = False
+        self._unrecorded: list[Attempt] = []
+        """Attempts whose calls an uncommitted undo has locked."""
 
     def run_once(self) -> dict[str, int]:
         """Do all that is due now. Returns how many effects reached each state, with `tasks` and `purged`."""
@@ -87,36 +89,47 @@ class Worker:
             conn._run(lease.take(conn))
             try:
                 while not self._stopping.is_set():
-                    if conn._run(self._round(conn, lease.id)):
+                    if conn._run(self._round(conn, lease)):
                         continue
-                    if once:
+                    if once and not self._unrecorded:
                         break
                     self._stopping.wait(_IDLE_SECONDS)
             finally:
-                lease.stop()
                 with suppress(psycopg.Error):
+                    try:
+                        conn._run(self._record_late(lease, waits=True))
+                    finally:
+                        self._unrecorded.clear()  # only their own lease can record them
+                        lease.stop()
                     conn._run(lease.release(conn))
 
-    def _round(self, conn: Driver[Any], lease_id: str) -> Flow[bool]:
+    def _round(self, conn: Driver[Any], lease: Lease) -> Flow[bool]:
         """Some of each kind of work, so that none starves. Returns whether there was any."""
         before, known = self._done.total(), Toolbox(defined() if self._chosen is None else self._chosen)
+        yield from self._record_late(lease, waits=False)
         for handle in (yield scopes.ask(conn, _GIVE_UP)):
             self._done["unknown"] += 1
             _log.warning("%s was left unanswered, and needs a person. See: undodb effect list", handle)
         for _ in range(_EFFECTS_PER_ROUND):
-            if self._stopping.is_set():
+            if self._stopping.is_set() or conn.closed:
                 break
-            if not (attempt := (yield from compensating.attempt_next(lease_id, known))):
+            if not (attempt := (yield from compensating.attempt_next(lease, known, waits=False))):
                 break
             self._note(attempt)
-        if not self._stopping.is_set() and (task := (yield scopes.ask(conn, _ADOPT, lease_id))):
+        if not self._stopping.is_set() and (task := (yield scopes.ask(conn, _ADOPT, lease.id))):
             _log.info("Rolling back the abandoned task %s", task)
-            for attempt in (yield from compensating.roll_back(task, lease_id, known)):
+            for attempt in (yield from compensating.roll_back(task, lease, known)):
                 self._note(attempt)
             self._done["tasks"] += 1
         if time.monotonic() >= self._next_purge:
             yield from self._keep_house(conn, known)
         return self._done.total() > before
+
+    def _record_late(self, lease: Lease, *, waits: bool) -> Flow[None]:
+        for _ in range(len(self._unrecorded)):
+            attempt = yield from record(lease, self._unrecorded[0], waits=waits)
+            del self._unrecorded[0]
+            self._note(attempt)
 
     def _keep_house(self, conn: Driver[Any], known: Toolbox) -> Flow[None]:
         if purged := (yield scopes.ask(conn, _PURGE)):
@@ -131,6 +144,9 @@ class Worker:
             )
 
     def _note(self, attempt: Attempt) -> None:
+        if attempt.unrecorded:
+            self._unrecorded.append(attempt)
+            return
         state = attempt.state or "taken_over"
         self._done[str(state)] += 1
         if attempt.error:
