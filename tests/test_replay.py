@@ -268,6 +268,32 @@ def test_a_concurrent_statement_that_failed_is_not_replayed_as_done(dsn, agent):
         conn.execute(statement)
 
 
+def test_a_statement_that_was_rolled_back_does_not_run_again_before_later_ones(dsn, agent):
+    crashed = agent(dsn)
+    begun(crashed)
+    with crashed.transaction(force_rollback=True):
+        crashed.execute(RAISE, [100])
+    crashed.execute(RAISE, [1])
+    crashed.close()
+
+    conn = agent(dsn)
+    with conn.task("Refund", key="k"):
+        with pytest.raises(undodb.Mismatch), conn.transaction():
+            conn.execute(RAISE, [100])
+        assert conn.execute(RAISE, [1]).replayed
+    assert total(dsn) == 11
+
+
+def test_a_failure_that_a_kept_task_caught_is_neither_replayed_nor_tried_again(dsn, agent):
+    conn = agent(dsn)
+    for error in (psycopg.errors.NotNullViolation, undodb.Mismatch):
+        with conn.task("Refund", key="k") as task:
+            with pytest.raises(error):
+                conn.execute(RAISE, [None])
+            conn.execute(RAISE, [1])
+        assert (task.state, total(dsn)) == ("kept", 11)
+
+
 def test_a_replayed_tool_takes_its_own_calls_with_it(world, dsn, agent):
     @undodb.tool(tier="compensable", compensate=id)
     def outer():

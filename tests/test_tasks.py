@@ -8,7 +8,7 @@ import pytest
 import undodb
 from tests.cli_harness import wait_until
 from tests.harness import as_role, connect, rows, run, snapshot, undo, value
-from tests.outside_world import new_world, shop, states, task_state  # noqa: F401
+from tests.outside_world import approve_all, new_world, shop, states, task_state  # noqa: F401
 from tests.wrapper import held
 from undodb import rules
 
@@ -235,6 +235,17 @@ def test_a_rejected_staged_task_leaves_only_its_compensations(world, dsn, agent)
     rejected = rejection(conn.task("Refund", staged=True, rules=[rules.only_tools(world.send_email)]), *steps)
     assert (rejected.state, rejected.reasons) == ("rolled_back", ["it calls open_ticket, which it may not"])
     assert (snapshot(dsn), world.work(dsn), world.log) == (before, {}, [("open", "a"), ("close", "a")])
+
+
+def test_a_staged_task_under_one_snapshot_uses_a_new_approval_on_its_next_run(dsn, agent):
+    conn = agent(dsn, on_approval=lambda _: True)
+    conn.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    with pytest.raises(psycopg.errors.SerializationFailure), conn.task("Tidy", staged=True) as first:
+        conn.execute("DELETE FROM visits")
+    with conn.task("Tidy", staged=True) as second:
+        conn.execute("DELETE FROM visits")
+    assert (first.state, second.state) == ("rolled_back", "kept")
+    assert rows(dsn, "SELECT status FROM undodb.requests") == [("used",)]
 
 
 def test_a_staged_task_that_cannot_commit_is_rolled_back(world, dsn, agent):
@@ -487,6 +498,54 @@ def test_each_call_is_compensated_by_its_own_tool_with_its_own_result(dsn, agent
             )()
         task.roll_back()
     assert seen == [(1, results[1]), (0, results[0])]
+
+
+def namesakes(name, seen, **options):
+    """Two tools of one name, from two places."""
+
+    @undodb.tool(name=name, compensate=lambda _: seen.append("right taken back"), **options)
+    def right():
+        seen.append("right")
+
+    @undodb.tool(name=name, compensate=lambda _: seen.append("wrong taken back"), **options)
+    def wrong():
+        seen.append("wrong")
+
+    return right, wrong
+
+
+def test_neither_a_rollback_nor_a_worker_guesses_between_namesakes(dsn, agent, caplog):
+    seen = []
+    right, wrong = namesakes("twin", seen, tier="compensable")
+    crashed = agent(dsn)
+    crashed.task("Twins", key="k").begin()
+    crashed.call(right)
+    crashed.close()
+    with agent(dsn).task("Twins", key="k") as resumed:
+        resumed.roll_back()
+    assert (undodb.Worker(dsn).run_once(), seen, resumed.state) == ({}, ["right"], "open")
+    assert "Several tools are named twin" in caplog.text
+
+    with pytest.raises(ValueError, match="Several tools are named twin"):
+        undodb.Worker(dsn, [right, wrong])
+    undodb.Worker(dsn, [right, right]).run_once()
+    assert (seen, task_state(dsn, resumed.handle)) == (["right", "right taken back"], "rolled_back")
+
+
+def test_an_approval_runs_the_namesake_that_asked_for_it_or_none(dsn, agent):
+    conn, seen = agent(dsn), []
+    right, _ = namesakes("approved_twin", seen)
+    request = held(conn.call, right)
+    approve_all(dsn)
+    conn.run_approved(request.id)
+
+    elsewhere = value(
+        dsn, "SELECT undodb._request_tool_approval('bot', 'approved_twin', '{}', '{}', 'why', NULL)"
+    )
+    approve_all(dsn)
+    with pytest.raises(undodb.Refused, match="Several tools are named approved_twin"):
+        conn.run_approved(elsewhere)
+    assert seen == ["right"]
 
 
 def test_rules_that_hold_keep_the_task(world, dsn, agent):

@@ -40,8 +40,8 @@ def call(conn: Guarded[Any], tool: Tool, args: Sequence[Any], kwargs: Mapping[st
 
 
 def call_approved(conn: Guarded[Any], request_id: str, identity: dict[str, Any]) -> Flow[ToolResult]:
-    if (tool := tools.defined().get(identity["tool"])) is None:
-        raise Refused(f"No tool named {identity['tool']} is defined here. Import its module, and try again.")
+    if (tool := tools.asked.get(request_id) or tools.defined().get(identity["tool"])) is None:
+        raise Refused(f"{tools.why_not_defined(identity['tool'])} Then try again.")
     arguments = tool.unpack(json.loads(identity["args"]), json.loads(identity.get("volatile_args", "{}")))
     approved = _Call(conn, tool, arguments, Tier.IRREVERSIBLE, "", demanded=request_id)
     approved.args = identity["args"]
@@ -101,6 +101,8 @@ class _Call:
             )
 
     def make(self) -> Flow[ToolResult]:
+        if self._task:  # even a call that is refused tells a rollback which tool has this name
+            self._task.made.setdefault(self.tool.name, Made(self.tool))
         if self._task and (entry := self._task.take(self.tool.name, self._digest)):
             self._is_new = False
             effect = yield scopes.aside(_LOOK_UP, entry.action)
@@ -170,13 +172,17 @@ class _Call:
             self._admit()
             if self.tier is Tier.IRREVERSIBLE and not self.demanded:
                 request = yield Aside(partial(self._request, outgrown=approval))
+                tools.asked[request.id] = self.tool
                 approval = yield from self._guard.require_approval(request)
             try:
-                return (yield from journal(approval))
+                effect = yield from journal(approval)
             except Spent:
                 if self.demanded:
                     spent = yield Aside(partial(approvals.fetch, request_id=self.demanded))
                     raise approvals.why_not_approved(spent) from None
+            else:
+                tools.asked.pop(approval or "", None)
+                return effect
 
     def _admit(self) -> None:
         if self._task:

@@ -31,7 +31,9 @@ class Toolbox(NamedTuple):
 
     @classmethod
     def of(cls, task: Journal) -> Self:
-        return cls(tools.defined() | {each.tool.name: each.tool for each in task.made.values()}, task.made)
+        """A tool that the task itself has called stands for its name, whatever namesakes it has."""
+        used = {each.tool.name: each.tool for each in task.made.values()}
+        return cls(tools.defined() | used, task.made)
 
     @property
     def names(self) -> str:

@@ -2,12 +2,13 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from undodb.models import Tier, ToolCall
 from undodb.tasks import values
@@ -22,6 +23,8 @@ _LONGEST_HOLD = timedelta(days=3650)
 
 _defined: dict[str, "Tool"] = {}
 _places: dict[str, set[str]] = {}
+asked: "WeakValueDictionary[str, Tool]" = WeakValueDictionary()
+"""The tool behind each request for approval that this process has made and not yet used."""
 
 
 class Packed(NamedTuple):
@@ -166,17 +169,42 @@ def with_its_arguments(function: Callable[..., Any], arguments: Arguments) -> An
 
 def register(tool: Tool) -> None:
     _defined[tool.name] = tool
-    if code := getattr(inspect.unwrap(tool.function), "__code__", None):
-        _places.setdefault(tool.name, set()).add(f"{code.co_filename}:{code.co_firstlineno}")
+    compensation = f" (compensated by {_place(tool.compensate)})" if tool.compensate else ""
+    _places.setdefault(tool.name, set()).add(_place(tool.function) + compensation)
+
+
+def _place(function: Callable[..., Any]) -> str:
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _place(function.func)
+    if code := getattr(function, "__code__", None):
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def defined() -> dict[str, Tool]:
-    return dict(_defined)
+    """Without namesakes, since the journal does not say which of them made a call."""
+    shared = namesakes()
+    return {name: tool for name, tool in _defined.copy().items() if name not in shared}
+
+
+def why_not_defined(name: str) -> str:
+    if places := namesakes().get(name):
+        return f"Several tools are named {name}: at {' and '.join(places)}. Give each its own name=."
+    return f"No tool named {name} is defined here. Import its module."
+
+
+def by_name(functions: Iterable[object]) -> dict[str, Tool]:
+    found: dict[str, Tool] = {}
+    for tool in map(tool_of, functions):
+        if found.setdefault(tool.name, tool) is not tool:
+            raise ValueError(f"Several tools are named {tool.name}. Give each its own name=.")
+    return found
 
 
 def namesakes() -> dict[str, list[str]]:
     """The names that several tools have, with where each is defined."""
-    return {name: sorted(places) for name, places in _places.items() if len(places) > 1}
+    return {name: sorted(places) for name, places in _places.copy().items() if len(places) > 1}
 
 
 def tool_of(function: object) -> Tool:

@@ -21,7 +21,7 @@ from undodb.tasks import compensating
 from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease
 from undodb.tasks.running import Attempt, described, record
-from undodb.tasks.tools import defined, tool_of
+from undodb.tasks.tools import by_name, defined, namesakes, why_not_defined
 
 _GIVE_UP = b"SELECT pg_catalog.to_jsonb(ARRAY(SELECT undodb._give_up_lapsed()))"
 _ADOPT = b"SELECT pg_catalog.to_jsonb(undodb._adopt_task($1))"
@@ -45,7 +45,7 @@ class Worker:
 
     def __init__(self, conninfo: str = "", tools: Iterable[Callable[..., Any]] | None = None) -> None:
         self._conninfo = conninfo
-        self._chosen = None if tools is None else {each.name: each for each in map(tool_of, tools)}
+        self._chosen = None if tools is None else by_name(tools)
         self._stopping = threading.Event()
         self._next_purge = 0.0
         self._lacking: set[str] = set()
@@ -139,9 +139,8 @@ class Worker:
         wanted = set((yield scopes.ask(conn, _WANTED_TOOLS)))
         for name in sorted(wanted - known.by_name.keys() - self._lacking):
             self._lacking.add(name)
-            _log.warning(
-                "Calls of %s are due, and this worker lacks that tool. Give it the tool's module.", name
-            )
+            advice = why_not_defined(name) if name in namesakes() else "Give it the tool's module."
+            _log.warning("Calls of %s are due, and this worker lacks that tool. %s", name, advice)
 
     def _note(self, attempt: Attempt) -> None:
         if attempt.unrecorded:
