@@ -220,6 +220,15 @@ def test_an_argument_that_would_not_arrive_is_refused(dsn, agent, bad):
     assert states(dsn) == []
 
 
+def test_arguments_are_shown_whatever_backslashes_mean_to_the_session(world, dsn, agent):
+    agent(dsn).call(world.open_ticket, "a", request_id="r")
+    with connect(dsn, options="-c standard_conforming_strings=off") as conn:
+        notices = []
+        conn.add_notice_handler(notices.append)
+        shown = conn.execute("SELECT args FROM undodb.effects").fetchall()
+    assert (shown, notices) == ([({"title": "a", "request_id": "r"},)], [])
+
+
 def test_a_result_that_is_no_json_is_returned_and_journaled_as_text(dsn, agent):
     odd = object()
     assert agent(dsn).call(undodb.tool(tier="compensable", compensate=id)(lambda: odd)).value is odd
