@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.harness import act, as_role, connect, prepare, rows, run, undo, value
+from tests.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
 
 SETUP = """
     CREATE TYPE mood AS ENUM ('sad', 'ok');
@@ -120,6 +120,46 @@ def test_a_blind_spot_is_marked(new_database, new_role, first, write, reason):
         run(dsn, first)
         conn.execute(f"BEGIN; {write}; COMMIT")
     assert_irreversible(dsn, reason)
+
+
+def test_a_former_heir_that_becomes_a_partition_is_marked(new_database, new_role):
+    owner = new_role()
+    dsn = prepare(
+        as_role(new_database(owner), owner),
+        """CREATE TABLE base (n int); CREATE TABLE heir () INHERITS (base); INSERT INTO heir VALUES (1);
+           CREATE TABLE parted (n int) PARTITION BY LIST (n)""",
+    )
+    run(dsn, "ALTER TABLE heir NO INHERIT base; ALTER TABLE parted ATTACH PARTITION heir DEFAULT")
+    run(dsn, "DELETE FROM parted")
+    assert_irreversible(dsn, "has become a partition")
+
+
+TRUNCATE_TRIGGERS = """
+    CREATE TABLE t AS SELECT 1 AS n;
+    CREATE TABLE log (n int) PARTITION BY LIST (n); CREATE TABLE log_rest PARTITION OF log DEFAULT;
+    INSERT INTO log VALUES (1);
+    CREATE FUNCTION obey() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN EXECUTE TG_ARGV[0]; RETURN NULL; END';
+    CREATE TRIGGER z BEFORE TRUNCATE ON t EXECUTE FUNCTION obey('{}');
+    CREATE TRIGGER reseed AFTER TRUNCATE ON t EXECUTE FUNCTION obey('INSERT INTO t VALUES (5)');
+"""
+
+
+@pytest.mark.parametrize(
+    ("write", "tables"),
+    [("INSERT INTO log VALUES (2)", "log, t"), ("DELETE FROM log_rest", "log, t"), ("DELETE FROM t", "t")],
+)
+def test_a_write_between_the_reading_and_the_truncating_is_marked(empty_dsn, write, tables):
+    dsn = prepare(empty_dsn, TRUNCATE_TRIGGERS.format(write))
+    run(dsn, f"TRUNCATE {tables}")
+    assert_irreversible(dsn, "while it was being truncated")
+
+
+@pytest.mark.parametrize("tables", ["t", "t, log"])
+def test_other_writes_of_truncate_triggers_are_undone(empty_dsn, tables):
+    dsn = prepare(empty_dsn, TRUNCATE_TRIGGERS.format("INSERT INTO log VALUES (2)"))
+    before = snapshot(dsn)
+    undo(dsn, act(dsn, f"TRUNCATE {tables}; INSERT INTO t VALUES (6)"))
+    assert snapshot(dsn) == before
 
 
 def test_a_cascade_from_a_partitioned_table_is_marked(dsn):

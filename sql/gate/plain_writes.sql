@@ -21,18 +21,6 @@ BEGIN
   END IF;
 END $$;
 
--- Has the open action watched from now on, with the rows that it has overwritten so far counted in.
-CREATE OR REPLACE FUNCTION undodb._start_watching() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  pointer text;
-BEGIN
-  UPDATE undodb.actions a SET is_watched = true, overwritten = a.overwritten + (
-    SELECT coalesce(sum(c.rows), 0) FROM undodb.changes c WHERE c.action = a.id AND c.op <> 'insert')
-  WHERE a.ctid = undodb._unchecked_address() AND NOT a.is_watched
-  RETURNING undodb._point_at(a.ctid) INTO pointer;
-END $$;
-
 -- [handle, transaction, undo_until, [[table, op, rows], ...]], or NULL if nothing changed. "goes_on" is false
 -- if the transaction commits next.
 CREATE OR REPLACE FUNCTION undodb._finish_plain_write(goes_on boolean) RETURNS json

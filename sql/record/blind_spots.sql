@@ -52,6 +52,12 @@ BEGIN
       PERFORM undodb._mark_irreversible(format('the columns of %s changed after this transaction began', rel::regclass));
     END IF;
   END IF;
+  -- A partition that kept its row triggers has its rows recorded by its parent as well.
+  IF NOT per_statement AND op <> 'truncate' AND pg_partition_root(rel) IS NOT NULL THEN
+    IF NOT undodb._is_recorded(rel) THEN
+      PERFORM undodb._mark_irreversible(format('%s has become a partition; run undodb install', rel::regclass));
+    END IF;
+  END IF;
   IF op IN ('update', 'delete') THEN
     IF per_statement AND undodb._has_heirs(rel) THEN
       PERFORM undodb._mark_irreversible(format('%s has gained inheritance children; run undodb install', rel::regclass));

@@ -57,6 +57,18 @@ BEGIN
   END IF;
 END $$;
 
+-- Has the open action watched from now on, with the rows that it has overwritten so far counted in.
+CREATE OR REPLACE FUNCTION undodb._start_watching() RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  pointer text;
+BEGIN
+  UPDATE undodb.actions a SET is_watched = true, overwritten = a.overwritten + (
+    SELECT coalesce(sum(c.rows), 0) FROM undodb.changes c WHERE c.action = a.id AND c.op <> 'insert')
+  WHERE a.ctid = undodb._unchecked_address() AND NOT a.is_watched
+  RETURNING undodb._point_at(a.ctid) INTO pointer;
+END $$;
+
 -- Adds a write to the open action's counts, and raises if the action may not make it.
 CREATE OR REPLACE FUNCTION undodb._tally_table(table_name text, op text, row_count bigint) RETURNS void
 LANGUAGE plpgsql AS $$

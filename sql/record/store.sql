@@ -14,6 +14,9 @@ CREATE OR REPLACE FUNCTION undodb._tallied(rel oid, operation text, row_count in
 LANGUAGE plpgsql SET quote_all_identifiers = off AS $$
 BEGIN
   PERFORM undodb._tally(rel, operation, row_count);
+  IF current_setting('undodb.truncating', true) <> '' AND pg_trigger_depth() > 1 THEN
+    PERFORM undodb._mark_if_truncating(rel);
+  END IF;
   RETURN true;
 END $$;
 

@@ -43,6 +43,35 @@ BEGIN
   RETURN source;
 END $$;
 
+-- Names the table's rows until this statement truncates them, which gives the table a new file.
+CREATE OR REPLACE FUNCTION undodb._truncation_mark(rel oid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('(%s %s)', pg_relation_filenode(rel), extract(epoch FROM statement_timestamp()))
+$$;
+
+-- The application's own BEFORE TRUNCATE triggers can still write to a table whose rows have been read.
+CREATE OR REPLACE FUNCTION undodb._watch_until_truncated(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  before_truncate CONSTANT int := 2 | 32;
+BEGIN
+  IF EXISTS (SELECT FROM pg_trigger WHERE tgtype & before_truncate = before_truncate
+               AND tgfoid <> 'undodb._record_truncate'::regproc AND tgenabled <> 'D') THEN
+    PERFORM undodb._open_action();
+    PERFORM undodb._start_watching();
+    PERFORM set_config('undodb.truncating', concat(current_setting('undodb.truncating', true), undodb._truncation_mark(rel)), true);
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._mark_if_truncating(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF EXISTS (SELECT FROM undodb._with_partitions(rel) part
+             WHERE strpos(current_setting('undodb.truncating'), undodb._truncation_mark(part)) > 0) THEN
+    PERFORM undodb._mark_irreversible(format('a trigger wrote to %s while it was being truncated', rel::regclass));
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._record_truncate() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 /* pinned settings */ AS $$
@@ -67,6 +96,9 @@ BEGIN
     PERFORM undodb._mark_irreversible(format('TRUNCATE of %s cannot be recorded: %s', TG_RELID::regclass, obstacle));
   ELSIF positions IS NOT NULL THEN
     PERFORM undodb._store(TG_RELID, layout, 'truncate', '{}', NULL, jsonb_build_object('sequences', positions));
+  END IF;
+  IF pg_relation_filenode(TG_RELID) IS NOT NULL THEN  -- a partitioned table has no rows of its own
+    PERFORM undodb._watch_until_truncated(TG_RELID);
   END IF;
   RETURN NULL;
 END $$;
