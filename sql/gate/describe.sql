@@ -15,7 +15,7 @@ $$;
 -- The functions that stored expressions call. Built-in ones have no row in pg_depend, so the trees are read.
 CREATE OR REPLACE FUNCTION undodb._functions_in(trees text) RETURNS SETOF oid
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT DISTINCT m[1]::oid FROM regexp_matches(trees, ':(?:funcid|opfuncid|aggfnoid|winfnoid) (\d+)', 'g') m
+  SELECT DISTINCT m[1]::oid FROM regexp_matches(trees, ':(?:funcid|opfuncid|aggfnoid|winfnoid) ([0-9]+)', 'g') m
 $$;
 
 -- The functions that making or casting a value of these types can call.

@@ -61,5 +61,5 @@ DECLARE
   sample jsonb := undodb._first_rows(action_id);
 BEGIN
   RETURN CASE WHEN pg_client_encoding() = 'UTF8' AND getdatabaseencoding() <> 'SQL_ASCII' THEN sample
-              ELSE regexp_replace(sample::text, '[^\x01-\x7f]', '?', 'g')::jsonb END;
+              ELSE regexp_replace(sample::text, $re$[^\x01-\x7f]$re$, '?', 'g')::jsonb END;
 END $$;
