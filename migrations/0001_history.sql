@@ -149,6 +149,7 @@ CREATE TABLE undodb.approvals (
   used_by text COLLATE "C"
 );
 CREATE INDEX approvals_digest ON undodb.approvals (digest);
+CREATE INDEX approvals_unused ON undodb.approvals (actor) WHERE status = 'approved';
 ALTER TABLE undodb.approvals ALTER call SET STATISTICS 0, ALTER preview SET STATISTICS 0, ALTER reason SET STATISTICS 0;
 
 -- An agent role's provisional actions. A row here keeps its transaction from committing.
