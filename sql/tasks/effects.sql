@@ -142,8 +142,8 @@ END $$;
 -- For undodb.effects. The text is joined, since the JSON operators reject \u0000.
 CREATE OR REPLACE FUNCTION undodb._all_args(args json, volatile_args json) RETURNS json
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN volatile_args::pg_catalog.text OPERATOR(pg_catalog.~) $re$^\s*\{\s*\}\s*$$re$ THEN args
-              WHEN args::pg_catalog.text OPERATOR(pg_catalog.~) $re$^\s*\{\s*\}\s*$$re$ THEN volatile_args
-              ELSE pg_catalog.concat(pg_catalog.regexp_replace(volatile_args::pg_catalog.text, $re$\}\s*$$re$, ', '),
+  SELECT CASE WHEN volatile_args::pg_catalog.text OPERATOR(pg_catalog.~) $re$^\s*\{\s*\}\s*\Z$re$ THEN args
+              WHEN args::pg_catalog.text OPERATOR(pg_catalog.~) $re$^\s*\{\s*\}\s*\Z$re$ THEN volatile_args
+              ELSE pg_catalog.concat(pg_catalog.regexp_replace(volatile_args::pg_catalog.text, $re$\}\s*\Z$re$, ', '),
                                      pg_catalog.regexp_replace(args::pg_catalog.text, $re$^\s*\{$re$, ''))::pg_catalog.json END
 $$;
