@@ -87,6 +87,35 @@ def test_a_conflict_leaves_that_step_and_says_so(world, dsn, agent):
     assert (task_state(dsn, task.handle), status(dsn, 2)) == ("rolled_back", "paid")
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_task_whose_undo_skipped_rows_needs_attention(dsn, agent, is_kept):
+    conn = agent(dsn)
+    with conn.task("Refund two") as task:
+        conn.execute("UPDATE orders SET status = 'refunded' WHERE id <= 2")
+        run(dsn, "UPDATE orders SET total = 0 WHERE id = 2")
+        if not is_kept:
+            task.roll_back()
+    skipping = undo(dsn, task.handle, "skip")["handle"]
+    [(state, [remains])] = rows(dsn, "SELECT state, remaining FROM undodb.tasks")
+    assert (state, skipping in remains, status(dsn, 2)) == ("needs_attention", True, "refunded")
+    assert value(dsn, "SELECT undodb.status() -> 'work' -> 'needs_attention'") == 1
+
+    undo(dsn, skipping)
+    assert task_state(dsn, task.handle) == ("kept" if is_kept else "needs_attention")
+    undo(dsn, task.handle, "skip")
+    run(dsn, "SELECT undodb.resolve_task(%s)", [task.handle])
+    assert task_state(dsn, task.handle) == "rolled_back"
+
+
+def test_a_kept_task_stays_kept_if_the_undo_of_a_period_skipped_rows(dsn, agent):
+    conn = agent(dsn)
+    with conn.task("Refund two") as task:
+        conn.execute("UPDATE orders SET status = 'refunded' WHERE id <= 2")
+    run(dsn, "UPDATE orders SET total = 0 WHERE id = 2")
+    run(dsn, "SELECT undodb.undo_since('bot', '-infinity', NULL, 'skip')")
+    assert (task_state(dsn, task.handle), status(dsn, 1)) == ("kept", "paid")
+
+
 def test_a_failed_compensation_needs_attention_until_a_worker_gets_through(world, dsn, agent):
     conn = agent(dsn)
     world.failures["close"] = [OSError("desk is down")]

@@ -24,6 +24,14 @@ LANGUAGE sql STABLE AS $$
                     WHERE made.task = c.task AND a.approval = c.approval)
 $$;
 
+-- The undos that skipped rows, may have left some of the task's, and have not been undone themselves.
+CREATE OR REPLACE FUNCTION undodb._skippings(task_handle text) RETURNS TABLE (what text, is_of_task boolean)
+LANGUAGE sql STABLE AS $$
+  SELECT c.obstacle, (c.outcome -> 'is_of_task')::boolean FROM undodb.task_calls c
+  WHERE c.task = task_handle AND c.transaction IS NULL AND c.obstacle IS NOT NULL
+    AND NOT EXISTS (SELECT FROM undodb.actions undo WHERE undo.handle = c.outcome ->> 'undo' AND undo.undone_by IS NOT NULL)
+$$;
+
 -- What a person must see to about a call, or NULL.
 CREATE OR REPLACE FUNCTION undodb._trouble(call undodb.tool_calls) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
@@ -49,6 +57,8 @@ LANGUAGE sql STABLE AS $$
   UNION ALL
   SELECT format('the statement that was approved as %s was begun, and no rollback reaches its effects', approval), true
   FROM undodb._stray_approvals(task.handle) approval WHERE task.verdict = 'rolled_back'
+  UNION ALL
+  SELECT what, true FROM undodb._skippings(task.handle) WHERE is_of_task OR task.verdict = 'rolled_back'
 $$;
 
 -- Whether a kept task has been undone as a whole, by its handle or with its actor's other work.
@@ -78,7 +88,8 @@ BEGIN
   state := CASE WHEN task.ended_at IS NULL THEN 'open'
                 WHEN has_trouble THEN 'needs_attention'
                 WHEN task.verdict = 'rolled_back' THEN CASE WHEN remaining = '{}' THEN 'rolled_back' ELSE 'open' END
-                WHEN remaining = '{}' AND undodb._is_undone_task(task_handle) THEN 'rolled_back'
+                WHEN remaining = '{}' AND undodb._is_undone_task(task_handle)
+                     AND (task.resolved_by IS NOT NULL OR NOT EXISTS (SELECT FROM undodb._skippings(task_handle))) THEN 'rolled_back'
                 ELSE 'kept' END;
 END $$;
 
@@ -102,6 +113,7 @@ LANGUAGE sql AS $$
       'needs_attention', count(*) FILTER (WHERE task IS NULL AND undodb._trouble(c) IS NOT NULL) + (
         SELECT count(*) FROM undodb.task_runs t
         WHERE CASE WHEN t.verdict = 'rolled_back' OR t.handle IN (SELECT task FROM undodb.tool_calls WHERE error IS NOT NULL)
+                        OR t.handle IN (SELECT task FROM undodb.task_calls WHERE obstacle IS NOT NULL)
                    THEN (undodb._task_progress(t.handle)).state = 'needs_attention' END)))
   FROM undodb.tool_calls c WHERE due_at IS NOT NULL OR error IS NOT NULL
 $$;

@@ -112,6 +112,17 @@ EXCEPTION WHEN lock_not_available THEN
   RETURN NULL;
 END $$;
 
+-- An undo that skips rows still marks its actions undone, so their tasks note it.
+CREATE OR REPLACE FUNCTION undodb._note_skipping(action_ids bigint[], undo undodb.actions) RETURNS void
+LANGUAGE sql AS $$
+  INSERT INTO undodb.task_calls (task, outcome, obstacle)
+  SELECT t.handle, jsonb_build_object('undo', undo.handle, 'is_of_task', undo.undoes IS NOT DISTINCT FROM t.handle),
+         format('the undo %s skipped some rows, and left them as they were', undo.handle)
+  FROM undodb.task_runs t
+  WHERE t.handle IN (SELECT a.task FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
+                     WHERE r.undo = _note_skipping.undo.handle AND a.id = ANY (action_ids))
+$$;
+
 -- An undo of a task that is still open is its verdict.
 CREATE OR REPLACE FUNCTION undodb._note_task_undone(task_handle text) RETURNS void
 LANGUAGE sql AS $$

@@ -108,7 +108,7 @@ BEGIN
                                                  ELSE e.state IN ('failed', 'cancelled') AND e.undone_by IS NULL END)
     FROM undodb.task_calls c LEFT JOIN undodb.tool_calls e ON e.handle = c.action
     LEFT JOIN undodb.actions a ON a.handle = c.action LEFT JOIN undodb.actions undo ON undo.handle = a.undone_by
-    WHERE c.task = task.handle AND c.approval IS NULL AND way IN ('resume', 'replay') ORDER BY c.id));
+    WHERE c.task = task.handle AND c.digest IS NOT NULL AND way IN ('resume', 'replay') ORDER BY c.id));
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._keep_task(task_handle text, lease_id text) RETURNS void

@@ -126,6 +126,7 @@ BEGIN
     RAISE SQLSTATE 'UDX02';
   END IF;
   PERFORM undodb._mark_undone(handles, undo.handle);
+  PERFORM undodb._note_skipping(ids, undo) WHERE skipped <> '[]';
   IF calls <> '{}' THEN
     PERFORM undodb._take_back_effects(calls, undo.handle);
   END IF;
