@@ -44,6 +44,17 @@ def total(dsn):
     return value(dsn, "SELECT sum(n) FROM t")
 
 
+def test_an_approval_is_not_spent_where_one_snapshot_would_keep_it_from_use(installed, agent):
+    conn = agent(installed("CREATE SEQUENCE numbers"), autocommit=False, on_approval=lambda _: True)
+    conn.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    with pytest.raises(psycopg.errors.ActiveSqlTransaction, match="READ COMMITTED"):
+        conn.execute("SELECT setval('numbers', 9)")
+    conn.rollback()
+    conn.isolation_level = None
+    assert conn.execute("SELECT setval('numbers', 9)").fetchone() == (9,)
+    assert conn.execute("SELECT status FROM undodb.requests").fetchall() == [("used",)]
+
+
 def test_a_request_outlives_the_rollback_and_is_announced_once(either, dsn):
     conn = either(dsn, autocommit=False)
     with connect(dsn) as listener:

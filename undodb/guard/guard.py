@@ -26,6 +26,8 @@ T = TypeVar("T")
 _Approval = dict[str, Any] | None
 
 _USABLE_APPROVAL = b"SELECT pg_catalog.to_jsonb(undodb._usable_approval($1, $2))"
+_KEEPS_ONE_SNAPSHOT = b"""SELECT pg_catalog.to_jsonb(pg_catalog.current_setting('transaction_isolation')
+    OPERATOR(pg_catalog.=) ANY ('{repeatable read,serializable}'))"""
 _ENDS_TRANSACTION = frozenset({"COMMIT", "ROLLBACK", "PREPARE TRANSACTION"})
 
 
@@ -288,6 +290,11 @@ class Guard:
         if _runs_alone(call, plan) and not scopes.is_idle(conn):
             raise psycopg.errors.ActiveSqlTransaction(
                 "This call cannot run in a transaction. Its approval is unused: send it with autocommit on."
+            )
+        if plan.reach.escapes and not scopes.is_idle(conn) and (yield wire.ask(conn, _KEEPS_ONE_SNAPSHOT)):
+            raise psycopg.errors.ActiveSqlTransaction(
+                "This call cannot run in a transaction above READ COMMITTED, which would not see its "
+                "approval spent. The approval is unused: send the call at READ COMMITTED."
             )
         # A rollback would give the approval back, but not what such a call has done.
         if (plan.reach.escapes or _runs_alone(call, plan)) and not (
