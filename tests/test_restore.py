@@ -250,3 +250,19 @@ def test_a_publication_of_all_tables_blocks_nothing(empty_dsn):
     assert undo(empty_dsn, act(empty_dsn, "INSERT INTO t VALUES (1)"))["rows"] == 1
     run(empty_dsn, """SELECT undodb.forget('t', '{"id": 1}'), undodb.set_policy('retention', '0')""")
     assert value(empty_dsn, "SELECT undodb.purge()") == 2
+
+
+def test_a_handle_follows_its_columns_through_a_migration_and_a_restore(old, new):
+    source = prepare(
+        blank(old),
+        """CREATE TABLE t (id int PRIMARY KEY, a text, b text, c text); INSERT INTO t VALUES (1, 'a', 'b');
+           CREATE TABLE p (x int); CREATE TABLE heir (own int) INHERITS (p); ALTER TABLE p ADD y int;
+           INSERT INTO heir (x, own, y) VALUES (1, 2, 3)""",
+    )
+    handle = act(source, "DELETE FROM t; DELETE FROM p")
+    run(source, "ALTER TABLE t RENAME a TO z; ALTER TABLE t RENAME b TO a; ALTER TABLE t DROP c, ADD d int")
+    target = blank(new)
+    psql(new, target, dump(old, source))
+    undo(target, handle)
+    assert rows(target, "SELECT z, a, d FROM t") == [("a", "b", None)]
+    assert rows(target, "SELECT x, own, y FROM heir") == [(1, 2, 3)]

@@ -6,31 +6,58 @@ BEGIN
   RETURN (SELECT undodb._find_table(layout.table_id, layout.relid));
 END $$;
 
--- Each old column beside today's, by position. Column numbers survive a rename; after a restore only names do.
+-- For each of the table's columns today, the number that it had in the layout's time. Numbers survive a rename, and a
+-- restore keeps names and order, so a later layout from before the restore can bridge the two. NULL if none does.
+CREATE OR REPLACE FUNCTION undodb._numbered_as_then(layout undodb.layouts, rel oid) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  today jsonb := undodb._columns(rel);
+BEGIN
+  IF layout.origin = undodb._origin(rel) THEN
+    RETURN jsonb_path_query_array(today, '$.number');
+  END IF;
+  RETURN (
+    SELECT bridge.numbers FROM undodb.layouts l, LATERAL (
+      SELECT jsonb_agg(c -> 'name' ORDER BY c -> 'number'), jsonb_agg(c -> 'number' ORDER BY c -> 'number')
+      FROM jsonb_array_elements(l.columns) c) bridge (names, numbers)
+    WHERE l.table_id = layout.table_id AND l.origin = layout.origin AND l.id >= layout.id
+      AND bridge.names = jsonb_path_query_array(today, '$.name')
+    ORDER BY l.id DESC LIMIT 1);
+END $$;
+
+-- Each old column beside today's, by position. They are matched by number where that is known, and otherwise by name.
 CREATE OR REPLACE FUNCTION undodb._column_pairs(layout undodb.layouts, rel oid)
 RETURNS TABLE (old_position int, new_position int, old jsonb, new jsonb)
 LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
+DECLARE
+  numbers jsonb := undodb._numbered_as_then(layout, rel);
 BEGIN
   RETURN QUERY
-  WITH basis (field) AS (SELECT CASE WHEN layout.origin = undodb._origin(rel) THEN 'number' ELSE 'name' END)
   SELECT o.n::int, t.n::int, o.c, t.c
-  FROM (SELECT c, n, c ->> field FROM basis, jsonb_array_elements(layout.columns) WITH ORDINALITY e (c, n)) o (c, n, tie)
-  FULL JOIN (SELECT c, n, c ->> field FROM basis, jsonb_array_elements(undodb._columns(rel)) WITH ORDINALITY e (c, n)) t (c, n, tie)
+  FROM (SELECT c, n, c ->> CASE WHEN numbers IS NULL THEN 'name' ELSE 'number' END
+        FROM jsonb_array_elements(layout.columns) WITH ORDINALITY e (c, n)) o (c, n, tie)
+  FULL JOIN (SELECT c, n, coalesce(numbers ->> (n::int - 1), c ->> 'name')
+             FROM jsonb_array_elements(undodb._columns(rel)) WITH ORDINALITY e (c, n)) t (c, n, tie)
   USING (tie);
 END $$;
 
--- Whether the pairing cannot be trusted: a name has passed to another column, or may have.
+-- Whether the pairing cannot be trusted: a name has passed to another column, or may have. A restore moves an
+-- inheritance child's own columns behind those that it inherits, so order counts only within each of the two.
 CREATE OR REPLACE FUNCTION undodb._columns_are_ambiguous(layout undodb.layouts, rel oid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  by_name boolean := layout.origin <> undodb._origin(rel) AND undodb._numbered_as_then(layout, rel) IS NULL;
 BEGIN
   RETURN (
     WITH pairs AS (SELECT * FROM undodb._column_pairs(layout, rel))
     SELECT EXISTS (SELECT FROM pairs gone, pairs came WHERE gone.new IS NULL AND came.old IS NULL
-                   AND (gone.old -> 'name' = came.new -> 'name' OR layout.origin <> undodb._origin(rel)))
-        OR EXISTS (SELECT FROM (SELECT new_position, row_number() OVER (ORDER BY old_position) AS rank
-                                FROM pairs WHERE old IS NOT NULL AND new IS NOT NULL) kept
-                   WHERE new_position <> rank AND layout.origin <> undodb._origin(rel)));
+                   AND (gone.old -> 'name' = came.new -> 'name' OR by_name))
+        OR by_name AND EXISTS (
+             SELECT FROM (SELECT new_position < lag(new_position) OVER (PARTITION BY a.attinhcount > 0 ORDER BY old_position)
+                          FROM pairs JOIN pg_attribute a ON a.attrelid = rel AND a.attnum = (new -> 'number')::int
+                          WHERE old IS NOT NULL) kept (is_out_of_order)
+             WHERE is_out_of_order));
 END $$;
 
 -- Whether old text still means the same under these enum labels and composite attributes.
