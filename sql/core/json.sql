@@ -10,7 +10,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._is_tame_json(given json) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 DECLARE
-  bare text COLLATE "C" := regexp_replace(given::text COLLATE "C", '"(?:[^"\\]|\\.)*"', '', 'g');
+  bare text COLLATE "C" := regexp_replace(given::text COLLATE "C", $re$"(?:[^"\\]|\\.)*"$re$, '', 'g');
 BEGIN
   RETURN bare !~ '(?:[0-9]{200}){5}|[eE][-+]?[0-9]{4}' AND NOT EXISTS (
     SELECT FROM (SELECT sum(CASE WHEN bracket IN ('[', '{') THEN 1 ELSE -1 END) OVER (ORDER BY n) AS depth

@@ -18,7 +18,7 @@ BEGIN
     WHERE kind IS NOT NULL;
   END IF;
   -- A rollback inside the text takes the count back too, so any of its drops may be the one.
-  IF command LIKE 'drop %' AND current_query() ~* '\mrollback\M' THEN
+  IF command LIKE 'drop %' AND current_query() ~* $re$\mrollback\M$re$ THEN
     RETURN nullif(ARRAY(SELECT jsonb_array_elements_text(s)
                         FROM jsonb_array_elements(state -> 'statements' -> command) s), '{}');
   END IF;

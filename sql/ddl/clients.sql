@@ -8,7 +8,7 @@ CREATE OR REPLACE FUNCTION undodb._is_worth_noting(tag text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN tag LIKE 'DROP %' OR (NOT undodb._is_restoring() AND statement_timestamp() <> transaction_timestamp())
-      OR current_query() ~* '\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)';
+      OR current_query() ~* $re$\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)$re$;
 END $$;
 
 -- The wrapper judges its own DDL, and so does an undo that is running.
@@ -31,7 +31,7 @@ DECLARE
 BEGIN
   RETURN coalesce(CASE
     WHEN tag = 'COMMENT' THEN statement ~ format('^comment on (%s|column|constraint) ', kinds)
-    WHEN tag IN ('GRANT', 'REVOKE') THEN statement !~ ' on (foreign|language|large object)\M'
+    WHEN tag IN ('GRANT', 'REVOKE') THEN statement !~ $re$ on (foreign|language|large object)\M$re$
     WHEN tag = 'ALTER DEFAULT PRIVILEGES' THEN statement ~ ' in schema '
     WHEN tag = 'ALTER PUBLICATION' THEN statement ~ ' (add|drop) table '
     ELSE lower(tag) ~ format('^(create|alter|drop) (%s)$', kinds)
@@ -61,7 +61,7 @@ BEGIN
   END IF;
   -- Retyped values are copied only for a transaction that is known to drop something.
   PERFORM undodb._begin_statement(coalesce(words, '{}'), path, (
-    current_query() ~* '\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)'
+    current_query() ~* $re$\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)$re$
     OR EXISTS (SELECT FROM undodb.changes WHERE action = (SELECT (undodb._latest_action()).id) AND op = 'schema')));
   IF is_unknown THEN
     UPDATE undodb.changes c SET detail = c.detail || jsonb_build_object('obstacle', 'undodb cannot take back its ' || tag)
@@ -134,7 +134,7 @@ BEGIN
     RETURN;
   ELSIF TG_EVENT OPERATOR(pg_catalog.=) 'ddl_command_start' THEN
     GET DIAGNOSTICS context = PG_CONTEXT;
-    stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, '\n(.*)'),
+    stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, $re$\n(.*)$re$),
                                                                   pg_catalog.current_schemas(false),
                                                                   stack OPERATOR(pg_catalog.<>) '')
                                     THEN 's' ELSE '-' END, stack);
@@ -164,7 +164,7 @@ BEGIN
     SELECT objid, object_identity FROM dropped d
     WHERE CASE object_type
       WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped
-                                          WHERE object_type = 'trigger' AND address_names[3] LIKE 'undodb\_truncate%')
+                                          WHERE object_type = 'trigger' AND address_names[3] LIKE $re$undodb\_truncate%$re$)
       WHEN 'table column' THEN undodb._table_id(objid) IS NOT NULL ELSE false END
   LOOP
     EXIT WHEN undodb._makes_its_own_steps();

@@ -94,7 +94,7 @@ LANGUAGE sql IMMUTABLE AS $$
               WHEN before IS NULL THEN 'creates ' || (after ->> 'name')
               ELSE 'changes ' || (before ->> 'name') END
   FROM (SELECT *, count(*) FILTER (WHERE kind = 'column' AND (before IS NULL OR after IS NULL))
-                  OVER (PARTITION BY substring(part ->> 'key' FROM '\d+/\d+$')) > 0 AS with_column
+                  OVER (PARTITION BY substring(part ->> 'key' FROM '[0-9]+/[0-9]+$')) > 0 AS with_column
         FROM undodb._each_difference(differences)) d
   WHERE (fate IS NULL OR part ? 'is_main') AND (kind = 'column' OR NOT with_column)
     AND NOT part @> '{"is_inherited": true}' ORDER BY (part ? 'is_main') DESC, n

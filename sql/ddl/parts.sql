@@ -49,7 +49,7 @@ $$;
 -- An expression that is printed, parsed and printed again can have its casts and brackets in other places.
 CREATE OR REPLACE FUNCTION undodb._gist(part jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT regexp_replace(coalesce(part ->> 'gist', ''), '::(character varying|text|bpchar)(\[\])?|[()]', '', 'g')
+  SELECT regexp_replace(coalesce(part ->> 'gist', ''), $re$::(character varying|text|bpchar)(\[\])?|[()]$re$, '', 'g')
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._comment_part(class regclass, id oid, sub int, object text) RETURNS SETOF jsonb

@@ -73,7 +73,7 @@ BEGIN
       || undodb._scope(undodb._scope(targets, 1), CASE WHEN is_drop THEN 0 ELSE 2 END);
   ELSIF words[1] = 'alter' OR undodb._command(words) IN ('create index', 'create trigger') THEN
     objects := objects || undodb._scope(CASE WHEN words[1] = 'alter' THEN targets ELSE objects END, 1);
-  ELSIF words[1] IN ('grant', 'revoke') AND array_to_string(words, ' ') ~ ' on all \w+ in schema ' THEN
+  ELSIF words[1] IN ('grant', 'revoke') AND array_to_string(words, ' ') ~ $re$ on all \w+ in schema $re$ THEN
     objects := objects || undodb._schema_members(objects);
   END IF;
   PERFORM undodb._begin_step(objects, 0, saved_tables, jsonb_build_object('words', words, 'path', path));

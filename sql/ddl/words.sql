@@ -14,8 +14,8 @@ CREATE OR REPLACE FUNCTION undodb._ddl_statements(script text) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
   dollar_quotes text := (
-    SELECT string_agg(DISTINCT format('\$%1$s\$(?:[^$]|\$(?!%1$s\$))*\$%1$s\$|', m[1]), '')
-    FROM regexp_matches(script, '\$((?:[[:alpha:]_]\w*)?)(?=\$)', 'g') m);
+    SELECT string_agg(DISTINCT format($re$\$%1$s\$(?:[^$]|\$(?!%1$s\$))*\$%1$s\$|$re$, m[1]), '')
+    FROM regexp_matches(script, $re$\$((?:[[:alpha:]_]\w*)?)(?=\$)$re$, 'g') m);
   token text := concat(dollar_quotes, undodb._comment_pattern(script),
                        $re$|--[^\n\r]*|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
                        $re$|(?:\w|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|[;,.()]$re$);

@@ -51,7 +51,7 @@ CREATE OR REPLACE FUNCTION undodb._parsed_json(value text, base text) RETURNS js
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN CASE WHEN base IN ('json', 'jsonb') THEN value::jsonb
-              WHEN base ~ '^(smallint|integer|bigint|numeric|real|double precision)\[' THEN to_jsonb(value::numeric[])
+              WHEN base ~ $re$^(smallint|integer|bigint|numeric|real|double precision)\[$re$ THEN to_jsonb(value::numeric[])
               WHEN base = 'boolean[]' THEN to_jsonb(value::boolean[])
               ELSE to_jsonb(value::text[]) END;
 EXCEPTION WHEN data_exception OR program_limit_exceeded OR statement_too_complex THEN

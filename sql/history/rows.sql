@@ -39,7 +39,7 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
   fields text[];
 BEGIN
-  IF image IS NULL OR (wanted[1] !~ '["\\]' AND strpos(image, wanted[1]) = 0) THEN
+  IF image IS NULL OR (wanted[1] !~ $re$["\\]$re$ AND strpos(image, wanted[1]) = 0) THEN
     RETURN false;
   END IF;
   fields := undodb._fields(image);
