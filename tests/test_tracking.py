@@ -233,3 +233,34 @@ def test_an_exempt_role_is_not_recorded_but_still_conflicts(shop, new_role):
     run(shop, "SELECT undodb.unexempt(%s)", [role])
     run(shop, "ALTER TABLE later ENABLE TRIGGER ALL")
     assert act(app, "DELETE FROM later") is not None
+
+
+def test_a_transaction_that_switches_the_recorder_off_is_irreversible(shop):
+    handle = act(
+        shop,
+        """ALTER TABLE products DISABLE TRIGGER USER; DELETE FROM products;
+           ALTER TABLE products ENABLE TRIGGER USER; ALTER TABLE products DROP name""",
+    )
+    with pytest.raises(errors.NotUndoable, match="switched off on"):
+        undo(shop, handle)
+    assert_undoes(shop, "SET LOCAL session_replication_role = replica; INSERT INTO products VALUES (9)")
+
+
+def test_a_drop_beside_unrecorded_writes_can_be_rescued(shop):
+    run(shop, "CREATE TABLE spare AS SELECT 1 AS n")
+    switch = "ALTER TABLE products {} TRIGGER USER"
+    handle = act(shop, f"{switch.format('DISABLE')}; {switch.format('ENABLE')}; DROP TABLE spare")
+    [skipped] = undo(shop, handle, "skip")["skipped"]
+    assert "switched off" in skipped["reason"]
+    assert value(shop, "TABLE spare") == 1
+
+
+def test_a_session_with_the_old_kind_of_strings_is_recorded_and_hears_no_warning(shop):
+    before, notices = snapshot(shop), []
+    with connect(shop, options="-c standard_conforming_strings=off") as conn:
+        conn.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+        with conn.transaction():
+            conn.execute("UPDATE products SET name = 'Jug'; ALTER TABLE products DROP name")
+            [handle] = conn.execute("SELECT undodb.current_handle()").fetchone()
+    undo(shop, handle)
+    assert (snapshot(shop), notices) == (before, [])

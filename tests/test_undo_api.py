@@ -84,6 +84,35 @@ def test_a_later_child_is_not_repointed_once_its_history_is_erased(dsn):
         undo(dsn, handle)
 
 
+@pytest.mark.parametrize(
+    ("stop", "resume"),
+    [
+        ("SELECT undodb.untrack('line')", "SELECT undodb.track('line')"),
+        ("SELECT undodb.exempt('@ann')", "SELECT undodb.unexempt('@ann')"),
+        ("ALTER TABLE line DISABLE TRIGGER USER", "ALTER TABLE line ENABLE TRIGGER USER"),
+    ],
+)
+def test_a_child_that_came_unrecorded_is_not_repointed(lab, dsn, stop, resume):
+    handle = act(dsn, "DELETE FROM line; UPDATE item SET id = id - 1")
+    run(dsn, lab.named(stop))
+    run(lab.dsn_of(lab.ann), "INSERT INTO line VALUES (7, 2)")
+    run(dsn, lab.named(resume))
+    with refused("UD001", "pass to another row"):
+        undo(dsn, handle)
+
+
+def test_a_redo_repoints_no_child_once_the_action_is_purged(dsn):
+    handle = act(dsn, "DELETE FROM line; UPDATE item SET id = id - 1")
+    back = undo(dsn, handle)["handle"]
+    run(dsn, "UPDATE undodb.actions SET created_at = '2000-01-01' WHERE handle = %s", [handle])
+    assert value(dsn, "SELECT undodb.purge()") == 1
+    later = act(dsn, "INSERT INTO line VALUES (7, 2)")
+    with refused("UD001", "pass to another row"):
+        undo(dsn, back)
+    undo(dsn, later)
+    assert undo(dsn, back)["status"] == "undone"
+
+
 def test_an_action_with_no_net_effect(dsn):
     handle = act(dsn, "INSERT INTO item VALUES (4); DELETE FROM item WHERE id = 4")
     run(dsn, "INSERT INTO item VALUES (4)")
@@ -198,6 +227,34 @@ def test_undo_since_is_atomic(dsn):
     with refused("UD001"):
         undo_since(dsn, "bot")
     assert snapshot(dsn) == before
+
+
+def test_undo_since_merges_around_a_change_between_two_actions(dsn):
+    for n in range(3):
+        act(dsn, f"UPDATE item SET price = {n} WHERE id < 3", "bot")
+        act(dsn, f"UPDATE item SET name = 'jug {n}' WHERE id = 1", "person")
+    found = items(dsn)
+    merge = "SELECT undodb.undo_since('bot', '-infinity', on_conflict => 'merge')"
+    back = value(dsn, merge)["handle"]
+    assert items(dsn) == [(1, "jug 2", 10), *ITEMS[1:]]
+    undo(dsn, back)
+    assert items(dsn) == found
+
+    act(dsn, "UPDATE item SET price = 77 WHERE id = 2", "person")
+    act(dsn, "UPDATE item SET price = 78 WHERE id = 2", "bot")
+    found = items(dsn)
+    with refused("UD001", "by person"):
+        value(dsn, merge)
+    assert items(dsn) == found
+
+
+def test_undo_since_spans_a_migration_that_filled_a_column(dsn):
+    act(dsn, "UPDATE item SET price = 1", "bot")
+    run(dsn, "ALTER TABLE item ADD code uuid DEFAULT gen_random_uuid()")
+    codes = rows(dsn, "SELECT code FROM item ORDER BY id")
+    act(dsn, "UPDATE item SET price = 2", "bot")
+    assert undo_since(dsn, "bot")["status"] == "undone"
+    assert items(dsn) == [item + code for item, code in zip(ITEMS, codes, strict=True)]
 
 
 def test_undo_since_lists_what_it_cannot_reverse(dsn):

@@ -31,7 +31,7 @@ _SWITCHES = """
     UNION ALL
     SELECT concat_ws(' ', conrelid::regclass, CASE WHEN conparentid = 0 THEN conname END,
                      pg_get_constraintdef(oid), obj_description(oid, 'pg_constraint'))
-    FROM pg_constraint WHERE contype = 'f'
+    FROM pg_constraint WHERE contype = 'f' OR NOT convalidated
     UNION ALL
     SELECT proname FROM pg_proc WHERE proname ~ '^undodb_'
 """

@@ -59,6 +59,7 @@ BEGIN
                     WHERE undodb._recording_mode(oid, '{A,O,R,D}') IS NOT NULL AND undodb._why_untrackable(oid) IS NULL ORDER BY oid);
     PERFORM undodb._lock_for_triggers(tables, 'SHARE ROW EXCLUSIVE');
     PERFORM undodb._attach(rel, undodb._recording_mode(rel, '{A,O,R,D}'), undodb._table_id(rel)) FROM unnest(tables) rel;
+    PERFORM undodb._note_gap(rel) FROM unnest(tables) rel WHERE NOT wanted;
   END IF;
 END $$;
 

@@ -11,15 +11,23 @@ LANGUAGE sql AS $$
   SELECT count(*) FROM flipped
 $$;
 
--- Whether all that makes the action irreversible is known to lie in some of its steps. Leaving those out, an
--- operator can still get a dropped table back.
+-- Why the action is irreversible, apart from its steps.
+CREATE OR REPLACE FUNCTION undodb._reasons_beside_steps(action undodb.actions) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT unnest(action.reasons)
+  EXCEPT SELECT jsonb_array_elements_text(detail -> 'obstacles') FROM undodb.changes c
+         WHERE c.action = _reasons_beside_steps.action.id AND op = 'schema'
+$$;
+
+-- Whether all that makes the action irreversible is known to lie in some of its steps, or in writes that it kept from
+-- the recorder. Leaving those out, an operator can still get a dropped table back.
 CREATE OR REPLACE FUNCTION undodb._is_rescuable(action undodb.actions) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT NOT action.is_erased AND action.tier = 'irreversible'
      AND EXISTS (SELECT FROM undodb.changes c
                  WHERE c.action = _is_rescuable.action.id AND op IN ('drop', 'alter') AND rows > 0)
-     AND action.reasons <@ ARRAY(SELECT jsonb_array_elements_text(detail -> 'obstacles') FROM undodb.changes c
-                                 WHERE c.action = _is_rescuable.action.id AND op = 'schema')
+     AND NOT EXISTS (SELECT FROM undodb._reasons_beside_steps(action) reason
+                     WHERE NOT starts_with(reason, undodb._switched_off_reason('')))
 $$;
 
 -- A step with only caveats is undone as nearly as it can be. One with other obstacles is left as it is, unless it

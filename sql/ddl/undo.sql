@@ -31,7 +31,7 @@ BEGIN
   SELECT array_agg(name::regclass) INTO restored FROM tables;
   PERFORM undodb._renumber_layouts(saved, rel)
   FROM unnest(restored) rel, undodb._saved_layout(step, rel::regclass::text) saved;
-  PERFORM undodb._refit(relid, mode)
+  PERFORM undodb._refit(relid, mode, true)
   FROM (SELECT DISTINCT m.* FROM unnest(restored) rel, undodb._misfits(rel, true, true) m) misfits;
   PERFORM undodb._attach(rel, undodb._recording_mode(rel), undodb._table_id(rel), before ->> 'path')
   FROM undodb._each_difference(differences),

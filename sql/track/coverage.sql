@@ -112,10 +112,12 @@ BEGIN
   PERFORM undodb._detach(rel);
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._refit(rel oid, mode text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._refit(rel oid, mode text, is_restored boolean DEFAULT false) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  id uuid := coalesce(undodb._table_id(rel), undodb._exclusion(rel), gen_random_uuid());
+  known_id uuid := coalesce(undodb._table_id(rel), undodb._exclusion(rel));
+  id uuid := coalesce(known_id, gen_random_uuid());
+  had_gap boolean := known_id IS NOT NULL AND NOT is_restored AND undodb._recording_mode(rel, '{A}') IS NULL;
 BEGIN
   IF mode = 'excluded' THEN
     PERFORM undodb._exclude(rel);
@@ -125,6 +127,7 @@ BEGIN
     PERFORM undodb._attach(rel, mode, id);
     DELETE FROM undodb.exclusions WHERE table_id = id;
     PERFORM undodb._refresh(rel);
+    PERFORM undodb._note_gap(rel) WHERE had_gap;
   END IF;
 END $$;
 
@@ -150,6 +153,7 @@ BEGIN
   ELSE
     -- Stored now, the layout is committed before the first write, whose plan can then keep it.
     PERFORM undodb._layout(rel, id);
+    PERFORM undodb._note_unvalidated(rel);
   END IF;
   IF id IS NOT NULL AND EXISTS (SELECT FROM undodb.masks) THEN
     PERFORM undodb._store_masks(rel, id, undodb._masked_names(rel));

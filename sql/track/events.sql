@@ -17,6 +17,27 @@ BEGIN
   PERFORM set_config('undodb.own_ddl', outer_state, true);
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._switched_off_reason(table_name text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT 'the recorder''s triggers were switched off on ' || table_name
+$$;
+
+-- DISABLE TRIGGER USER, meant for the application's triggers, takes the recorder's too, so the transaction's handle
+-- would not cover its writes. ENABLE TRIGGER USER then leaves them off in replica mode.
+CREATE OR REPLACE FUNCTION undodb._follow_switches(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  mode text := undodb._recording_mode(rel, '{A,O,R,D}');
+BEGIN
+  IF mode IS NULL OR undodb._recording_mode(rel, '{A}') = mode THEN
+    RETURN;
+  ELSIF undodb._recording_mode(rel) = mode THEN
+    PERFORM undodb._refit(rel, mode) WHERE undodb._why_untrackable(rel) IS NULL;
+  ELSIF statement_timestamp() <> transaction_timestamp() OR current_query() !~* $re$^\s*alter\s[^;]*;?\s*\Z$re$ THEN
+    PERFORM undodb._mark_irreversible(undodb._switched_off_reason(undodb._table_name(rel)));
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._after_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off /* pinned settings */ AS $$
 DECLARE
@@ -34,6 +55,7 @@ BEGIN
     BEGIN
       PERFORM undodb._cover_if_wanted(rel, false);
       PERFORM undodb._refresh(rel);
+      PERFORM undodb._follow_switches(rel);
     EXCEPTION WHEN OTHERS THEN
       -- The application's migration must not fail because undodb is there.
       RAISE WARNING 'undodb could not track %: %. Run: undodb install', rel::regclass, SQLERRM;

@@ -167,6 +167,9 @@ BEGIN
     obstacle := undodb._why_not_undoable(action, is_operator);
     IF obstacle.code IS NULL OR (on_conflict = 'skip' AND is_operator AND undodb._is_rescuable(action)) THEN
       chosen := chosen || action.handle;
+      IF obstacle.code = 'UD007' THEN
+        left_out := left_out || ARRAY(SELECT jsonb_build_object('reason', r) FROM undodb._reasons_beside_steps(action) r);
+      END IF;
     ELSIF leaves_out THEN
       left_out := left_out || jsonb_build_object('handle', action.handle, 'reason', obstacle.reason);
     ELSE

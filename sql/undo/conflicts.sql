@@ -68,7 +68,7 @@ BEGIN
     WHERE (i.indisunique OR i.indisexclusion) AND i.indisready
       AND (part = t.relid OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = i.indexrelid));
     PERFORM undodb._find_stranded_children(t.relid, f) FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f;
-    PERFORM undodb._find_missing_parents(f) FROM pg_temp.undodb_targets t
+    PERFORM undodb._find_missing_parents(ids, f) FROM pg_temp.undodb_targets t
     JOIN pg_constraint f ON f.conrelid = t.relid AND f.contype = 'f' AND f.conparentid = 0
     WHERE NOT to_jsonb(f) @> '{"conenforced": false}';  -- new in Postgres 18
     EXIT WHEN NOT undodb._set_aside(ids, maps) OR NOT skipping;

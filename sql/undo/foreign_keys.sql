@@ -100,10 +100,11 @@ BEGIN
   END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._find_missing_parents(f pg_constraint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._find_missing_parents(ids bigint[], f pg_constraint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   parent oid := undodb._home(f.confrelid);
+  started timestamptz := clock_timestamp();
 BEGIN
   IF undodb._stage_probes(f.conrelid, undodb._staged_keys_sql(f.conrelid, -1, undodb._column_names(f.conrelid, f.conkey), 'true'),
                           parent) THEN
@@ -119,5 +120,6 @@ BEGIN
       undodb._within_sql(f.confrelid), undodb._added_images_sql(parent), undodb._live_image_sql(parent)),
       format('the row of %s that it refers to is gone', parent::regclass))
     FROM undodb._key_pairs(f);
+    PERFORM undodb._clear_old_orphans(ids, f, started);
   END IF;
 END $$;

@@ -3,8 +3,7 @@
 
 CREATE OR REPLACE FUNCTION undodb._key_positions(home oid, columns text[]) RETURNS int[]
 LANGUAGE sql STABLE AS $$
-  SELECT array_agg(n::int) FROM jsonb_array_elements(undodb._columns(home)) WITH ORDINALITY e (c, n)
-  WHERE c ->> 'name' = ANY (columns)
+  SELECT undodb._places(undodb._present_layout(home), columns)
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._key_text(image text, positions int[]) RETURNS text
@@ -15,7 +14,7 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The ids of the added rows whose key came or went other than by an update that left it in place. An undo
--- pairs rows by key, so for a redo it is the original actions that tell.
+-- pairs rows by key, so for a redo it is the original actions that tell. Once they are purged, any key may have moved.
 CREATE OR REPLACE FUNCTION undodb._rows_on_moved_keys(handles text[], home oid, columns text[]) RETURNS SETOF bigint
 LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
@@ -24,6 +23,11 @@ DECLARE
   positions int[] := undodb._key_positions(home, columns);
   maps jsonb := undodb._maps(ARRAY(SELECT id FROM undodb._layouts_of(home) INTERSECT SELECT unnest(undodb._layouts_in(originals))));
 BEGIN
+  IF EXISTS (SELECT FROM undodb.reversals r WHERE r.undo = ANY (handles)
+             AND NOT EXISTS (SELECT FROM undodb.actions a WHERE a.handle = r.action)) THEN
+    RETURN QUERY SELECT w.id FROM pg_temp.undodb_rows w WHERE w.relid = home AND w.side = 1;
+    RETURN;
+  END IF;
   RETURN QUERY
   WITH moved (key) AS MATERIALIZED (
     SELECT unnest(ARRAY[was, became])
@@ -35,30 +39,42 @@ BEGIN
     AND undodb._key_text(w.image, positions) IN (SELECT key FROM moved);
 END $$;
 
--- Of the children that were noted since a moment, clears those that the history shows to be older than the
--- action. It can show that only if every later write to their table was recorded and can be read.
+-- The actions that have written to a table since these began to, these included, and the maps of their layouts. No
+-- maps unless that is all that was written to the columns, and it can be read.
+CREATE OR REPLACE FUNCTION undodb._writes_since(ids bigint[], home oid, columns text[], OUT actions bigint[], OUT maps jsonb)
+LANGUAGE plpgsql AS $$
+DECLARE
+  layout_ids bigint[] := ARRAY(SELECT id FROM undodb._layouts_of(home));
+BEGIN
+  IF NOT undodb._is_recorded_since(ids, home, columns) THEN
+    RETURN;
+  END IF;
+  SELECT array_agg(DISTINCT action), array_agg(DISTINCT layout) INTO actions, layout_ids FROM undodb.changes
+  WHERE layout = ANY (layout_ids) AND id >= (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
+  maps := undodb._maps(layout_ids);
+  IF jsonb_array_length(maps) < cardinality(layout_ids) OR EXISTS (
+       SELECT FROM undodb.actions a WHERE a.id = ANY (actions) AND a.id <> ALL (ids) AND (is_erased OR tier = 'irreversible')) THEN
+    maps := NULL;
+  END IF;
+END $$;
+
+-- Of the children that were noted since a moment, clears those that the history shows to be older than the action.
 CREATE OR REPLACE FUNCTION undodb._clear_older_children(ids bigint[], f pg_constraint, noted_since timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   child oid := undodb._home(f.conrelid);
-  positions int[] := undodb._key_positions(child, undodb._column_names(f.conrelid, f.conkey));
-  layout_ids bigint[] := ARRAY(SELECT id FROM undodb._layouts_of(child));
-  later bigint[];
-  maps jsonb;
+  columns text[] := undodb._column_names(f.conrelid, f.conkey);
+  positions int[] := undodb._key_positions(child, columns);
+  later record;
+  others bigint[];
 BEGIN
-  IF NOT EXISTS (SELECT FROM pg_temp.undodb_conflicts WHERE found_at >= noted_since) OR NOT undodb._is_recorded(child)
-     OR EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') THEN
+  IF NOT EXISTS (SELECT FROM pg_temp.undodb_conflicts WHERE found_at >= noted_since) THEN
     RETURN;
   END IF;
-  SELECT array_agg(DISTINCT action), array_agg(DISTINCT layout) INTO later, layout_ids FROM undodb.changes
-  WHERE layout = ANY (layout_ids) AND action <> ALL (ids) AND id > (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
-  maps := undodb._maps(layout_ids);
-  IF jsonb_array_length(maps) < cardinality(layout_ids)
-     OR EXISTS (SELECT FROM undodb.actions WHERE id = ANY (later) AND (is_erased OR tier = 'irreversible')) THEN
-    RETURN;
-  END IF;
-  DELETE FROM pg_temp.undodb_conflicts c WHERE found_at >= noted_since AND NOT EXISTS (
-    SELECT FROM (SELECT image COLLATE "C" FROM undodb._images(later, maps) GROUP BY 1 HAVING sum(side) > 0) newer
+  later := undodb._writes_since(ids, child, columns);
+  others := ARRAY(SELECT unnest(later.actions) EXCEPT SELECT unnest(ids));
+  DELETE FROM pg_temp.undodb_conflicts c WHERE found_at >= noted_since AND later.maps IS NOT NULL AND NOT EXISTS (
+    SELECT FROM (SELECT image COLLATE "C" FROM undodb._images(others, later.maps) GROUP BY 1 HAVING sum(side) > 0) newer
     WHERE undodb._key_text(newer.image, positions) = undodb._key_text(c.witness, positions));
 END $$;
 
@@ -90,9 +106,11 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._find_moved_keys(ids bigint[], handles text[]) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+  -- Read beforehand: the work table cannot be shared with a child's owner while a query has it open.
+  homes oid[] := ARRAY(SELECT relid FROM pg_temp.undodb_targets t
+                       WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1)
+                         AND EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = -1));
 BEGIN
-  PERFORM undodb._find_children_of_moved_keys(ids, handles, t.relid, f)
-  FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f
-  WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1)
-    AND EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = -1);
+  PERFORM undodb._find_children_of_moved_keys(ids, handles, home, f) FROM unnest(homes) home, undodb._references_to(home) f;
 END $$;

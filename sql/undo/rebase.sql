@@ -107,6 +107,9 @@ BEGIN
     UPDATE pg_temp.undodb_rows w SET image = version.image
     FROM rebased, LATERAL (VALUES (added_id, present), (removed_id, restored)) version (id, image)
     WHERE w.id = version.id AND restored IS NOT NULL;
+    IF FOUND AND merging THEN
+      UPDATE pg_temp.undodb_targets SET is_rebased = true WHERE relid = target.relid;
+    END IF;
     IF target.newer_columns <> '{}' THEN
       PERFORM undodb._backfill_deleted(target.relid, target.newer_columns);
     END IF;

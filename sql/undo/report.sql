@@ -1,10 +1,11 @@
 -- Conflicts in words.
 
--- Who last wrote each witness. Only recent actions are searched, so a busy history does not hold up the answer.
+-- Who last wrote, or took away, each witness. Only recent actions are searched, so a busy history does not hold up the answer.
 CREATE OR REPLACE FUNCTION undodb._authors(ids bigint[]) RETURNS TABLE (relid oid, image text, actor text, at timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
   first_change bigint := (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
+  undo_id bigint := (undodb._latest_action()).id;
 BEGIN
   RETURN QUERY
   WITH searched AS MATERIALIZED (
@@ -13,11 +14,14 @@ BEGIN
     SELECT s.rel, c.id, a.actor, a.created_at, c.action
     FROM (SELECT r.id, r.actor, r.created_at FROM undodb.actions r ORDER BY r.created_at DESC LIMIT 20000) a
     JOIN undodb.changes c ON c.action = a.id AND c.id > first_change JOIN searched s ON s.id = c.layout
-    WHERE a.id <> ALL (ids)
+    WHERE a.id <> ALL (ids) AND a.id <> undo_id
   )
   SELECT DISTINCT ON (seen.rel, seen.version) seen.rel, seen.version, seen.actor, seen.created_at
-  FROM (SELECT w.*, unnest(c.before || c.after) AS version FROM written w JOIN undodb.changes c USING (action, id)) seen
-  WHERE (seen.rel, seen.version) IN (SELECT witness_relid, witness FROM pg_temp.undodb_conflicts)
+  FROM (SELECT w.*, is_gone, unnest(CASE WHEN is_gone THEN c.before ELSE c.after END) AS version
+        FROM written w JOIN undodb.changes c USING (action, id), (VALUES (true), (false)) sides (is_gone)) seen
+  -- A witness that is the staged image itself stands for a row that is no longer there.
+  WHERE (seen.rel, seen.version, seen.is_gone) IN (
+    SELECT k.witness_relid, k.witness, (k.witness_relid, k.witness) = (k.relid, k.image) FROM pg_temp.undodb_conflicts k)
   ORDER BY seen.rel, seen.version, seen.id DESC;
 END $$;
 

@@ -35,12 +35,12 @@ BEGIN
   PERFORM undodb._progress('Restoring rows');
   -- With no counters, a cascade into an unrecorded table would go unseen, so the checks come first.
   failure := CASE WHEN current_setting('track_counts')::boolean AND NOT expects_conflicts AND NOT undodb._has_conflicts()
-                  THEN undodb._try_paired(undo_id) ELSE '' END;
+                  THEN undodb._try_paired(ids, undo_id) ELSE '' END;
   IF failure IS NOT NULL THEN
     PERFORM undodb._progress('Looking for conflicts');
     PERFORM undodb._settle_conflicts(ids, maps, on_conflict = 'skip');
     IF failure = '' OR undodb._has_conflicts() THEN
-      failure := undodb._try_paired(undo_id);
+      failure := undodb._try_paired(ids, undo_id);
     END IF;
   END IF;
   IF failure IS NOT NULL THEN
@@ -109,7 +109,7 @@ BEGIN
   LOOP
     started := clock_timestamp();
     BEGIN
-      RETURN undodb._reverse_with_steps(ids, handles, undo_id, on_conflict, lock_mode);
+      RETURN undodb._reverse_in_parts(ids, handles, undo_id, on_conflict, lock_mode);
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
       GET STACKED DIAGNOSTICS needed = PG_EXCEPTION_HINT;
       IF needed IN ('EXCLUSIVE', 'ACCESS EXCLUSIVE') THEN

@@ -10,6 +10,8 @@ BEGIN
     blanks_generated boolean NOT NULL,  -- images are compared without their generated columns
     newer_columns int[] NOT NULL,       -- positions of columns that no image has
     is_linked boolean NOT NULL DEFAULT false,
+    is_rebased boolean NOT NULL DEFAULT false,
+    orphaned_keys oid[] NOT NULL DEFAULT '{}',  -- NOT VALID foreign keys that rows to restore have always broken
     has_unfinished_check boolean NOT NULL DEFAULT false
   );
   CREATE TEMPORARY TABLE undodb_rows (

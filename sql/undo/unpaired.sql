@@ -1,15 +1,19 @@
--- The last resort, for swapped and shifted keys: delete and insert, with the foreign keys out of the way.
--- Dropping one locks both its tables against readers, and adding it back scans them.
+-- The last resort, for swapped and shifted keys and for rows that break a NOT VALID constraint: delete and insert,
+-- with the constraints out of the way. Dropping a foreign key locks both its tables against readers, and adding it back scans them.
 
--- Those into a table that loses rows, and those between two owners' tables, which no one statement writes.
+-- Those into a table that loses rows, those between two owners' tables, which no one statement writes, and those that
+-- old orphans break.
 CREATE OR REPLACE FUNCTION undodb._keys_in_the_way() RETURNS SETOF pg_constraint
 LANGUAGE plpgsql ROWS 3 AS $$
 BEGIN
   RETURN QUERY
-  SELECT f.* FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f
-  WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1)
-     OR EXISTS (SELECT FROM pg_temp.undodb_targets child WHERE child.relid = undodb._home(f.conrelid) AND child.owner <> t.owner)
-  ORDER BY f.oid;
+  SELECT * FROM pg_constraint WHERE oid = ANY (ARRAY(
+    SELECT f.oid FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f
+    WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1)
+       OR EXISTS (SELECT FROM pg_temp.undodb_targets child WHERE child.relid = undodb._home(f.conrelid) AND child.owner <> t.owner)
+    UNION ALL
+    SELECT unnest(orphaned_keys) FROM pg_temp.undodb_targets))
+  ORDER BY oid;
 END $$;
 
 -- Why a foreign key would not come back as it was and as sound as it was, or NULL if it would.
@@ -27,9 +31,9 @@ BEGIN
   RETURN NULL;
 END $$;
 
--- The child's owner adds the key, since checking it runs that table's code. Whoever first made the key may have
+-- The table's owner adds it, since checking it runs that table's code. Whoever first made a foreign key may have
 -- had a right to refer to the parent that this owner lacks, so it is lent for the moment.
-CREATE OR REPLACE FUNCTION undodb._add_foreign_key(f pg_constraint, definition text, remark text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._add_constraint(f pg_constraint, definition text, remark text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   child_owner regrole := (SELECT relowner FROM pg_class WHERE oid = f.conrelid);
@@ -47,30 +51,30 @@ BEGIN
   END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._write_without_foreign_keys() RETURNS void
+CREATE OR REPLACE FUNCTION undodb._write_without_constraints(ids bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  keys pg_constraint[] := ARRAY(SELECT k FROM undodb._keys_in_the_way() k);
+  keys pg_constraint[] := ARRAY(SELECT k FROM undodb._keys_in_the_way() k) || ARRAY(SELECT c FROM undodb._checks_in_the_way(ids) c);
   definitions text[] := ARRAY(SELECT pg_get_constraintdef(oid) FROM unnest(keys));
   remarks text[] := ARRAY(SELECT obj_description(oid, 'pg_constraint') FROM unnest(keys));
   f pg_constraint;
 BEGIN
   FOREACH f IN ARRAY keys LOOP
-    IF undodb._why_undroppable(f) IS NOT NULL THEN
+    IF f.contype = 'f' AND undodb._why_undroppable(f) IS NOT NULL THEN
       RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the foreign key %I of %s would have to be dropped and added again, but %s',
                                                     f.conname, f.conrelid::regclass, undodb._why_undroppable(f));
     END IF;
     PERFORM undodb._own_ddl(format('ALTER TABLE %s DROP CONSTRAINT %I', f.conrelid::regclass, f.conname));
   END LOOP;
   PERFORM undodb._write_inverse(false, true);
-  PERFORM undodb._add_foreign_key(keys[n], definitions[n], remarks[n]) FROM generate_subscripts(keys, 1) n;
+  PERFORM undodb._add_constraint(keys[n], definitions[n], remarks[n]) FROM generate_subscripts(keys, 1) n;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._try_unpaired(ids bigint[], maps jsonb, undo_id bigint, skipping boolean) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-  tables oid[] := ARRAY(SELECT DISTINCT rel FROM undodb._keys_in_the_way() f, unnest(ARRAY[f.conrelid, f.confrelid]) rel
-                        WHERE undodb._can_act_as_owner(rel));
+  tables oid[] := ARRAY(SELECT rel FROM undodb._keys_in_the_way() f, unnest(ARRAY[f.conrelid, f.confrelid]) rel
+                        WHERE undodb._can_act_as_owner(rel) UNION SELECT conrelid FROM undodb._checks_in_the_way(ids));
   forced regclass[];
   resume text[];
   failure text;
@@ -86,7 +90,7 @@ BEGIN
   IF tables <> '{}' THEN
     PERFORM undodb._settle_conflicts(ids, maps, skipping);
   END IF;
-  failure := undodb._try(undo_id, 'unpaired');
+  failure := undodb._try(ids, undo_id, 'unpaired');
   PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
   RETURN failure;
 END $$;

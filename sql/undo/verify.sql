@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION undodb._is_rejection(state text) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
   SELECT left(state, 2) NOT IN ('08', '25', '40', '42', '53', '54', '55', '57', '58', 'XX', 'UD')
-      OR state IN ('UDX01', '42501', '42P01', '42704', '42883')  -- the last three: a value names an object that is gone
+      OR state IN ('UDX01', '42501', '42P01', '42704', '42883', '42725')  -- the last four: a value names no one object
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._random_seed() RETURNS bigint

@@ -99,7 +99,7 @@ BEGIN
 END $$;
 
 -- Writes the inverse in one way. Returns NULL if that was exact; otherwise rolls it back and says why not.
-CREATE OR REPLACE FUNCTION undodb._try(undo_id bigint, way text) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._try(ids bigint[], undo_id bigint, way text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
   homes oid[] := ARRAY(SELECT relid FROM pg_temp.undodb_targets);
@@ -107,7 +107,7 @@ DECLARE
   context text;
 BEGIN
   IF way = 'unpaired' THEN
-    PERFORM undodb._write_without_foreign_keys();
+    PERFORM undodb._write_without_constraints(ids);
   ELSIF undodb._cascades_lend_rights(homes) THEN
     RETURN 'a cascade would run the code of another owner';
   ELSE
@@ -127,13 +127,13 @@ EXCEPTION WHEN OTHERS THEN
               ELSE undodb._old_values_rejected(SQLSTATE) END;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._try_paired(undo_id bigint) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._try_paired(ids bigint[], undo_id bigint) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-  failure text := undodb._try(undo_id, 'parents first');
+  failure text := undodb._try(ids, undo_id, 'parents first');
 BEGIN
   IF failure IS NOT NULL AND (SELECT count(DISTINCT owner) FROM pg_temp.undodb_targets) > 1 THEN
-    failure := undodb._try(undo_id, 'children first');
+    failure := undodb._try(ids, undo_id, 'children first');
   END IF;
   RETURN failure;
 END $$;

@@ -1,0 +1,57 @@
+-- When something happened to a table that neither its images nor the catalog can date. A milestone is a copy of the
+-- table's layout that no change refers to: its id is the time, and its signature names the table and the event.
+
+CREATE OR REPLACE FUNCTION undodb._milestone_signature(rel oid, event text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._table_id(rel) || ' ' || event
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._add_milestone(rel oid, event text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  INSERT INTO undodb.layouts (signature, table_id, table_name, relid, origin, columns, key_columns)
+  SELECT undodb._milestone_signature(rel, event), l.table_id, l.table_name, l.relid, l.origin, l.columns, l.key_columns
+  FROM undodb._present_layout(rel) l;
+END $$;
+
+-- The last time, comparable with the ids of changes, or NULL.
+CREATE OR REPLACE FUNCTION undodb._milestone(rel oid, event text) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  wanted text COLLATE "C" := undodb._milestone_signature(rel, event);
+BEGIN
+  RETURN (SELECT max(id) FROM undodb.layouts WHERE signature = wanted);
+END $$;
+
+-- Says that the table's writes may have gone unrecorded until now.
+CREATE OR REPLACE FUNCTION undodb._note_gap(rel oid) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._add_milestone(rel, 'gap')
+$$;
+
+-- Whether the history holds every value that has been put in these columns since the actions wrote.
+CREATE OR REPLACE FUNCTION undodb._is_recorded_since(ids bigint[], home oid, column_names text[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  first_change bigint;
+  last_change bigint;
+BEGIN
+  SELECT min(id), max(id) INTO first_change, last_change FROM undodb.changes WHERE action = ANY (ids);
+  RETURN undodb._is_recorded(home) AND NOT EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') AND NOT EXISTS (
+    SELECT FROM undodb._with_partitions(home) part
+    WHERE undodb._milestone(part, 'gap') > first_change OR NOT EXISTS (
+      SELECT FROM undodb.layouts l WHERE l.table_id = (SELECT undodb._table_id(part)) AND CASE WHEN l.id < last_change THEN
+        column_names <@ ARRAY(SELECT new ->> 'name' FROM undodb._column_pairs(l, part) WHERE old IS NOT NULL) END));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._unvalidated_since(c pg_constraint) RETURNS bigint
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._milestone(c.conrelid, 'not valid ' || c.conname) WHERE NOT c.convalidated
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._note_unvalidated(rel oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._add_milestone(rel, 'not valid ' || c.conname) FROM pg_constraint c
+  WHERE c.conrelid = rel AND CASE WHEN NOT c.convalidated THEN undodb._unvalidated_since(c) IS NULL END;
+END $$;
