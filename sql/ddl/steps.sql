@@ -91,7 +91,7 @@ DECLARE
   kept bigint;
 BEGIN
   WITH marked AS (
-    UPDATE undodb.changes c SET op = loss, detail = jsonb_build_object('step', step.id)
+    UPDATE undodb.changes c SET op = loss, detail = jsonb_build_object('step', step.id, 'key', saved -> 'key')
     WHERE c.action = step.action AND c.id > step.id AND c.op = 'saved' AND c.layout = (saved ->> 'layout')::bigint
     RETURNING rows)
   SELECT sum(rows) INTO kept FROM marked;
@@ -120,15 +120,16 @@ BEGIN
   RETURN (detail -> 'roots') || undodb._scope((detail -> 'roots') || named, 0);
 END $$;
 
--- The tables that this transaction put on row triggers, by giving them these heirs. The undo switches them back.
-CREATE OR REPLACE FUNCTION undodb._switched_parents(differences jsonb) RETURNS text[]
+-- The tables that are on row triggers for these new heirs. The undo switches them back once the last heir is gone.
+-- An heir that an undo restored may have found its parent so already, as a drop leaves it.
+CREATE OR REPLACE FUNCTION undodb._switched_parents(differences jsonb, in_undo boolean) RETURNS text[]
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ARRAY(
     SELECT inhparent::regclass::text FROM undodb._each_difference(differences)
     JOIN pg_inherits ON inhrelid = (after ->> 'root_oid')::oid JOIN pg_trigger t ON tgrelid = inhparent
     WHERE before IS NULL AND after @> '{"is_heir": true}'
-      AND CASE WHEN tgfoid = 'undodb._record_row'::regproc THEN undodb._is_own_row(t.xmin) END);
+      AND CASE WHEN tgfoid = 'undodb._record_row'::regproc THEN NOT in_undo OR undodb._is_own_row(t.xmin) END);
 END $$;
 
 -- Returns the differences. A step that has none, and no obstacle, is taken away.
@@ -161,7 +162,7 @@ BEGIN
 
   UPDATE undodb.changes SET detail = jsonb_build_object(
     'differences', differences, 'obstacles', obstacles, 'caveats', caveats,
-    'sequences_at', step.detail -> 'sequences_at', 'switched_parents', undodb._switched_parents(differences),
+    'sequences_at', step.detail -> 'sequences_at', 'switched_parents', undodb._switched_parents(differences, in_undo),
     'unsaved', ARRAY(SELECT value ->> 'name' FROM jsonb_each(step.detail -> 'saved') WHERE value ? 'obstacle'),
     'altered', ARRAY(SELECT DISTINCT unnest(columns) FROM undodb._losses(differences, step.detail -> 'files')
                      WHERE op = 'alter'),
