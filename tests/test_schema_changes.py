@@ -420,6 +420,20 @@ def test_a_row_of_a_dropped_table_can_be_forgotten(server, dsn):
         undo(dsn, handle)
 
 
+def test_a_dropped_column_is_matched_by_the_key_that_its_table_had_then(dsn):
+    run(dsn, "CREATE TABLE u AS SELECT id, n, note FROM t; ALTER TABLE u ADD PRIMARY KEY (id)")
+    handle = act(dsn, "ALTER TABLE u DROP note")
+    run(dsn, "UPDATE u SET n = 9")
+    undo(dsn, handle)
+    assert rows(dsn, "TABLE u ORDER BY id") == [(1, 9, "one"), (2, 9, "two")]
+
+    run(dsn, "ALTER TABLE u DROP CONSTRAINT u_pkey; UPDATE u SET id = 1, n = id")
+    handle = act(dsn, "ALTER TABLE u DROP note")
+    run(dsn, "UPDATE u SET n = 1 WHERE n = 1")  # now last in the table
+    undo(dsn, handle)
+    assert rows(dsn, "TABLE u ORDER BY n") == [(1, 1, "one"), (1, 2, "two")]
+
+
 def test_a_columns_own_options_come_back(server, agent, dsn):
     run(dsn, "ALTER TABLE t ALTER note SET (n_distinct = 5)")
     before = loose_dump(server, dsn)
@@ -454,6 +468,14 @@ def test_undoing_an_heir_gives_its_parent_statement_triggers_again(server, agent
     redone = conn.undo(undone).handle
     assert loose_dump(server, dsn) == after
     conn.undo(redone)
+    assert loose_dump(server, dsn) == before
+
+
+def test_a_parent_gets_statement_triggers_again_whichever_heir_is_undone_last(server, agent, dsn):
+    before = loose_dump(server, dsn)
+    conn = agent(dsn)
+    for handle in [conn.execute(f"CREATE TABLE {name} () INHERITS (t)").action.handle for name in "ab"]:
+        conn.undo(handle)
     assert loose_dump(server, dsn) == before
 
 

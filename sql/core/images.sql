@@ -57,18 +57,24 @@ BEGIN
   RETURN EXISTS (SELECT FROM undodb._nested_types(ARRAY[type_id]) part WHERE part < 10000 AND format_type(part, NULL) LIKE 'reg%');
 END $$;
 
+-- SQL for the image of a row expression. Fixing the search path costs more than the printing, so only names get that.
+CREATE OR REPLACE FUNCTION undodb._printed_sql(whole text, names_objects boolean) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format(CASE WHEN names_objects THEN '(undodb._qualified_image(%s) COLLATE "C")'
+                     ELSE '(pg_catalog.textin(pg_catalog.record_out(%s)) COLLATE "C")' END, whole)
+$$;
+
 -- SQL for the image of the row under this alias. The recorder sees no value in a virtual generated column,
 -- so those are left blank; stored ones are too on request.
 CREATE OR REPLACE FUNCTION undodb._image_sql(rel oid, alias text, blank_generated boolean DEFAULT false) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
-    SELECT format(CASE WHEN bool_or(names_objects) THEN '(undodb._qualified_image(%s) COLLATE "C")'
-                       ELSE '(pg_catalog.textin(pg_catalog.record_out(%s)) COLLATE "C")' END,
-                  CASE WHEN bool_or(is_blank)
-                       THEN format('ROW(%s)', string_agg(CASE WHEN is_blank THEN 'NULL' ELSE format('%s.%I', alias, attname) END,
-                                                         ', ' ORDER BY attnum))
-                       ELSE alias || '.*' END)
+    SELECT undodb._printed_sql(
+      CASE WHEN bool_or(is_blank)
+           THEN format('ROW(%s)', string_agg(CASE WHEN is_blank THEN 'NULL' ELSE format('%s.%I', alias, attname) END,
+                                             ', ' ORDER BY attnum))
+           ELSE alias || '.*' END, bool_or(names_objects))
     FROM (SELECT attname, attnum, attgenerated = 'v' OR (blank_generated AND attgenerated <> '') AS is_blank,
                  undodb._names_objects(atttypid) AS names_objects
           FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND NOT attisdropped) columns);

@@ -15,10 +15,10 @@ BEGIN
           WHERE v.relid OPERATOR(pg_catalog.=) rel AND v.place OPERATOR(pg_catalog.=) row_place);
 END $$;
 
--- SQL for an array of some of the "fields" of an image, each put through a template.
-CREATE OR REPLACE FUNCTION undodb._fields_sql(places int[], template text) RETURNS text
+-- SQL that lists some fields of an image that has been read as the row "r". A column that was not saved is NULL.
+CREATE OR REPLACE FUNCTION undodb._fields_sql(places int[]) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT format('ARRAY[%s]::text[]', string_agg(format(template, format('fields[%s]', place)), ', ' ORDER BY n))
+  SELECT coalesce(string_agg(CASE place WHEN 0 THEN 'NULL' ELSE '(r).f' || place END, ', ' ORDER BY n), '')
   FROM unnest(places) WITH ORDINALITY p (place, n)
 $$;
 
@@ -49,30 +49,35 @@ CREATE OR REPLACE FUNCTION undodb._pair_saved_rows(step undodb.changes, rel oid,
 LANGUAGE plpgsql AS $$
 DECLARE
   table_name text := rel::regclass;
+  -- Rows that are alike pair off in order. Under a key that still holds none are, which spares two sorts.
+  copy text := CASE WHEN key_columns <> '{}' AND key_columns = undodb._key_columns(rel) THEN '1'
+                    ELSE 'row_number() OVER (PARTITION BY known_by ORDER BY id)' END;
   has_strays boolean;
 BEGIN
+  -- Read as a row of text columns, an image is split far faster than PL/pgSQL could, and no user's code runs.
+  EXECUTE format('CREATE TYPE pg_temp.undodb_fields AS (%s)', (
+    SELECT string_agg(format('f%s text', n), ', ') FROM generate_series(1, jsonb_array_length(saved.columns)) n));
   EXECUTE format($query$
     WITH pairs AS MATERIALIZED (
       SELECT live.id, old.fields
-      FROM (SELECT id, value COLLATE "C" AS known_by,
-                   row_number() OVER (PARTITION BY value COLLATE "C" ORDER BY id) AS copy
-            FROM undodb._as_owner($1, $2)
-            WHERE NOT EXISTS (SELECT FROM undodb._keys_given_since($3, $1, $5) WHERE key COLLATE "C" = value)) live
-      FULL JOIN (SELECT *, row_number() OVER (PARTITION BY known_by) AS copy
-                 FROM (SELECT undodb._from_fields(%s) COLLATE "C" AS known_by, %s AS fields
-                       FROM (SELECT undodb._fields(unnest(before)) AS fields
-                             FROM undodb._saved_changes($3, $4) OFFSET 0) images
+      FROM (SELECT *, %1$s AS copy
+            FROM (SELECT id, value COLLATE "C" AS known_by FROM undodb._as_owner($1, $2)
+                  WHERE NOT EXISTS (SELECT FROM undodb._keys_given_since($3, $1, $5) WHERE key COLLATE "C" = value)) keyed) live
+      FULL JOIN (SELECT known_by, fields, %1$s AS copy
+                 FROM (SELECT 0 AS id, %2$s AS known_by, ARRAY[%3$s]::text[] AS fields
+                       FROM (SELECT unnest(before)::pg_temp.undodb_fields AS r FROM undodb._saved_changes($3, $4) OFFSET 0) images
                        OFFSET 0) keyed) old USING (known_by, copy)
     ), stored AS (
       INSERT INTO pg_temp.undodb_values SELECT $1, format('(%%s,%%s)', id >> 16, id & 65535)::tid, fields
       FROM pairs WHERE id IS NOT NULL AND fields IS NOT NULL ORDER BY id
     )
     SELECT bool_or(id IS NULL) AND bool_or(fields IS NULL) FROM pairs$query$,
-    undodb._fields_sql(undodb._places(saved, telling), '%s'),
-    undodb._fields_sql(undodb._places(saved, columns), 'undodb._unquote(%s)'))
+    copy, undodb._printed_sql(format('ROW(%s)', undodb._fields_sql(undodb._places(saved, telling))), false),
+    undodb._fields_sql(undodb._places(saved, columns)))
   INTO has_strays
-  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(telling), table_name),
+  USING rel, format('SELECT undodb._place_number(t.ctid), %s FROM ONLY %s t', undodb._values_sql(rel, telling), table_name),
     step, table_name, key_columns;
+  DROP TYPE pg_temp.undodb_fields;
   RETURN has_strays;
 END $$;
 

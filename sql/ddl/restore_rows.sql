@@ -7,10 +7,13 @@ LANGUAGE sql STABLE AS $$
   ORDER BY c.id
 $$;
 
+-- With the key that the table had when it was saved. A layout's own is that of the day when it was first stored.
 CREATE OR REPLACE FUNCTION undodb._saved_layout(step undodb.changes, table_name text) RETURNS undodb.layouts
 LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.layouts
-  WHERE id = (SELECT layout FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1)
+  SELECT l.id, l.signature, l.table_id, l.table_name, l.relid, l.origin, l.columns,
+         CASE WHEN c.detail ? 'key' THEN undodb._text_array(c.detail -> 'key') ELSE l.key_columns END
+  FROM (SELECT layout, detail FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1) c
+  JOIN undodb.layouts l ON l.id = c.layout
 $$;
 
 -- Where the named columns stand in a layout's images.

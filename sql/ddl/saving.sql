@@ -24,10 +24,11 @@ BEGIN
   RETURN answer;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._values_sql(columns text[]) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT format('(undodb._qualified_image(ROW(%s)) COLLATE "C")', string_agg(format('t.%I', name), ', ' ORDER BY n))
-  FROM unnest(columns) WITH ORDINALITY c (name, n)
+CREATE OR REPLACE FUNCTION undodb._values_sql(rel oid, columns text[]) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._printed_sql(format('ROW(%s)', string_agg(format('t.%I', name), ', ' ORDER BY n)),
+                             bool_or(undodb._names_objects(atttypid)))
+  FROM unnest(columns) WITH ORDINALITY c (name, n) LEFT JOIN pg_attribute ON attrelid = rel AND attname = name
 $$;
 
 -- The number of rows, and a sum of hashes of their values in these columns.
@@ -35,7 +36,7 @@ CREATE OR REPLACE FUNCTION undodb._digest_rows(rel oid, columns text[]) RETURNS 
 LANGUAGE sql AS $$
   SELECT CASE WHEN pg_relation_size(rel) = 0 THEN '0/' ELSE undodb._ask_table(rel, format(
     'pg_catalog.concat(pg_catalog.count(*), ''/'', pg_catalog.sum(pg_catalog.hashtextextended(%s, 0)))',
-    undodb._values_sql(columns))) END
+    undodb._values_sql(rel, columns))) END
 $$;
 
 -- The columns by which a row is known again after others have changed: its key if that is spared, else all the rest.
@@ -61,7 +62,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
   obstacle text := undodb._why_unsaveable(rel, total_bytes);
   saved jsonb := jsonb_build_object(
-    'name', rel::regclass::text, 'is_allowed', undodb._is_allowed_table(rel),
+    'name', rel::regclass::text, 'is_allowed', undodb._is_allowed_table(rel), 'key', undodb._key_columns(rel),
     'layout', CASE WHEN undodb._table_id(rel) IS NOT NULL THEN undodb._layout(rel, undodb._table_id(rel)) END);
   resume text;
   source refcursor;
