@@ -38,6 +38,7 @@ def dsn(installed):
         ("ALTER TABLE child DROP kind", "UPDATE child SET t_id = 2", "no key"),
         ("ALTER TABLE t DROP note", "UPDATE t SET id = 9 WHERE id = 2", "keys of"),
         ("ALTER TABLE t DROP note", "DROP TABLE child; ALTER TABLE t ALTER id TYPE char(4)", "keys of"),
+        ("ALTER TABLE t DROP note", "ALTER TABLE t ALTER id TYPE int USING 3 - id", "keys of"),
         ("ALTER TABLE t ALTER price TYPE int", "ALTER TABLE t RENAME id TO key", "renamed"),
         ("ALTER TABLE t RENAME TO u", "CREATE TABLE t ()", "has been taken"),
         ("ALTER TABLE child RENAME TO u", "DROP TABLE u; CREATE TABLE u ()", "another table"),
@@ -432,6 +433,23 @@ def test_a_dropped_column_is_matched_by_the_key_that_its_table_had_then(dsn):
     run(dsn, "UPDATE u SET n = 1 WHERE n = 1")  # now last in the table
     undo(dsn, handle)
     assert rows(dsn, "TABLE u ORDER BY n") == [(1, 1, "one"), (1, 2, "two")]
+
+
+def test_an_older_handle_works_again_once_a_recomputing_is_undone(agent, dsn):
+    conn = agent(dsn)
+    older = conn.execute("DELETE FROM t WHERE id = 2").action.handle
+    scaled = conn.execute("ALTER TABLE t ALTER n TYPE bigint USING n * 100").action.handle
+    with pytest.raises(undodb.Conflict, match="recomputed"):
+        conn.undo(older)
+    conn.undo(scaled)
+    conn.undo(older)
+    assert rows(dsn, "SELECT n FROM t ORDER BY id") == [(1,), (2,)]
+
+
+def test_a_dropped_column_of_object_names_comes_back(dsn):
+    run(dsn, "CREATE TABLE u AS SELECT 1 AS id, 't'::regclass AS source")
+    undo(dsn, act(dsn, "ALTER TABLE u DROP source"))
+    assert value(dsn, "SELECT source = 't'::regclass FROM u")
 
 
 def test_a_columns_own_options_come_back(server, agent, dsn):

@@ -264,3 +264,11 @@ def test_a_session_with_the_old_kind_of_strings_is_recorded_and_hears_no_warning
             [handle] = conn.execute("SELECT undodb.current_handle()").fetchone()
     undo(shop, handle)
     assert (snapshot(shop), notices) == (before, [])
+
+
+def test_status_lists_a_table_whose_owner_may_not_use_its_schema(shop, new_role):
+    role = new_role()
+    run(shop, f"CREATE SCHEMA vault CREATE TABLE t (n int); ALTER TABLE vault.t OWNER TO {role}")
+    run(shop, unprotected(shop)["vault.t"].split("; ")[1])
+    assert unprotected(shop) == {}
+    assert_undoes(shop, "INSERT INTO vault.t VALUES (1)")

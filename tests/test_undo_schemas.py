@@ -138,7 +138,7 @@ def check(lab, case):
             undo_on(conn, again, "merge")
             assert contents(watcher) == expected
         assert switches(watcher) == state
-        conn.execute(case.get("then", ""))
+        conn.execute(lab.named(case.get("then", "")))
 
 
 @pytest.mark.parametrize("case", PLAIN.values(), ids=PLAIN)

@@ -5,7 +5,10 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN CASE
     WHEN undodb._is_recorded(rel) THEN coalesce(undodb._why_untrackable(rel), 'its partition ' || undodb._outsiders_partition(rel)::regclass
-      || ' has another owner, so no undo may write to it; give the whole tree one owner')
+      || ' has another owner, so no undo may write to it; give the whole tree one owner', (
+      SELECT format('an undo writes as its owner, who may not use its schema; GRANT USAGE ON SCHEMA %s TO %s',
+                    relnamespace::regnamespace, relowner::regrole)
+      FROM pg_class WHERE oid = rel AND NOT has_schema_privilege(relowner, relnamespace, 'USAGE')))
     WHEN undodb._table_id(rel) IS NULL THEN coalesce(
       undodb._why_untrackable(rel), undodb._why_unwanted(rel), 'it is not tracked yet; run undodb install')
     WHEN undodb._recording_mode(rel) IS NULL THEN 'its triggers have been switched off or dropped; run undodb install'

@@ -97,7 +97,7 @@ BEGIN
   IF saved.table_id <> undodb._table_id(rel) THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('%s is not the table that the values came from', table_name);
   END IF;
-  IF undodb._any_type_differs(saved, rel, telling)
+  IF undodb._any_type_differs(saved, rel, telling) OR undodb._recomputed_since(rel, step.id) && telling
      OR EXISTS (SELECT FROM undodb._keys_given_since(step, rel, key_columns) WHERE op = 'update') THEN
     RAISE SQLSTATE 'UDX01'
       USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
@@ -127,8 +127,11 @@ DECLARE
   owner name := (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel);
   counting text := (
     SELECT 'SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM pg_temp.undodb_values WHERE ' || string_agg(
-      format('pg_catalog.concat(fields[%s]::%s) COLLATE "C" <> fields[%1$s]', n, p ->> 'cast'), ' OR ')
-    FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n));
+      -- The second, slower comparison is for a name such as a regclass, which prints by the search path.
+      format('CASE WHEN pg_catalog.concat(%1$s::%2$s) COLLATE "C" <> %1$s THEN %3$s <> %4$s END', field, p ->> 'cast',
+             undodb._printed_sql(format('ROW(%s::%s)', field, p ->> 'cast'), true),
+             undodb._printed_sql(format('ROW(%s)', field), false)), ' OR ')
+    FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n), format('fields[%s]', n) field);
 BEGIN
   IF (SELECT id FROM undodb._as_role(owner, counting, true, undodb._search_path(rel))) > 0 THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = 'a value would not come back exactly as it was';
@@ -163,6 +166,7 @@ BEGIN
                                                       undodb._restored_value_sql(p, n)), ',' ORDER BY n)), false)
   FROM jsonb_array_elements(parts) WITH ORDINALITY e (p, n);
   DROP TABLE pg_temp.undodb_values;
+  PERFORM undodb._forget_recomputing(rel, columns, step.id);
   PERFORM undodb._renumber_layouts(saved, member)
   FROM unnest(family) member, undodb._saved_layout(step, member::regclass::text) saved;
 END $$;

@@ -113,7 +113,9 @@ DECLARE
   reading jsonb;
 BEGIN
   IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(ids, handles, maps)
-      AND NOT undodb._cascades_lend_rights(homes)) IS NOT TRUE THEN
+      AND NOT undodb._cascades_lend_rights(homes) AND NOT EXISTS (
+        SELECT FROM undodb.layouts l
+        WHERE l.id = ANY (layout_ids) AND undodb._why_outdated(ids, l, l.relid) IS NOT NULL)) IS NOT TRUE THEN
     RETURN NULL;
   END IF;
   PERFORM undodb._progress('Restoring rows');

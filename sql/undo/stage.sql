@@ -113,7 +113,8 @@ DECLARE
   layout_ids bigint[] := undodb._layouts_in(ids);
 BEGIN
   WITH judged AS MATERIALIZED (
-    SELECT l.id, l.table_name, undodb._home(rel) AS home, undodb._why_unmappable(l, rel) AS obstacle,
+    SELECT l.id, l.table_name, undodb._home(rel) AS home,
+           coalesce(undodb._why_unmappable(l, rel), undodb._why_outdated(ids, l, rel)) AS obstacle,
            array_positions(undodb._positions(l, rel), 0) AS newer
     FROM undodb.layouts l, undodb._layout_table(l) rel WHERE l.id = ANY (layout_ids)
   ), lost AS (

@@ -19,7 +19,28 @@ BEGIN
     UNION ALL
     SELECT 'NO FORCE ROW LEVEL SECURITY', 'FORCE ROW LEVEL SECURITY', 'ACCESS EXCLUSIVE'
     FROM pg_class WHERE oid = part AND part = home AND relrowsecurity AND relforcerowsecurity
-  ) code (off, back_on, lock_mode);
+  ) code (off, back_on, lock_mode)
+  UNION ALL
+  -- The stronger lock takes one of these rights itself.
+  SELECT home, off, back_on,
+         CASE WHEN has_table_privilege(home, 'UPDATE, DELETE, TRUNCATE') THEN 'SHARE ROW EXCLUSIVE' ELSE 'ROW EXCLUSIVE' END
+  FROM undodb._owners_lapsed_rights(home);
+END $$;
+
+-- An owner may have revoked its own rights, to keep a table append-only. It has them back while the undo writes.
+-- Revoking one on the table takes it from the columns too, so those are granted again.
+CREATE OR REPLACE FUNCTION undodb._owners_lapsed_rights(home oid) RETURNS TABLE (off text, back_on text)
+LANGUAGE plpgsql STABLE ROWS 1 AS $$
+BEGIN
+  RETURN QUERY
+  SELECT format('GRANT %s ON %s TO %s', privilege, home::regclass, relowner::regrole),
+         concat(format('REVOKE %s ON %s FROM %s', privilege, home::regclass, relowner::regrole), (
+           SELECT string_agg(format('; GRANT %s (%I) ON %s TO %s', privilege, attname, home::regclass, relowner::regrole), '')
+           FROM pg_attribute, aclexplode(attacl) granted
+           WHERE attrelid = home AND NOT attisdropped AND granted.grantee = relowner AND granted.grantor = relowner
+             AND granted.privilege_type = privilege))
+  FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+  WHERE oid = home AND relacl IS NOT NULL AND NOT has_table_privilege(relowner, home, privilege);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._keeps_firing(trigger_id oid) RETURNS boolean
