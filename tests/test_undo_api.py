@@ -171,6 +171,16 @@ def test_one_statement_undoes_many(dsn):
     assert items(dsn) == ITEMS
 
 
+@pytest.mark.parametrize("migration", ["DROP price", "ALTER price TYPE int USING price * 100"])
+def test_an_undo_whose_snapshot_predates_a_migration_must_be_retried(dsn, migration):
+    handle = act(dsn, "DELETE FROM item WHERE id = 3")
+    with connect(dsn) as conn:
+        conn.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        run(dsn, f"ALTER TABLE item {migration}")
+        with refused("40001", "new transaction"):
+            undo_on(conn, handle)
+
+
 def test_an_undo_dies_with_its_transaction(dsn):
     handle = act(dsn, "DELETE FROM item")
     with connect(dsn) as conn, conn.transaction(force_rollback=True):

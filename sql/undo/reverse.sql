@@ -71,6 +71,24 @@ BEGIN
                             WHERE l.id = ANY (layout_ids)), NULL);
 END $$;
 
+-- Above READ COMMITTED the undo reads the catalog as it was, and would write to the tables as they are.
+CREATE OR REPLACE FUNCTION undodb._require_current_definitions(homes oid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  changed regclass;
+BEGIN
+  IF NOT undodb._keeps_one_snapshot() THEN
+    RETURN;
+  END IF;
+  SELECT home INTO changed FROM unnest(homes) home, undodb._with_partitions(home) part
+  WHERE (SELECT nullif(relfilenode, 0) FROM pg_class WHERE oid = part) <> pg_relation_filenode(part)
+     OR undodb._columns_changed_unseen(part);
+  IF FOUND THEN
+    PERFORM undodb._fail('40001', format('%s was altered or rewritten after this transaction began. Nothing was changed. '
+                                         'Try again in a new transaction.', changed));
+  END IF;
+END $$;
+
 -- One attempt. Returns what it skipped.
 CREATE OR REPLACE FUNCTION undodb._reverse(ids bigint[], handles text[], undo_id bigint, on_conflict text, lock_mode text)
 RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -86,6 +104,7 @@ BEGIN
   IF undodb._homes(ids) <> homes THEN  -- a migration held the lock
     RAISE lock_not_available;
   END IF;
+  PERFORM undodb._require_current_definitions(homes);
   resume := undodb._suspend_user_code(silenced);
   replayed := CASE WHEN on_conflict <> 'merge' THEN undodb._replay(ids, handles, homes, undo_id) END;
   IF replayed IS NOT TRUE THEN
