@@ -79,6 +79,15 @@ ALTER TABLE undodb.layouts ALTER id SET DEFAULT
   (date_part('epoch', clock_timestamp()) * 1e9)::bigint
   + (pg_backend_pid() + pg_stat_get_xact_tuples_inserted('undodb.layouts'::regclass)) % 1000;
 
+-- When something happened to a table that neither its images nor the catalog can date.
+CREATE TABLE undodb.milestones (
+  table_id uuid NOT NULL,
+  event text NOT NULL,    -- see sql/track/milestones.sql
+  subject text NOT NULL,  -- a column's or a constraint's name, or empty
+  moment bigint NOT NULL DEFAULT date_part('epoch', clock_timestamp()) * 1e9,  -- comparable with the ids of changes
+  PRIMARY KEY (table_id, event, subject, moment)
+);
+
 -- The state in which an undo left each action below it: the ones that it undid, the ones that those had
 -- undone, and so on.
 CREATE TABLE undodb.reversals (

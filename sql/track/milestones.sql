@@ -1,29 +1,25 @@
--- When something happened to a table that neither its images nor the catalog can date. A milestone is a copy of the
--- table's layout that no change refers to: its id is the time, and its signature names the table and the event.
+-- When something happened to a table that neither its images nor the catalog can date. The events are:
+--   gap          its writes may have gone unrecorded until then
+--   not valid    a NOT VALID constraint was first seen
+--   recomputed   a migration gave a column new values
 
-CREATE OR REPLACE FUNCTION undodb._milestone_signature(rel oid, event text) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT undodb._table_id(rel) || ' ' || event
-$$;
-
-CREATE OR REPLACE FUNCTION undodb._add_milestone(rel oid, event text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._add_milestone(rel oid, what text, subject_name text DEFAULT '') RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  INSERT INTO undodb.layouts (signature, table_id, table_name, relid, origin, columns, key_columns)
-  SELECT undodb._milestone_signature(rel, event), l.table_id, l.table_name, l.relid, l.origin, l.columns, l.key_columns
-  FROM undodb._present_layout(rel) l;
+  INSERT INTO undodb.milestones (table_id, event, subject) VALUES (undodb._table_id(rel), what, subject_name)
+  ON CONFLICT DO NOTHING;
 END $$;
 
--- The last time, comparable with the ids of changes, or NULL.
-CREATE OR REPLACE FUNCTION undodb._milestone(rel oid, event text) RETURNS bigint
+-- The last time, or NULL.
+CREATE OR REPLACE FUNCTION undodb._milestone(rel oid, what text, subject_name text DEFAULT '') RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  wanted text COLLATE "C" := undodb._milestone_signature(rel, event);
+  wanted uuid := undodb._table_id(rel);
 BEGIN
-  RETURN (SELECT max(id) FROM undodb.layouts WHERE signature = wanted);
+  RETURN (SELECT max(moment) FROM undodb.milestones
+          WHERE table_id = wanted AND event = what AND subject = subject_name COLLATE "default");
 END $$;
 
--- Says that the table's writes may have gone unrecorded until now.
 CREATE OR REPLACE FUNCTION undodb._note_gap(rel oid) RETURNS void
 LANGUAGE sql AS $$
   SELECT undodb._add_milestone(rel, 'gap')
@@ -46,12 +42,12 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._unvalidated_since(c pg_constraint) RETURNS bigint
 LANGUAGE sql STABLE AS $$
-  SELECT undodb._milestone(c.conrelid, 'not valid ' || c.conname) WHERE NOT c.convalidated
+  SELECT undodb._milestone(c.conrelid, 'not valid', c.conname) WHERE NOT c.convalidated
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._note_unvalidated(rel oid) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  PERFORM undodb._add_milestone(rel, 'not valid ' || c.conname) FROM pg_constraint c
+  PERFORM undodb._add_milestone(rel, 'not valid', c.conname) FROM pg_constraint c
   WHERE c.conrelid = rel AND CASE WHEN NOT c.convalidated THEN undodb._unvalidated_since(c) IS NULL END;
 END $$;

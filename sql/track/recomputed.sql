@@ -20,7 +20,7 @@ CREATE OR REPLACE FUNCTION undodb._before_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN
   IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
-    PERFORM undodb._add_milestone(relid, 'recomputed ' || name)
+    PERFORM undodb._add_milestone(relid, 'recomputed', name)
     FROM undodb._with_ancestors(pg_event_trigger_table_rewrite_oid()), undodb._recomputed_columns(current_query()) name
     WHERE undodb._table_id(relid) IS NOT NULL;
   END IF;
@@ -29,13 +29,12 @@ EXCEPTION WHEN OTHERS THEN
 END $$;
 
 -- The columns of the table that were recomputed after a moment, under their names of that time.
-CREATE OR REPLACE FUNCTION undodb._recomputed_since(rel oid, moment bigint) RETURNS text[]
+CREATE OR REPLACE FUNCTION undodb._recomputed_since(rel oid, since bigint) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  prefix text COLLATE "C" := undodb._milestone_signature(rel, 'recomputed');
+  wanted uuid := undodb._table_id(rel);
 BEGIN
-  RETURN ARRAY(SELECT substr(signature, length(prefix) + 2) COLLATE "default" FROM undodb.layouts
-               WHERE signature > prefix AND signature < prefix || '!' AND id > moment);
+  RETURN ARRAY(SELECT subject FROM undodb.milestones WHERE table_id = wanted AND event = 'recomputed' AND moment > since);
 END $$;
 
 -- Why the old values that the actions recorded under this layout would be out of place now, or NULL.
@@ -55,8 +54,9 @@ BEGIN
 END $$;
 
 -- An undo has put back the values that these columns had at that moment.
-CREATE OR REPLACE FUNCTION undodb._forget_recomputing(rel oid, column_names text[], moment bigint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._forget_recomputing(rel oid, column_names text[], since bigint) RETURNS void
 LANGUAGE sql AS $$
-  DELETE FROM undodb.layouts WHERE id > moment AND signature = ANY (ARRAY(
-    SELECT undodb._milestone_signature(kin, 'recomputed ' || name) FROM undodb._family(rel) kin, unnest(column_names) name))
+  DELETE FROM undodb.milestones
+  WHERE table_id = ANY (ARRAY(SELECT undodb._table_id(kin) FROM undodb._family(rel) kin))
+    AND event = 'recomputed' AND subject = ANY (column_names) AND moment > since
 $$;

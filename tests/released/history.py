@@ -44,6 +44,8 @@ _SCHEMA = """
     INSERT INTO readings VALUES ('2030-01-01', 1);
     INSERT INTO coupons (code) VALUES ('TEN'), ('TWENTY');
     INSERT INTO drafts VALUES (1, 'first', 7), (2, NULL, NULL);
+    CREATE TABLE debts AS SELECT -1 AS amount;
+    ALTER TABLE debts ADD CHECK (amount > 0) NOT VALID;
 """
 _SETTINGS = """
     SELECT undodb.set_policy(name, '100 years')
@@ -56,6 +58,7 @@ _WRAPPED = [
     "DELETE FROM customers WHERE id = 1",
     "TRUNCATE orders RESTART IDENTITY",
     "DELETE FROM tags",
+    "DELETE FROM debts",
     "UPDATE readings SET day = day + 400",
     "UPDATE drafts SET score = 8 WHERE id = 1",
     "ALTER TABLE drafts RENAME body TO text",
