@@ -5,10 +5,11 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import pglast.parser
 import psycopg
 import pytest
 
-from tests.harness import connect, lacks, prepare
+from tests.harness import connect, lacks, prepare, rows
 from undodb.admin.binaries import VERSIONS, ServerError, find_binaries
 from undodb.admin.server import Server
 
@@ -97,6 +98,21 @@ def check_sql(conn, oid):
 def test_the_sql_has_no_findings(dsn):
     found = findings(dsn)
     assert not found, "\n".join(found)
+
+
+def test_no_plain_string_has_a_backslash(dsn):
+    """A function's body is read under the caller's standard_conforming_strings."""
+    bodies = {name: source for _, name, _, source, _ in rows(dsn, FUNCTIONS)}
+    bodies["sample"] = r"SELECT '\d', E'\n', $re$\d$re$"
+    strings = [
+        (name, source[token.start : token.end + 1])
+        for name, source in bodies.items()
+        for token in pglast.parser.scan(source)
+        if token.name == "SCONST"
+    ]
+    assert [(name, text) for name, text in strings if text[0] == "'" and "\\" in text] == [
+        ("sample", r"'\d'")
+    ]
 
 
 def test_each_kind_of_function_is_really_checked(dsn):
