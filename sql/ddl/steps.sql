@@ -5,7 +5,7 @@
 -- until its transaction drops something that is tracked.
 
 -- "depth" is as for undodb._scope. "search" says how to find the objects afterwards: {words, path}, or an undo's
--- {names}.
+-- {names, altered}.
 CREATE OR REPLACE FUNCTION undodb._begin_step(objects jsonb, depth int, saved_tables oid[], search jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,7 +56,7 @@ DECLARE
   is_drop boolean := words[1] = 'drop';
   targets jsonb := undodb._targets(words, path);
   drops_a_column boolean := undodb._drops_a_column(words, targets);
-  retypes boolean := undodb._may_retype_a_column(words);
+  retypes boolean := undodb._retyped_names(words) <> '{}';
   saved_tables oid[];
 BEGIN
   -- The tables to copy.
@@ -132,12 +132,34 @@ BEGIN
       AND CASE WHEN tgfoid = 'undodb._record_row'::regproc THEN NOT in_undo OR undodb._is_own_row(t.xmin) END);
 END $$;
 
+-- USING can give a column new values and leave its definition as it was. Such a column counts as changed too.
+CREATE OR REPLACE FUNCTION undodb._refilled_columns(detail jsonb, parts_now jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  words text[] := undodb._text_array(detail -> 'open' -> 'words');
+  names name[] := CASE WHEN 'using' = ANY (words) THEN undodb._retyped_names(words)
+                       ELSE undodb._text_array(detail -> 'open' -> 'altered')::name[] END;
+BEGIN
+  IF coalesce(names, '{}') = '{}' THEN
+    RETURN '[]';
+  END IF;
+  RETURN (
+    SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object('before', before, 'after', after))), '[]')
+    FROM jsonb_array_elements(detail -> 'parts') before
+    JOIN jsonb_array_elements(parts_now) after ON after ->> 'key' = before ->> 'key'
+    JOIN pg_class c ON c.oid = (after ->> 'root_oid')::oid AND c.relkind IN ('r', 'p')
+    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = (after ->> 'own_name')::name AND a.attname = ANY (names)
+    WHERE CASE WHEN after ->> 'kind' = 'column' AND NOT undodb._is_changed(before, after) THEN undodb._is_own_row(a.xmin) END
+      AND (c.relkind = 'p' OR (detail -> 'files' -> c.oid::text)::bigint <> pg_relation_filenode(c.oid)::bigint));
+END $$;
+
 -- Returns the differences. A step that has none, and no obstacle, is taken away.
 CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   in_undo boolean := step.detail -> 'open' ? 'names';
   roots jsonb := undodb._roots_after(step.detail);
+  parts jsonb;
   differences jsonb;
   caveats text[];
   obstacles text[];
@@ -147,8 +169,9 @@ BEGIN
     WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p')
       AND NOT step.detail -> 'roots' @> jsonb_build_array(undodb._root(class, id));
   END IF;
-  differences := undodb._mark_kept_values(undodb._differences(step.detail -> 'parts', undodb._parts(roots), true),
-                                          step.detail -> 'files',
+  parts := undodb._parts(roots);
+  differences := undodb._differences(step.detail -> 'parts', parts, true) || undodb._refilled_columns(step.detail, parts);
+  differences := undodb._mark_kept_values(differences, step.detail -> 'files',
                                           in_undo OR step.detail -> 'open' -> 'words' ? 'using');
   caveats := ARRAY(SELECT undodb._caveats(differences) WHERE NOT in_undo);
   obstacles := array_remove(

@@ -77,7 +77,7 @@ BEGIN
     1,
     ARRAY(SELECT DISTINCT to_regclass(undodb._root_name(after))::oid FROM undodb._each_difference(differences)
           WHERE kind IN ('table', 'column') AND after IS NOT NULL AND NOT is_renamed),
-    jsonb_build_object('names', names));
+    jsonb_build_object('names', names, 'altered', coalesce(step.detail -> 'altered', '[]')));
   own := undodb._unclosed_step(undo_id);
   PERFORM undodb._run_commands(
     step, ARRAY(SELECT undodb._inverse_commands(step.detail || jsonb_build_object('differences', differences))));

@@ -92,11 +92,12 @@ LANGUAGE sql STABLE AS $$
               WHEN words[2] = 'extension' THEN 'pg_extension' END::regclass
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._may_retype_a_column(words text[]) RETURNS boolean
+-- The words that come before each [SET DATA] TYPE in an ALTER TABLE.
+CREATE OR REPLACE FUNCTION undodb._retyped_names(words text[]) RETURNS name[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-  RETURN (
-    SELECT words[1:2] = '{alter,table}' AND EXISTS (
-      SELECT FROM unnest(array_positions(words, 'type')) n
-      WHERE words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data'));
+  RETURN ARRAY(
+    SELECT undodb._as_name(words[n - CASE words[n - 2] WHEN 'set' THEN 3 ELSE 1 END])
+    FROM unnest(array_positions(words, 'type')) n
+    WHERE words[1:2] = '{alter,table}' AND (words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data'));
 END $$;
