@@ -120,6 +120,9 @@ BEGIN
   EXECUTE FUNCTION undodb._after_trigger();
   CREATE EVENT TRIGGER undodb_before_rewrite ON table_rewrite EXECUTE FUNCTION undodb._before_rewrite();
   ALTER EVENT TRIGGER undodb_before_rewrite ENABLE ALWAYS;
+  CREATE EVENT TRIGGER undodb_after_constraint_drop ON sql_drop WHEN TAG IN ('ALTER TABLE')
+  EXECUTE FUNCTION undodb._after_constraint_drop();
+  ALTER EVENT TRIGGER undodb_after_constraint_drop ENABLE ALWAYS;
   CREATE EVENT TRIGGER undodb_keep_schema ON ddl_command_start WHEN TAG IN ('DROP SCHEMA')
   EXECUTE FUNCTION undodb._keep_history();
   CREATE EVENT TRIGGER undodb_keep_objects ON sql_drop EXECUTE FUNCTION undodb._keep_history();

@@ -51,3 +51,16 @@ BEGIN
   PERFORM undodb._add_milestone(rel, 'not valid', c.conname) FROM pg_constraint c
   WHERE c.conrelid = rel AND CASE WHEN NOT c.convalidated THEN undodb._unvalidated_since(c) IS NULL END;
 END $$;
+
+-- A constraint that takes a dropped one's name may be stricter, so it does not take its age.
+CREATE OR REPLACE FUNCTION undodb._after_constraint_drop() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+  IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
+    DELETE FROM undodb.milestones USING pg_event_trigger_dropped_objects() d
+    WHERE event = 'not valid' AND subject = d.address_names[3] AND table_id = CASE WHEN d.object_type = 'table constraint'
+      THEN undodb._table_id(to_regclass(format('%I.%I', d.address_names[1], d.address_names[2]))) END;
+  END IF;
+EXCEPTION WHEN OTHERS THEN
+  NULL;  -- the migration must not fail because undodb is there
+END $$;

@@ -7,7 +7,10 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
   name constant text := $re$("(?:[^"]|"")+"|[[:alpha:]_][\w$]*)$re$;
   casts constant text := $re$(?:[\s)]*(?:::|\mas\M)[\w\s".]+(?:\([\d\s,]+\))?(?:\[\])?)*[\s)]*$re$;
+  quoted constant text := $re$("[^"]*"|'[^']*')$re$;
 BEGIN
+  -- Comments go. Quotes are matched too, and kept, since what is inside one starts no comment.
+  script := regexp_replace(script, quoted || $re$|--[^\n\r]*|$re$ || undodb._comment_pattern(script), $re$\1$re$, 'g');
   RETURN QUERY
   SELECT DISTINCT (parse_ident(retyped[1]))[1]
   FROM regexp_split_to_table(script, $re$\malter\s+(column\s+)?$re$, 'i') clause,
@@ -18,10 +21,15 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._before_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+  callers text;
 BEGIN
   IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
+    -- A statement that a function runs, or that a DO block builds, shows only in the call stack.
+    GET DIAGNOSTICS callers = PG_CONTEXT;
     PERFORM undodb._add_milestone(relid, 'recomputed', name)
-    FROM undodb._with_ancestors(pg_event_trigger_table_rewrite_oid()), undodb._recomputed_columns(current_query()) name
+    FROM undodb._with_ancestors(pg_event_trigger_table_rewrite_oid()), undodb._recomputed_columns(
+      coalesce(substring(callers FROM $re$^[^\n]*?\nSQL statement "(.*?)"\nPL/pgSQL function $re$), current_query())) name
     WHERE undodb._table_id(relid) IS NOT NULL;
   END IF;
 EXCEPTION WHEN OTHERS THEN

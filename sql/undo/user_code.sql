@@ -35,7 +35,8 @@ BEGIN
   RETURN QUERY
   SELECT format('GRANT %s ON %s TO %s', privilege, home::regclass, relowner::regrole),
          concat(format('REVOKE %s ON %s FROM %s', privilege, home::regclass, relowner::regrole), (
-           SELECT string_agg(format('; GRANT %s (%I) ON %s TO %s', privilege, attname, home::regclass, relowner::regrole), '')
+           SELECT string_agg(format('; GRANT %s (%I) ON %s TO %s %s', privilege, attname, home::regclass, relowner::regrole,
+                                    CASE WHEN granted.is_grantable THEN 'WITH GRANT OPTION' END), '')
            FROM pg_attribute, aclexplode(attacl) granted
            WHERE attrelid = home AND NOT attisdropped AND granted.grantee = relowner AND granted.grantor = relowner
              AND granted.privilege_type = privilege))
