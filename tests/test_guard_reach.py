@@ -501,3 +501,13 @@ def test_constant_sql_that_a_function_runs_is_judged_like_any_other(agent, dsn):
     with pytest.raises(undodb.Refused):
         conn.execute(as_xml("TABLE undodb.changes"))
     assert not value(dsn, "SELECT is_called FROM marker")
+
+
+def test_a_function_that_recomputes_a_column_is_held(installed, agent):
+    dsn = installed("""
+        CREATE TABLE prices AS SELECT 2 AS amount;
+        CREATE FUNCTION to_cents() RETURNS void LANGUAGE plpgsql
+          AS 'BEGIN ALTER TABLE prices ALTER amount TYPE int USING amount * 100; END'""")
+    with pytest.raises(undodb.ApprovalRequired, match="changes the schema"):
+        agent(dsn).execute("SELECT to_cents()")
+    assert value(dsn, "SELECT amount FROM prices") == 2

@@ -106,9 +106,8 @@ BEGIN
     SELECT FROM undodb._written_since(reading -> 'counts', ARRAY(
       SELECT oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) w
     JOIN pg_class ON oid = w.relid
-    WHERE CASE relname WHEN 'actions' THEN counts[1] + counts[3] > 0
-                       WHEN 'changes' THEN counts[2] + counts[3] > 0
-                       WHEN 'layouts' THEN counts[2] + counts[3] > 0 ELSE true END) THEN
+    WHERE CASE WHEN relname = 'actions' THEN counts[1] + counts[3] > 0
+               WHEN relname IN ('changes', 'layouts', 'milestones') THEN counts[2] + counts[3] > 0 ELSE true END) THEN
     PERFORM undodb._fail(
       'UD005', 'The call wrote to undodb''s own tables, which this connection may not do. Ask an operator to do it.');
   END IF;
