@@ -45,6 +45,14 @@ BEGIN
   RETURN ARRAY(SELECT subject FROM undodb.milestones WHERE table_id = wanted AND event = 'recomputed' AND moment > since);
 END $$;
 
+-- Every name that a column has had in one incarnation of its table.
+CREATE OR REPLACE FUNCTION undodb._names_held(wanted uuid, incarnation text, described jsonb) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(SELECT c ->> 'name' FROM undodb.layouts l, jsonb_array_elements(l.columns) c
+               WHERE l.table_id = wanted AND l.origin = incarnation AND c -> 'number' = described -> 'number')
+         || (described ->> 'name')
+$$;
+
 -- Why the old values that the actions recorded under this layout would be out of place now, or NULL.
 CREATE OR REPLACE FUNCTION undodb._why_outdated(ids bigint[], layout undodb.layouts, rel oid) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
@@ -58,7 +66,9 @@ BEGIN
                                           WHERE c.action = ANY (ids) AND c.layout = _why_outdated.layout.id AND c.op <> 'insert'));
   RETURN (SELECT format('has a column, %I, whose values a migration has recomputed', new ->> 'name')
           FROM undodb._column_pairs(layout, rel)
-          WHERE old IS NOT NULL AND new IS NOT NULL AND ARRAY[old ->> 'name', new ->> 'name'] && names LIMIT 1);
+          WHERE old IS NOT NULL AND new IS NOT NULL AND names && (
+            undodb._names_held(layout.table_id, layout.origin, old) || undodb._names_held(layout.table_id, undodb._origin(rel), new))
+          LIMIT 1);
 END $$;
 
 -- An undo has put back the values that these columns had at that moment.
