@@ -13,8 +13,8 @@ _WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = 1"
 # Copies of one real action, since a million real transactions would take minutes.
 MULTIPLY = """
     WITH copies AS (
-      INSERT INTO undodb.actions (id, created_at, undo_until, transaction, step, is_watched, is_confined,
-                                  actor, db_user, statement)
+      INSERT INTO undodb.actions (id, created_at, undo_until, transaction, ordinal, counts_rows,
+                                  is_agent_role, actor, db_user, statement)
       SELECT a.id - n, a.created_at - n * interval '0.1 s', a.undo_until, gen_random_uuid(), 1, false, false,
              a.actor, a.db_user, a.statement
       FROM undodb.actions a, generate_series(%s::int, 1, -1) n

@@ -10,8 +10,9 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 from pytest_postgresql.janitor import DatabaseJanitor
 
-from tests.harness import prepare
-from tests.wrapper import agent, either  # noqa: F401
+from tests.support.harness import prepare
+from tests.support.undo_fixtures import _labs, either_lab, lab  # noqa: F401
+from tests.support.wrapper import agent, either  # noqa: F401
 from undodb.admin.binaries import find_binaries
 from undodb.admin.server import HOST, SUPERUSER, Server
 

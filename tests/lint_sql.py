@@ -9,7 +9,7 @@ import pglast.parser
 import psycopg
 import pytest
 
-from tests.harness import connect, lacks, prepare, rows
+from tests.support.harness import connect, lacks, prepare, rows
 from undodb.admin.binaries import VERSIONS, ServerError, find_binaries
 from undodb.admin.server import Server
 

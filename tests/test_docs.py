@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import undodb
-from tests.clients import psql
-from tests.harness import connect, rows, run, snapshot, value
+from tests.support.clients import psql
+from tests.support.harness import connect, rows, run, snapshot, value
+from tests.support.paths import ROOT
 from undodb.classify import MAX_BYTES, MAX_DEPTH, MAX_NESTING, MAX_TOKENS
 
 pytestmark = pytest.mark.any_postgres
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHOP = (ROOT / "examples/shop.sql").read_text()
 

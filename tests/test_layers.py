@@ -4,9 +4,9 @@ import ast
 import subprocess
 import sys
 from graphlib import TopologicalSorter
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from tests.support.paths import ROOT
+
 # A part may import only from the rows above its own.
 LAYERS = [
     {"models"},

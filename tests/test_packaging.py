@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli_harness import NAME, RENAME, SHOP
-from tests.harness import act, as_role, run, value
+from tests.support.cli_harness import NAME, RENAME, SHOP
+from tests.support.harness import act, as_role, run, value
 
 pytestmark = pytest.mark.any_postgres
 

@@ -8,9 +8,9 @@ from decimal import Decimal
 import pytest
 
 import undodb
-from tests.clients import catalog, psql
-from tests.harness import connect, rows, run, snapshot, undo, value
 from tests.released import history, names
+from tests.support.clients import catalog, psql
+from tests.support.harness import connect, rows, run, snapshot, undo, value
 from undodb.admin.install import install
 from undodb.admin.scripts import format_version
 

@@ -146,7 +146,7 @@ BEGIN
   UPDATE undodb.approvals SET status = 'used', used_by = action.handle
   WHERE id = request_id AND digest = undodb._digest(action.actor, _use_approval.call)
     AND (undodb._request_status(status, expires_at) = 'approved'
-         OR (status = 'used' AND used_by IS NULL AND (expires_at > clock_timestamp() OR NOT action.is_confined)))
+         OR (status = 'used' AND used_by IS NULL AND (expires_at > clock_timestamp() OR NOT action.is_agent_role)))
   RETURNING decided_by INTO approver;
   IF NOT FOUND AND undodb._keeps_one_snapshot() THEN
     PERFORM undodb._fail(

@@ -65,7 +65,7 @@ BEGIN
     SELECT concat(indexprs, indpred) FROM pg_index WHERE indrelid = rel AND op IN ('insert', 'update')) trees (tree);
 END $$;
 
--- The writes that Postgres itself makes of one: to partitions and heirs, and along foreign keys.
+-- The writes that Postgres itself makes of one: to partitions and inheritance children, and along foreign keys.
 CREATE OR REPLACE FUNCTION undodb._write_steps(rel oid, op text) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -36,7 +36,7 @@ BEGIN
     FROM undodb.changes c WHERE c.action = a.id
     -- Within a transaction, a plan may not have heard of a new policy yet.
     HAVING bool_and(c.op IN ('insert', 'update', 'delete'))
-       AND (a.is_watched OR a.overwritten + sum(c.rows) FILTER (WHERE c.op <> 'insert') <= coalesce(
+       AND (a.counts_rows OR a.overwritten + sum(c.rows) FILTER (WHERE c.op <> 'insert') <= coalesce(
               CASE WHEN NOT goes_on THEN undodb._planned_max_rows() END, undodb._policy('max_rows')::bigint)) IS NOT FALSE)
   INTO result FROM undodb.actions a
   WHERE a.ctid = undodb._unchecked_address() AND undodb._takes_writes(a) AND a.reasons IS NULL

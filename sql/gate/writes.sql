@@ -27,7 +27,7 @@ END $$;
 --   is_undo           it calls undo, which makes its own checks
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
 --   task, task_lease  the task that it is a step of
---   key, digest       see receipts.sql
+--   key, digest       see idempotency.sql
 --   targets           for a receipt, the tables that it names
 CREATE OR REPLACE FUNCTION undodb._begin_write(actor_name text, statement_text text, options jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
@@ -49,8 +49,8 @@ BEGIN
     RETURN;
   END IF;
   UPDATE undodb.actions a SET is_provisional = true WHERE a.ctid = undodb._action_address()
-  RETURNING a.handle, a.is_confined, undodb._point_at(a.ctid) INTO action;
-  IF action.is_confined THEN
+  RETURNING a.handle, a.is_agent_role, undodb._point_at(a.ctid) INTO action;
+  IF action.is_agent_role THEN
     SET CONSTRAINTS undodb.must_be_judged DEFERRED;
     INSERT INTO undodb.unjudged VALUES (action.handle);
   END IF;
@@ -100,15 +100,6 @@ BEGIN
   RETURN undodb._unseen(reading::jsonb, undodb._probe(options), (options ->> 'named')::oid[]);
 END $$;
 
--- The tables that an action's steps could not copy, as the keys of an object.
-CREATE OR REPLACE FUNCTION undodb._unsaved_tables(action_id bigint) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN (SELECT coalesce(jsonb_object_agg(name, true), '{}')
-          FROM undodb.changes, jsonb_array_elements_text(detail -> 'unsaved') name
-          WHERE action = action_id AND op = 'schema');
-END $$;
-
 -- {tier, reasons, limits, effects, is_held}, with what the probe found and any schema_changes. "reasons" are why it is
 -- irreversible; "limits" why it is too large.
 CREATE OR REPLACE FUNCTION undodb._verdict(action undodb.actions, options jsonb) RETURNS jsonb
@@ -122,7 +113,7 @@ DECLARE
 BEGIN
   IF action.id IS NOT NULL AND undodb._probe(options) IS NOT NULL THEN
     unseen := undodb._unseen_since_begin(options);
-    action.effects := coalesce(action.effects, '{}') || coalesce(unseen -> 'unrecorded', '{}');
+    action.row_counts := coalesce(action.row_counts, '{}') || coalesce(unseen -> 'unrecorded', '{}');
   END IF;
   reasons := coalesce(to_jsonb(action.reasons), '[]') || coalesce(unseen -> 'reasons', '[]');
   is_irreversible := reasons <> '[]';
@@ -140,7 +131,7 @@ BEGIN
   END IF;
   RETURN coalesce(unseen, '{}') || jsonb_build_object(
     'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END,
-    'reasons', reasons, 'effects', action.effects,
+    'reasons', reasons, 'effects', action.row_counts,
     'limits', array_remove(
       ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
     'is_held', excess IS NOT NULL OR (is_irreversible AND seen ->> 'tier' IS DISTINCT FROM 'irreversible'));
@@ -175,9 +166,9 @@ LANGUAGE plpgsql AS $$
 BEGIN
   DELETE FROM undodb.actions WHERE ctid = undodb._action_address();
   PERFORM undodb._point_at(NULL);
-  IF action.step > 1 THEN
+  IF action.ordinal > 1 THEN
     UPDATE undodb.actions SET is_open = true
-    WHERE transaction = action.transaction AND step = action.step - 1 AND NOT is_undo AND undone_by IS NULL
+    WHERE transaction = action.transaction AND ordinal = action.ordinal - 1 AND NOT is_undo AND undone_by IS NULL
       AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = actions.handle);
     PERFORM undodb._latest_action();
   END IF;
@@ -190,7 +181,7 @@ DECLARE
   latest undodb.actions := undodb._latest_action();
 BEGIN
   IF latest.is_undo THEN
-    RETURN jsonb_build_object('tier', latest.tier, 'effects', latest.effects, 'handle', latest.handle,
+    RETURN jsonb_build_object('tier', latest.tier, 'effects', latest.row_counts, 'handle', latest.handle,
                               'transaction', latest.transaction, 'undo_until', latest.undo_until);
   ELSIF latest.is_open AND NOT latest.is_provisional AND undodb._is_blank(latest) THEN
     PERFORM undodb._drop_blank(latest);
@@ -234,13 +225,13 @@ BEGIN
   IF options ? 'retires' THEN
     PERFORM undodb._retire_approval(judged, options -> 'retires');
   END IF;
-  IF judged.is_confined THEN
+  IF judged.is_agent_role THEN
     DELETE FROM undodb.unjudged u WHERE u.action = judged.handle;
   END IF;
   IF options ? 'is_dry_run' AND current_setting('undodb.limits_waits', true) = 'on' THEN
     setting := set_config('lock_timeout', '0', true) || set_config('undodb.limits_waits', '', true);
   END IF;
-  IF judged.effects IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged) THEN
+  IF judged.row_counts IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged) THEN
     PERFORM undodb._drop_blank(judged);
     RETURN NULL;
   END IF;

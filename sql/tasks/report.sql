@@ -21,7 +21,7 @@ LANGUAGE sql AS $$
     FROM unnest(steps) a LEFT JOIN undodb.task_calls c ON c.task = task_handle AND c.action = a.handle,
          LATERAL (SELECT c.outcome -> 'verdict') judged (verdict), coalesce(verdict -> 'unrecorded', '{}') unrecorded,
          -- The verdict has the unrecorded tables, and the action has what deferred triggers wrote after it.
-         jsonb_each(coalesce(nullif(verdict -> 'effects', 'null'), '{}') || coalesce(a.effects, '{}')) e,
+         jsonb_each(coalesce(nullif(verdict -> 'effects', 'null'), '{}') || coalesce(a.row_counts, '{}')) e,
          LATERAL (SELECT (e.value -> 0)::bigint, (e.value -> 1)::bigint, (e.value -> 2)::bigint) counts (inserted, updated, deleted)
     GROUP BY e.key
   ), sizes (by_table) AS MATERIALIZED (

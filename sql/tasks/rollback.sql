@@ -112,17 +112,6 @@ EXCEPTION WHEN lock_not_available THEN
   RETURN NULL;
 END $$;
 
--- An undo that skips rows still marks its actions undone, so their tasks note it.
-CREATE OR REPLACE FUNCTION undodb._note_skipping(action_ids bigint[], undo undodb.actions) RETURNS void
-LANGUAGE sql AS $$
-  INSERT INTO undodb.task_calls (task, outcome, obstacle)
-  SELECT t.handle, jsonb_build_object('undo', undo.handle, 'is_of_task', undo.undoes IS NOT DISTINCT FROM t.handle),
-         format('the undo %s skipped some rows, and left them as they were', undo.handle)
-  FROM undodb.task_runs t
-  WHERE t.handle IN (SELECT a.task FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
-                     WHERE r.undo = _note_skipping.undo.handle AND a.id = ANY (action_ids))
-$$;
-
 -- An undo of a task that is still open is its verdict.
 CREATE OR REPLACE FUNCTION undodb._note_task_undone(task_handle text) RETURNS void
 LANGUAGE sql AS $$
@@ -131,4 +120,15 @@ LANGUAGE sql AS $$
       reasons = CASE WHEN verdict IS NULL THEN ARRAY[format('%s undid it', session_user)] ELSE reasons END
   WHERE handle = task_handle;
   SELECT undodb._free_keys(task_handle);
+$$;
+
+-- A task that is rolled back gives back the keys of the steps that are gone, so that its next run makes them again.
+CREATE OR REPLACE FUNCTION undodb._free_keys(task_handle text) RETURNS void
+LANGUAGE sql AS $$
+  WITH freed AS (
+    UPDATE undodb.task_calls c SET key = NULL FROM undodb.task_calls old, undodb.task_runs t
+    WHERE t.handle = task_handle AND t.verdict = 'rolled_back' AND c.task = t.handle AND (old.task, old.id) = (c.task, c.id)
+      AND c.key IS NOT NULL AND NOT EXISTS (SELECT FROM undodb.actions a WHERE a.handle = c.action AND a.undone_by IS NULL)
+    RETURNING t.db_user, old.key)
+  DELETE FROM undodb.idempotency_keys k USING freed WHERE (k.db_user, k.key) = (freed.db_user, freed.key)
 $$;

@@ -11,8 +11,8 @@ from datetime import timedelta
 from pathlib import Path
 
 import undodb
-from tests.clients import dump
-from tests.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.clients import dump
+from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
 from undodb.admin.binaries import find_binaries
 from undodb.admin.scripts import format_version
 from undodb.admin.server import Server

@@ -11,7 +11,7 @@ import psycopg
 import pydantic
 import typer
 
-from tests.harness import prepare, rows
+from tests.support.harness import prepare, rows
 from undodb.admin.binaries import find_binaries
 from undodb.admin.server import Server
 from undodb.cli.app import _app

@@ -8,6 +8,8 @@ from pathlib import Path
 from psycopg import sql
 
 VERSION = version("undodb")
+# The folders of `sql/`. Each calls only itself and those before it.
+LAYERS = ("catalog", "log", "capture", "read", "revert", "gate", "tasks", "api")
 
 # Every setting that changes a value's text form. The others are pinned where they matter.
 _PINNED_SETTINGS = (
@@ -42,22 +44,26 @@ def _migrations() -> list[Path]:
     return sorted(_folder("migrations").glob("*.sql"))
 
 
+def _format_of(migration: Path) -> int:
+    """A format's migration may be several files, which share their number."""
+    return int(migration.name[:4])
+
+
 def format_version() -> int:
     """The version of the stored format, which is the number of the last migration."""
-    return len(_migrations())
+    return _format_of(_migrations()[-1])
 
 
 def _definitions() -> list[str]:
-    """Every function and view. Those at the top of `sql/` need the functions, so they come last."""
-    folder = _folder("sql")
-    paths = [path for path in sorted(folder.glob("*/*.sql")) if path.parent.name != "install"]
+    """Every function and view. Views need the functions, so they come last."""
+    paths = [path for layer in LAYERS for path in sorted((_folder("sql") / layer).rglob("*.sql"))]
     constant = "CREATE OR REPLACE FUNCTION undodb.{}() RETURNS {} LANGUAGE sql STABLE AS $$ SELECT {} $$;"
     return [
         constant.format("_format_version", "int", format_version()),
         constant.format("_version", "text", f"'{VERSION}'"),
         *(
             _read(path).replace("/* pinned settings */", _PINNED_SETTINGS)
-            for path in [*paths, *sorted(folder.glob("*.sql"))]
+            for path in sorted(paths, key=lambda path: path.name == "views.sql")
         ),
     ]
 
@@ -84,8 +90,8 @@ def install_script(schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, 
         sql.Literal(list(schemas)), sql.Literal(list(exclude))
     )
     migrations = [
-        _only_if(f"current_setting('undodb.found_format')::int < {number}", [_read(path)])
-        for number, path in enumerate(_migrations(), 1)
+        _only_if(f"current_setting('undodb.found_format')::int < {_format_of(path)}", [_read(path)])
+        for path in _migrations()
     ]
     definitions = _only_if(
         "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",

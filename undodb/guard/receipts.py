@@ -1,4 +1,4 @@
-"""What lets a write be sent twice and run once: see sql/gate/receipts.sql."""
+"""What lets a write be sent twice and run once: see sql/gate/idempotency.sql."""
 
 import hashlib
 from collections.abc import Sequence

@@ -1,0 +1,105 @@
+-- One row through time: its versions, and erasing them.
+
+-- A key given as JSON, with each value as the recorder prints it. Types that a user defined are compared
+-- as given, because reading a value into one could run that user's code.
+CREATE OR REPLACE FUNCTION undodb._printed_key(rel oid, key jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  part record;
+  printed text;
+  result jsonb := '{}';
+BEGIN
+  PERFORM undodb._require_table(rel);
+  IF jsonb_typeof(key) IS DISTINCT FROM 'object' OR key = '{}' THEN
+    PERFORM undodb._fail('22023', 'A key is a JSON object of column names and values, such as {"id": 7}.');
+  END IF;
+  FOR part IN
+    SELECT k.key AS name, k.value, a.attnum, undodb._base_type(a.atttypid) AS base,
+           coalesce(nullif(a.atttypmod, -1), t.typtypmod) AS modifier
+    FROM jsonb_each_text(key) k
+    LEFT JOIN pg_attribute a ON a.attrelid = rel AND a.attname = k.key AND a.attnum > 0 AND NOT a.attisdropped
+    LEFT JOIN pg_type t ON t.oid = a.atttypid
+  LOOP
+    IF part.attnum IS NULL THEN
+      PERFORM undodb._fail('42703', format('%s has no column %I. Its key is (%s).', rel::regclass, part.name,
+                                           array_to_string(undodb._key_columns(rel), ', ')));
+    END IF;
+    printed := part.value;
+    IF part.base < 16384 AND printed IS NOT NULL AND part.base <> 'varchar'::regtype THEN
+      EXECUTE format('SELECT format(''%%s'', %L::%s)', printed, format_type(part.base, part.modifier)) INTO printed;
+    END IF;
+    result := result || jsonb_build_object(part.name, printed);
+  END LOOP;
+  RETURN result;
+END $$;
+
+-- Whether an image holds these values at these positions.
+CREATE OR REPLACE FUNCTION undodb._image_has(image text, positions int[], wanted text[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  fields text[];
+BEGIN
+  IF image IS NULL OR (wanted[1] !~ $re$["\\]$re$ AND strpos(image, wanted[1]) = 0) THEN
+    RETURN false;
+  END IF;
+  fields := undodb._fields(image);
+  RETURN wanted = ARRAY(SELECT undodb._unquote(fields[p]) FROM unnest(positions) p);
+END $$;
+
+-- The layouts in which the table's rows can be found: its own, its children's, and those of earlier tables of
+-- the same names. The OID may be that of a dropped table.
+CREATE OR REPLACE FUNCTION undodb._layouts_holding(rel oid) RETURNS SETOF undodb.layouts
+LANGUAGE sql STABLE AS $$
+  WITH tree AS MATERIALIZED (
+    SELECT coalesce(undodb._table_id(tree), undodb._exclusion(tree)) AS id, undodb._table_name(tree) AS name FROM undodb._family(rel) tree
+    WHERE undodb._partition_root(rel) IN (SELECT relid FROM undodb._with_ancestors(tree)))
+  SELECT * FROM undodb.layouts WHERE table_id IN (
+    SELECT id FROM tree
+    UNION
+    SELECT l.table_id FROM undodb.layouts gone JOIN undodb.layouts l USING (table_name)
+    WHERE gone.relid = rel AND NOT EXISTS (SELECT FROM pg_class WHERE oid = rel)
+    UNION
+    SELECT l.table_id FROM undodb.layouts l JOIN tree ON tree.name = l.table_name
+    WHERE CASE WHEN l.table_id IS DISTINCT FROM tree.id THEN undodb._layout_table(l) IS NULL END)
+$$;
+
+-- Every recorded change of the row with this key, as a place in undodb.changes.
+CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb)
+RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, before text, after text)
+LANGUAGE sql STABLE AS $$
+  WITH searched AS MATERIALIZED (
+    SELECT l.id, array_agg((SELECT (c ->> 'n')::int FROM jsonb_array_elements(d.columns) c
+                            WHERE c ->> 'name' = k.key LIMIT 1) ORDER BY k.key) AS positions,
+           array_agg(k.value ORDER BY k.key) AS wanted
+    FROM undodb._layouts_holding(rel) l, jsonb_each_text(printed_key) k, LATERAL (
+      SELECT jsonb_agg(c || jsonb_build_object('n', n))
+      FROM jsonb_array_elements(undodb._display(l) -> 'columns') WITH ORDINALITY e (c, n)) d (columns)
+    GROUP BY l.id)
+  SELECT c.action, c.id, r.n, c.layout, c.op, r.before, r.after
+  FROM searched s JOIN undodb.changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
+  WHERE array_position(s.positions, NULL) IS NULL
+    AND (undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb.row_versions(tbl regclass, row_key jsonb)
+RETURNS TABLE (handle text, actor text, db_user text, created_at timestamptz, table_name text, op text, key jsonb,
+               before jsonb, after jsonb)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+DECLARE
+  printed jsonb := undodb._printed_key(tbl, row_key);
+  is_operator boolean := undodb._caller_is_operator();
+  displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(tbl) l));
+BEGIN
+  -- A search by a value confirms that value.
+  IF EXISTS (SELECT FROM jsonb_object_keys(printed) name
+             WHERE NOT undodb._caller_may_select(tbl, name) OR name = ANY (undodb._masked_names(tbl))) THEN
+    PERFORM undodb._fail('UD005', format('That key of %s is masked, or you may not select it. Search by another column.', tbl));
+  END IF;
+  RETURN QUERY
+  SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
+  FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
+       undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
+  WHERE (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
+    SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')
+  ORDER BY p.id, p.n;
+END $$;

@@ -1,0 +1,117 @@
+-- Adjusts staged rows to what may stay as it is now: columns that are newer than the action and, when
+-- merging, columns that the action did not change.
+
+-- Follows the recorded updates backwards from each added row. A recursive query holds what it has seen in
+-- memory, so it sees hashes, and only those of rows that were updated more than once.
+CREATE OR REPLACE FUNCTION undodb._link_by_updates(ids bigint[], maps jsonb, root oid) RETURNS void
+LANGUAGE plpgsql SET enable_nestloop = off SET hash_mem_multiplier = 1 SET work_mem = '4MB' AS $$
+DECLARE
+  seed bigint := undodb._random_seed();
+BEGIN
+  WITH RECURSIVE staged AS MATERIALIZED (
+    SELECT id, side, hashtextextended(image, seed) AS version FROM pg_temp.undodb_rows WHERE relid = root AND side <> 0
+  ), steps AS MATERIALIZED (
+    SELECT DISTINCT hashtextextended(before COLLATE "C", seed) AS before, hashtextextended(after COLLATE "C", seed) AS after
+    FROM undodb._image_pairs(ids, maps) WHERE relid = root AND op = 'update'
+  ), last_steps (latest, earlier) AS (
+    SELECT after, before FROM steps WHERE EXISTS (SELECT FROM staged WHERE side = 1 AND version = after)
+  ), descent (latest, earlier) AS (
+    SELECT * FROM last_steps WHERE NOT EXISTS (SELECT FROM staged WHERE side = -1 AND version = earlier)
+    UNION
+    SELECT d.latest, s.before FROM descent d JOIN steps s ON s.after = d.earlier
+  ), origins AS (
+    SELECT id, latest, row_number() OVER (PARTITION BY latest) AS copy
+    FROM (SELECT w.id, min(d.latest) AS latest FROM staged w JOIN (TABLE last_steps UNION ALL TABLE descent) d ON d.earlier = w.version
+          WHERE w.side = -1 GROUP BY w.id) traced
+  ), links AS (
+    SELECT a.id AS unit, unnest(ARRAY[a.id, o.id]) AS id
+    FROM (SELECT id, version, row_number() OVER (PARTITION BY version) AS copy FROM staged WHERE side = 1) a
+    JOIN origins o ON o.latest = a.version AND o.copy = a.copy
+  )
+  UPDATE pg_temp.undodb_rows w SET unit = links.unit FROM links WHERE w.id = links.id AND w.side <> 0;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._link_by_key(root oid, key oid) RETURNS void
+LANGUAGE plpgsql STRICT SET enable_nestloop = off AS $$
+BEGIN
+  IF (SELECT count(DISTINCT side) FROM pg_temp.undodb_rows WHERE relid = root AND side <> 0 AND unit IS NULL) < 2 THEN
+    RETURN;
+  END IF;
+  WITH links AS (
+    SELECT DISTINCT ON (same.id) same.id AS added, same.value::bigint AS removed
+    FROM undodb._as_owner(root, format('SELECT a.id, b.id::pg_catalog.text FROM %s a JOIN %s b ON %s',
+           undodb._staged_sql(root, 1), undodb._staged_sql(root, -1), undodb._same_key_sql(root, key, '(a.r)', '(b.r)'))) same
+    JOIN pg_temp.undodb_rows a ON a.id = same.id AND a.unit IS NULL AND a.side = 1
+    JOIN pg_temp.undodb_rows b ON b.id = same.value::bigint AND b.unit IS NULL AND b.side = -1
+  )
+  UPDATE pg_temp.undodb_rows w SET unit = added FROM links, unnest(ARRAY[added, removed]) member WHERE w.id = member AND w.side <> 0;
+END $$;
+
+-- Gives an added row and the removed row that it came from one unit.
+CREATE OR REPLACE FUNCTION undodb._link_versions(ids bigint[], maps jsonb, root oid) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE pg_temp.undodb_targets SET is_linked = true WHERE relid = root AND NOT is_linked;
+  IF FOUND AND (SELECT count(DISTINCT side) FROM pg_temp.undodb_rows WHERE relid = root AND side <> 0) = 2 THEN
+    PERFORM undodb._link_by_updates(ids, maps, root);
+    PERFORM undodb._link_by_key(root, undodb._identifying_key(root));
+  END IF;
+END $$;
+
+-- The row to restore, given how it is at present, or NULL if a column that the undo must set has moved on.
+CREATE OR REPLACE FUNCTION undodb._rebased(removed text, added text, present text, newer_columns int[], merging boolean)
+RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+  before_action text[] := undodb._fields(removed);
+  after_action text[] := undodb._fields(added);
+  result text[] := undodb._fields(present);
+BEGIN
+  FOR i IN 1 .. cardinality(result) LOOP
+    CONTINUE WHEN i = ANY (newer_columns) OR (merging AND before_action[i] = after_action[i]);
+    IF result[i] <> after_action[i] THEN
+      RETURN NULL;
+    END IF;
+    result[i] := before_action[i];
+  END LOOP;
+  RETURN undodb._from_fields(result);
+END $$;
+
+-- A deleted row gets a value of its own in each newer column, since a default may be a sequence.
+CREATE OR REPLACE FUNCTION undodb._backfill_deleted(root oid, newer_columns int[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  positions int[] := ARRAY(SELECT CASE WHEN n = ANY (newer_columns) THEN 0 ELSE n END
+                           FROM generate_series(1, jsonb_array_length(undodb._columns(root))) n);
+BEGIN
+  UPDATE pg_temp.undodb_rows w SET image = undodb._rearrange(w.image, positions, undodb._fields(filled.value))
+  FROM undodb._as_owner(root, format(
+    'SELECT w.id, %s FROM pg_temp.undodb_rows w WHERE w.relid = %L AND w.side = -1 AND w.unit IS NULL',
+    undodb._backfill_image_sql(root, newer_columns), root)) filled
+  WHERE w.id = filled.id;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._rebase(ids bigint[], maps jsonb, merging boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  target record;
+BEGIN
+  FOR target IN SELECT * FROM pg_temp.undodb_targets WHERE merging OR newer_columns <> '{}' LOOP
+    PERFORM undodb._link_versions(ids, maps, target.relid);
+    WITH rebased AS MATERIALIZED (
+      SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present,
+             undodb._rebased(b.image, a.image, changed.value, target.newer_columns, merging) AS restored
+      FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid, true)) changed
+      JOIN pg_temp.undodb_rows a ON a.id = changed.id
+      JOIN pg_temp.undodb_rows b ON b.unit = a.unit AND b.side = -1
+    )
+    UPDATE pg_temp.undodb_rows w SET image = version.image
+    FROM rebased, LATERAL (VALUES (added_id, present), (removed_id, restored)) version (id, image)
+    WHERE w.id = version.id AND restored IS NOT NULL;
+    IF FOUND AND merging THEN
+      UPDATE pg_temp.undodb_targets SET is_rebased = true WHERE relid = target.relid;
+    END IF;
+    IF target.newer_columns <> '{}' THEN
+      PERFORM undodb._backfill_deleted(target.relid, target.newer_columns);
+    END IF;
+  END LOOP;
+END $$;

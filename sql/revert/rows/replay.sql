@@ -1,0 +1,133 @@
+-- The short way, for most actions: each recorded batch is written back as it stands, newest first, with no
+-- staging. It is held to the same check, and if it fails it leaves no trace and the net effect is undone instead.
+
+-- The layouts as maps, or NULL unless each is still exactly that of its root.
+CREATE OR REPLACE FUNCTION undodb._unchanged_maps(layout_ids bigint[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  layout undodb.layouts;
+  root oid;
+  maps jsonb := '[]';
+BEGIN
+  FOR layout IN SELECT * FROM undodb.layouts WHERE id = ANY (layout_ids) LOOP
+    root := undodb._partition_root(layout.relid);
+    IF (undodb._layout_table(layout) = layout.relid AND layout.origin = undodb._origin(layout.relid)
+        AND layout.columns = undodb._columns(root) AND undodb._is_recorded(root)) IS NOT TRUE THEN
+      RETURN NULL;
+    END IF;
+    maps := maps || jsonb_build_object('layout', layout.id, 'relid', root::bigint);
+  END LOOP;
+  RETURN maps;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._replay_key(root oid) RETURNS oid
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT index_id FROM undodb._equality_keys(root) WHERE identifies LIMIT 1);
+END $$;
+
+-- No key that anything refers to may have passed between rows. None has in a table that saw one kind of write,
+-- provided its updates left those keys alone; but an undo pairs rows by key, and so hides a move.
+-- Many small batches are cheaper to stage.
+CREATE OR REPLACE FUNCTION undodb._suits_replay(ids bigint[], handles text[], maps jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  is_redo boolean := EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo);
+BEGIN
+  RETURN (
+    SELECT bool_and((kinds = 1 AND NOT is_redo) OR undodb._children(ARRAY[root]) = '{}')
+       AND bool_and(NOT needs_key OR undodb._replay_key(root) IS NOT NULL) AND sum(batches) <= 16 + sum(total) / 500
+    FROM (SELECT m.relid, count(DISTINCT c.op), bool_or(c.op IN ('insert', 'update')), count(*), sum(c.rows)
+          FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+          WHERE c.action = ANY (ids) GROUP BY m.relid) per_table (root, kinds, needs_key, batches, total));
+END $$;
+
+-- A condition that the rows "p.a" and "p.b" hold the very same values in every column that anything refers to.
+CREATE OR REPLACE FUNCTION undodb._keys_stay_sql(root oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT format('pg_catalog.record_image_eq(ROW(%s), ROW(%s))',
+                        string_agg(format('(p.a).%I', name), ', '), string_agg(format('(p.b).%I', name), ', '))
+          FROM undodb._references_to(root) f, unnest(undodb._column_names(f.confrelid, f.confkey)) name HAVING count(*) > 0);
+END $$;
+
+-- The inverse of one kind of write, given its images before as $1 and after as $2. It counts the rows that it
+-- wrote. NULL for an update of a table with no column that can be set.
+CREATE OR REPLACE FUNCTION undodb._replay_sql(root oid, op text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  columns record := undodb._written_columns(root);
+  pairs text := format('(SELECT w.image, %s AS a, %s AS b FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2))
+                         w (earlier, image) OFFSET 0) p', undodb._parse_sql(root, 'w.image'), undodb._parse_sql(root, 'w.earlier'));
+  is_unchanged text;
+  inverse text;
+BEGIN
+  IF op IN ('delete', 'truncate') THEN
+    inverse := format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM %s', undodb._table_name(root), columns.names,
+                      columns.sources, pairs);
+  ELSE
+    is_unchanged := undodb._same_key_sql(root, undodb._replay_key(root), 't', '(p.a)')
+                    || format(' AND %s = p.image', undodb._image_sql(root, 't'));
+    inverse := CASE op
+      WHEN 'insert' THEN format('DELETE FROM %s t USING %s WHERE ', undodb._table_source(root), pairs) || is_unchanged
+      ELSE format('UPDATE %s t SET ', undodb._table_source(root)) || columns.settings || format(' FROM %s WHERE ', pairs)
+           || is_unchanged || coalesce(' AND ' || undodb._keys_stay_sql(root), '') END;
+  END IF;
+  RETURN 'WITH written AS (' || inverse || ' RETURNING 1) SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM written';
+END $$;
+
+-- Any join but a lookup by key would read the whole table again for each batch.
+CREATE OR REPLACE FUNCTION undodb._replay_batch(root oid, statement text, change undodb.changes) RETURNS boolean
+LANGUAGE plpgsql STRICT SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+BEGIN
+  RETURN change.rows = (SELECT id FROM undodb._as_owner(root, statement, true, NULL, change.before, change.after));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._replay_batches(ids bigint[], maps jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  batch record;
+  statements jsonb := '{}';
+BEGIN
+  FOR batch IN
+    SELECT c.action, c.id, c.op, m.relid AS root, m.relid || c.op AS name
+    FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+    WHERE c.action = ANY (ids) AND c.rows > 0 ORDER BY c.id DESC
+  LOOP
+    IF NOT statements ? batch.name THEN
+      statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.root, batch.op));
+    END IF;
+    IF (SELECT undodb._replay_batch(batch.root, statements ->> batch.name, c) FROM undodb.changes c
+        WHERE (c.action, c.id) = (batch.action, batch.id)) IS NOT TRUE THEN
+      RAISE SQLSTATE 'UDX01';
+    END IF;
+  END LOOP;
+END $$;
+
+-- Returns whether the actions are now exactly undone, or NULL if it did not try.
+CREATE OR REPLACE FUNCTION undodb._replay(ids bigint[], handles text[], roots oid[], undo_id bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+  layout_ids bigint[] := undodb._layouts_in(ids);
+  maps jsonb := undodb._unchanged_maps(layout_ids);
+  reading jsonb;
+BEGIN
+  IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(ids, handles, maps)
+      AND NOT undodb._cascades_lend_rights(roots) AND NOT EXISTS (
+        SELECT FROM undodb.layouts l
+        WHERE l.id = ANY (layout_ids) AND undodb._why_outdated(ids, l, l.relid) IS NOT NULL)) IS NOT TRUE THEN
+    RETURN NULL;
+  END IF;
+  PERFORM undodb._progress('Restoring rows');
+  reading := undodb._counters_before(roots);
+  PERFORM undodb._replay_batches(ids, maps);
+  PERFORM undodb._verify_replay(ids, undo_id, maps || undodb._unchanged_maps(ARRAY(
+    SELECT unnest(undodb._layouts_in(ARRAY[undo_id])) EXCEPT SELECT unnest(layout_ids))));
+  PERFORM undodb._verify_no_stray_writes(roots, reading);
+  RETURN true;
+EXCEPTION WHEN OTHERS THEN
+  IF NOT undodb._is_rejection(SQLSTATE) THEN
+    RAISE;
+  END IF;
+  RETURN false;
+END $$;

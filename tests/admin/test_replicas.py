@@ -1,0 +1,46 @@
+"""What docs/operating.md says of standbys and logical replication."""
+
+import psycopg
+import pytest
+from psycopg.conninfo import conninfo_to_dict
+
+import undodb
+from tests.support.cli_harness import wait_until
+from tests.support.harness import act, prepare, rows, run, undo, value
+from undodb.admin.server import Server
+
+TABLE = "CREATE TABLE t (id int PRIMARY KEY, n int)"
+
+
+def test_a_standby_shows_the_history_and_takes_no_undo(server, agent):
+    with Server(server.binaries, {"fsync": "off"}, trust=True) as primary:
+        handle = act(prepare(primary.dsn(), TABLE), "INSERT INTO t VALUES (1, 1)")
+        with Server(server.binaries, {"fsync": "off"}, trust=True, standby_of=primary) as standby:
+            dsn = standby.dsn()
+            assert rows(dsn, "SELECT handle, rows FROM undodb.history") == [(handle, 1)]
+            assert value(dsn, "SELECT after FROM undodb.diff(%s)", [handle]) == {"id": 1, "n": 1}
+            assert value(dsn, "SELECT undodb.status() -> 'tracked'") == ["public.t"]
+            conn = agent(dsn)
+            assert conn.execute("SELECT n FROM t").fetchall() == [(1,)]
+            for write in (lambda: conn.execute("DELETE FROM t"), lambda: undo(dsn, handle)):
+                with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+                    write()
+
+
+def test_a_subscriber_follows_an_undo_and_records_no_replicated_row(server, installed):
+    source, target = installed(TABLE), installed(TABLE)
+    run(source, "CREATE PUBLICATION p FOR TABLE t")
+    slot = conninfo_to_dict(source)["dbname"]
+    run(source, "SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
+    options = f"create_slot = false, copy_data = false, slot_name = {slot}"
+    run(target, f"CREATE SUBSCRIPTION s CONNECTION '{source}' PUBLICATION p WITH ({options})")
+    try:
+        handle = act(source, "INSERT INTO t VALUES (1, 1)")
+        wait_until(lambda: rows(target, "TABLE t") == [(1, 1)])
+        with pytest.raises(undodb.UnknownHandle):
+            undo(target, handle)
+        undo(source, handle)
+        wait_until(lambda: rows(target, "TABLE t") == [])
+        assert rows(target, "TABLE undodb.history") == []
+    finally:
+        run(target, "DROP SUBSCRIPTION s")

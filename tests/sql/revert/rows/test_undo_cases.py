@@ -1,0 +1,44 @@
+"""Every case in cases/undo.toml, against a twin database that ran everything but the action."""
+
+import tomllib
+
+import pytest
+
+from tests.support.harness import act, as_role, prepare, run, snapshot, undo
+from tests.support.paths import CASES_FOLDER
+from undodb import errors
+
+CASES = tomllib.loads((CASES_FOLDER / "undo.toml").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("installer", ["superuser", "owner"])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_case(case, installer, new_database, new_role):
+    owner = new_role() if installer == "owner" else "postgres"
+    dsn, twin = (as_role(new_database(owner), owner) for _ in range(2))
+    prepare(dsn, case["setup"])
+    run(twin, case["setup"])
+    for database in (dsn, twin):
+        run(database, case.get("first", ""))
+    if installer == "owner":  # who has no event triggers to track new tables
+        prepare(dsn, "")
+    handle = act(dsn, case["action"])
+    run(dsn, case.get("later", ""))
+    before = snapshot(dsn)
+    expect = case.get("expect", "exact")
+
+    try:
+        outcome = undo(dsn, handle)["status"]
+    except errors.Error as error:
+        if expect == "exact":
+            raise
+        outcome = error.sqlstate
+
+    if outcome == "undone":
+        assert expect != "conflict"
+        run(twin, case.get("later", ""))
+        assert snapshot(dsn) == snapshot(twin)
+        run(dsn, case.get("then", ""))
+    else:
+        assert outcome == "UD001" or (expect == "exact or refused" and outcome.startswith("UD"))
+        assert snapshot(dsn) == before
