@@ -1,4 +1,4 @@
-"""Imports point one way: from the ways in, through the tasks and the guard, to the models."""
+"""Imports point one way: from the ways in, through the tasks and the gate, to the models."""
 
 import ast
 import subprocess
@@ -12,7 +12,8 @@ LAYERS = [
     {"models"},
     {"errors"},
     {"classify", "admin"},
-    {"guard"},
+    {"gate"},
+    {"drivers"},
     {"tasks"},
     {"connections", "rules", "files", "judge"},
     {"_shared"},

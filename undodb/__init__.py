@@ -4,6 +4,7 @@ from undodb import rules
 from undodb.admin.scripts import VERSION as __version__  # noqa: N811
 from undodb.classify import classify
 from undodb.connections import AsyncConnection, Connection, connect
+from undodb.drivers.psycopg.cursors import AsyncCursor, Cursor
 from undodb.errors import (
     ApprovalRequired,
     Conflict,
@@ -18,7 +19,6 @@ from undodb.errors import (
     UnknownHandle,
     Unreadable,
 )
-from undodb.guard.cursors import AsyncCursor, Cursor
 from undodb.models import (
     Action,
     Classification,

@@ -11,12 +11,13 @@ from psycopg._cursor_base import BaseCursor
 from psycopg.abc import Params, PQGen, Query
 from psycopg.rows import Row, TupleRow
 
-from undodb.guard import approvals, cursors, wire
-from undodb.guard.calls import Call, checked_text
-from undodb.guard.cursors import AsyncCursor, AsyncServerCursor, Cursor, ServerCursor
-from undodb.guard.drivers import AsyncDriver, Driver, Guarded
-from undodb.guard.guard import Guard
-from undodb.guard.steps import Aside, Flow, single
+from undodb.drivers.psycopg import cursors
+from undodb.drivers.psycopg.cursors import AsyncCursor, AsyncServerCursor, Cursor, ServerCursor
+from undodb.drivers.psycopg.driver import AsyncDriver, Driver, Guarded
+from undodb.gate import approvals, wire
+from undodb.gate.calls import Call, checked_text
+from undodb.gate.flows import Aside, Flow, single
+from undodb.gate.guard import Guard
 from undodb.models import Action, OnConflict, Preview, Request, ToolResult, UndoResult
 from undodb.tasks import calling, compensating
 from undodb.tasks.task import AsyncTask, Task

@@ -12,7 +12,7 @@ from psycopg.pq import TransactionStatus
 import undodb
 from undodb._shared.dsn import conninfo, unreachable
 from undodb._shared.problems import Problem
-from undodb.guard import wire
+from undodb.gate import wire
 from undodb.mcp.settings import Settings
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import psycopg
 
 from undodb._shared.problems import BadInput
 from undodb.classify import Kind, Script, Statement, read_script
-from undodb.guard import cursors
-from undodb.guard.plans import Plan
+from undodb.drivers.psycopg import cursors
+from undodb.gate.assessments import Assessment
 from undodb.mcp.links import Connection
 from undodb.mcp.pages import Page, TextRow, cell_length, make_page, text_rows
 
@@ -51,7 +51,7 @@ def is_mere_select(conn: Connection, script: Script) -> bool:
     return plan.is_plain_read and not (plan.reach.leaves_mark or _doubt_in_plan(plan))
 
 
-def _plan(conn: Connection, statement: Statement) -> Plan:
+def _plan(conn: Connection, statement: Statement) -> Assessment:
     return conn._run(conn._guard.current_plan(conn, cursors.make_call(conn.cursor(), statement.text, None)))
 
 
@@ -66,7 +66,7 @@ def _doubt_in_text(statement: Statement) -> str | None:
     return None
 
 
-def _doubt_in_plan(plan: Plan) -> str | None:
+def _doubt_in_plan(plan: Assessment) -> str | None:
     if plan.irreversible:
         return plan.irreversible[0]
     if plan.is_write:

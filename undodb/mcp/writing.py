@@ -6,7 +6,7 @@ import undodb
 from undodb._shared.problems import BadInput
 from undodb._shared.text import counted, extent, shortened, visible
 from undodb.classify import Kind, Script
-from undodb.guard import cursors
+from undodb.drivers.psycopg import cursors
 from undodb.mcp import reading
 from undodb.mcp.links import Connection
 from undodb.mcp.pages import DEFAULT_ROWS, Page, make_page, sample_row, text_rows

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from undodb.drivers.psycopg.driver import Guarded
 from undodb.errors import Mismatch, Refused
-from undodb.guard import approvals, scopes
-from undodb.guard.attempts import Spent
-from undodb.guard.drivers import Guarded
-from undodb.guard.guard import start
-from undodb.guard.journal import Entry
-from undodb.guard.steps import FAILURES, AnyConnection, Aside, Flow, Work, is_async
+from undodb.gate import approvals, scopes
+from undodb.gate.attempts import Spent
+from undodb.gate.flows import FAILURES, AnyConnection, Aside, Flow, Work, is_async
+from undodb.gate.guard import start
+from undodb.gate.journal import Entry
 from undodb.models import Action, EffectState, Preview, Request, Tier, ToolResult
 from undodb.tasks import compensating, running, tools, values
 from undodb.tasks.compensating import Toolbox

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from undodb.drivers.psycopg.driver import Guarded
 from undodb.errors import Conflict
-from undodb.guard import scopes, wire
-from undodb.guard.drivers import Guarded
-from undodb.guard.journal import Journal
-from undodb.guard.steps import Aside, Flow, Sleep
+from undodb.gate import scopes, wire
+from undodb.gate.flows import Aside, Flow, Sleep
+from undodb.gate.journal import Journal
 from undodb.models import RowConflict, UndoResult, UndoStatus
 from undodb.tasks import running, tools
 from undodb.tasks.leases import Lease

@@ -7,8 +7,8 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from undodb.errors import Refused
-from undodb.guard.journal import current_call, entered
-from undodb.guard.steps import is_async
+from undodb.gate.flows import is_async
+from undodb.gate.journal import current_call, entered
 from undodb.models import Tier, ToolCall
 from undodb.tasks import tools
 from undodb.tasks.tools import Tool

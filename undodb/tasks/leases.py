@@ -10,9 +10,9 @@ from typing import Any
 
 import psycopg
 
-from undodb.guard import scopes
-from undodb.guard.drivers import Guarded
-from undodb.guard.steps import FAILURES, AnyConnection, Aside, Flow, T
+from undodb.drivers.psycopg.driver import Guarded
+from undodb.gate import scopes
+from undodb.gate.flows import FAILURES, AnyConnection, Aside, Flow, T
 
 _HOLD = b"SELECT pg_catalog.to_jsonb(undodb._hold_lease($1, $2, $3))"
 _RELEASE = b"SELECT NULL FROM undodb._release_lease($1)"

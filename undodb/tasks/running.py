@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import psycopg
 
 from undodb.errors import Conflict, Refused
-from undodb.guard import journal, scopes
-from undodb.guard.steps import Aside, Flow, Sleep, Work, Worked, is_async
+from undodb.gate import journal, scopes
+from undodb.gate.flows import Aside, Flow, Sleep, Work, Worked, is_async
 from undodb.models import EffectState, Tier, ToolCall
 from undodb.tasks import doubts, values
 from undodb.tasks.leases import Lease

@@ -9,13 +9,13 @@ from typing import Any, Generic, Self, TypeVar
 import psycopg
 from psycopg import pq
 
+from undodb.drivers.psycopg.driver import AsyncDriver, Driver
 from undodb.errors import Refused, TaskRejected
-from undodb.guard import scopes, wire
-from undodb.guard.calls import checked_key, checked_text
-from undodb.guard.drivers import AsyncDriver, Driver
-from undodb.guard.journal import Entry, Journal, entered
-from undodb.guard.steps import FAILURES, Aside, Flow, Sleep
-from undodb.guard.wire import Command
+from undodb.gate import scopes, wire
+from undodb.gate.calls import checked_key, checked_text
+from undodb.gate.flows import FAILURES, Aside, Flow, Sleep
+from undodb.gate.journal import Entry, Journal, entered
+from undodb.gate.wire import Command
 from undodb.models import TaskState, ToolResult
 from undodb.tasks import calling, compensating, tools, verifier
 from undodb.tasks.compensating import Toolbox

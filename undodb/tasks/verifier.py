@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 from psycopg.abc import Params, Query
 from psycopg.rows import tuple_row
 
-from undodb.guard import cursors, scopes, wire
-from undodb.guard.drivers import AsyncDriver, Driver
-from undodb.guard.journal import Journal
-from undodb.guard.steps import Flow, Work, is_async
+from undodb.drivers.psycopg import cursors
+from undodb.drivers.psycopg.driver import AsyncDriver, Driver
+from undodb.gate import scopes, wire
+from undodb.gate.flows import Flow, Work, is_async
+from undodb.gate.journal import Journal
 from undodb.models import Effect, TaskReport, Verdict
 from undodb.tasks.running import described
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import psycopg
 
+from undodb.drivers.psycopg.driver import Driver
 from undodb.errors import NotInstalled
-from undodb.guard import scopes
-from undodb.guard.drivers import Driver
-from undodb.guard.guard import Guard
-from undodb.guard.steps import Flow
+from undodb.gate import scopes
+from undodb.gate.flows import Flow
+from undodb.gate.guard import Guard
 from undodb.tasks import compensating
 from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease

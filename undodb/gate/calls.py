@@ -13,8 +13,8 @@ from psycopg.adapt import Transformer
 
 from undodb.classify import Facts, Kind, Script, Statement, protected_setting, read_definition, read_script
 from undodb.errors import Refused, Unreadable
-from undodb.guard.steps import AnyConnection
-from undodb.guard.wire import Command
+from undodb.gate.flows import AnyConnection
+from undodb.gate.wire import Command
 
 _NEEDS_NO_JUDGING = (Kind.CONTROL, Kind.SESSION, Kind.MAINTENANCE)
 # A rollback does not take these back, so a second run would not be like the first.

@@ -39,7 +39,7 @@ Answers = Mapping[Lookup, list[dict[str, Any]]]
 
 
 @dataclass
-class Reach:
+class Footprint:
     """All that a call can touch, as far as the catalog tells."""
 
     lookups: dict[Lookup, None] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Reach:
     rests_on_session: bool = False
 
 
-def trace(facts: Facts, answers: Answers) -> Reach:
+def trace(facts: Facts, answers: Answers) -> Footprint:
     """The reach, given these answers. It is complete once every one of its `lookups` has an answer."""
     tracer = _Tracer(facts)
     while tracer.pending:
@@ -82,7 +82,7 @@ def lookup_for(kind: str, name: Name, *, anywhere: bool) -> Lookup:
 
 class _Tracer:
     def __init__(self, facts: Facts) -> None:
-        self.reach = Reach()
+        self.reach = Footprint()
         self.pending: deque[Lookup] = deque()
         self._own = facts
         self._follow(facts, anywhere=False)

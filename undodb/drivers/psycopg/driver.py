@@ -13,11 +13,11 @@ from psycopg.conninfo import make_conninfo
 from psycopg.rows import Row
 
 from undodb.admin.install import check_format
+from undodb.drivers.psycopg.loops import wait_for
 from undodb.errors import Refused
-from undodb.guard import scopes, wire
-from undodb.guard.guard import Guard
-from undodb.guard.loops import wait_for
-from undodb.guard.steps import Aside, Callback, Flow, Sleep, Step, T, Work, Worked, resume, single
+from undodb.gate import scopes, wire
+from undodb.gate.flows import Aside, Callback, Flow, Sleep, Step, T, Work, Worked, resume, single
+from undodb.gate.guard import Guard
 
 _FORMAT = b"SELECT undodb._format_version()"
 _UNLOCKED_STEPS = (Callback, Sleep, Work)

@@ -12,7 +12,7 @@ from psycopg.abc import Buffer, PQGen
 from psycopg.pq.abc import PGconn, PGresult
 
 from undodb.admin.install import check_format
-from undodb.guard.steps import AnyConnection
+from undodb.gate.flows import AnyConnection
 
 _FAILED = pq.ExecStatus.FATAL_ERROR
 _UNCACHED = b"uncached"

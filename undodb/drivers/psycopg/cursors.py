@@ -17,14 +17,14 @@ from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGresult
 from psycopg.rows import Row
 
+from undodb.drivers.psycopg.driver import AsyncDriver, Driver
 from undodb.errors import Refused
-from undodb.guard import attempts, scopes
-from undodb.guard.attempts import Write
-from undodb.guard.calls import Call, checked_key
-from undodb.guard.drivers import AsyncDriver, Driver
-from undodb.guard.guard import Done, start
-from undodb.guard.steps import Flow
-from undodb.guard.wire import Command
+from undodb.gate import attempts, scopes
+from undodb.gate.attempts import Write
+from undodb.gate.calls import Call, checked_key
+from undodb.gate.flows import Flow
+from undodb.gate.guard import Done, start
+from undodb.gate.wire import Command
 from undodb.models import Action
 
 AnyCursor = BaseCursor[Any, Any]

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from undodb.errors import ApprovalRequired, Denied, Error, Expired, Refused, UnknownHandle
-from undodb.guard import wire
-from undodb.guard.journal import Journal
-from undodb.guard.steps import AnyConnection, Flow, Sleep
+from undodb.gate import wire
+from undodb.gate.flows import AnyConnection, Flow, Sleep
+from undodb.gate.journal import Journal
 from undodb.models import Preview, Request, RequestStatus
 
 _POLL_SECONDS = 0.1

@@ -7,9 +7,9 @@ from psycopg import pq
 from psycopg.abc import PQGen
 
 from undodb.errors import Error
-from undodb.guard import wire
-from undodb.guard.steps import AnyConnection, Aside, single
-from undodb.guard.wire import Command
+from undodb.gate import wire
+from undodb.gate.flows import AnyConnection, Aside, single
+from undodb.gate.wire import Command
 
 
 class Scope(NamedTuple):

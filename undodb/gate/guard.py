@@ -13,13 +13,13 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from undodb.errors import Error, Refused
-from undodb.guard import approvals, attempts, receipts, scopes, verdicts, wire
-from undodb.guard.attempts import Held, Outcome, Repeated, Spent, Stale, Unsure, Write
-from undodb.guard.calls import Call
-from undodb.guard.journal import Journal, entered
-from undodb.guard.plans import Plan, Plans
-from undodb.guard.receipts import Receipt
-from undodb.guard.steps import AnyConnection, Aside, Callback, Flow
+from undodb.gate import approvals, attempts, idempotency, scopes, verdicts, wire
+from undodb.gate.assessments import Assessment, Plans
+from undodb.gate.attempts import Held, Outcome, Repeated, Spent, Stale, Unsure, Write
+from undodb.gate.calls import Call
+from undodb.gate.flows import AnyConnection, Aside, Callback, Flow
+from undodb.gate.idempotency import Receipt
+from undodb.gate.journal import Journal, entered
 from undodb.models import Action, Preview, Request, RequestStatus, Tier
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Guard:
 
     def __post_init__(self) -> None:
         self._plans = Plans()
-        self._deferring: Plan | None = None
+        self._deferring: Assessment | None = None
         self.task: Journal | None = None
 
     def journal(self) -> Journal | None:
@@ -67,7 +67,7 @@ class Guard:
     def note_new_transaction(self) -> None:
         self._deferring = None
 
-    def _in_transaction(self, conn: AnyConnection, plan: Plan) -> Plan:
+    def _in_transaction(self, conn: AnyConnection, plan: Assessment) -> Assessment:
         """What a deferred trigger will do depends on all later writes, so each of those tries it again."""
         if scopes.is_idle(conn):
             self._deferring = None
@@ -117,9 +117,9 @@ class Guard:
                 "No transaction can hold this statement and its key. Send it with no idempotency_key."
             )
         # A CONCURRENTLY form's receipt commits before it runs, so no later call may pass for the same one.
-        digest = uuid4().hex if _is_concurrent(call) else receipts.digest(call)
+        digest = uuid4().hex if _is_concurrent(call) else idempotency.digest(call)
         receipt = Receipt(digest, call.key, task)
-        while (outcome := (yield from receipts.recall(conn, receipt))) is None:
+        while (outcome := (yield from idempotency.recall(conn, receipt))) is None:
             try:
                 return (yield from self._settle(conn, call, self._attempt, approval, receipt))
             except Repeated:
@@ -127,13 +127,13 @@ class Guard:
             except psycopg.Error:
                 if receipt.was_admitted and receipt.task and receipt.task.has_key:
                     with suppress(psycopg.Error):
-                        yield Aside(partial(receipts.note_failure, receipt=receipt))
+                        yield Aside(partial(idempotency.note_failure, receipt=receipt))
                 raise
         make_action = None
         if verdict := outcome.get("verdict"):
             make_action = partial(verdicts.action, call.shape, outcome.get("targets"), verdict)
         row_count = outcome.get("row_count")
-        results = yield receipts.replayed_results(conn, outcome)
+        results = yield idempotency.replayed_results(conn, outcome)
         return Done(results, make_action, -1 if row_count is None else row_count)
 
     def announce(self, action: Action | None) -> Flow[None]:
@@ -159,12 +159,12 @@ class Guard:
         verdict, _ = yield write.dry_run(only=True)
         return verdicts.preview(call.shape, plan, verdict)
 
-    def current_plan(self, conn: AnyConnection, call: Call) -> Flow[Plan]:
+    def current_plan(self, conn: AnyConnection, call: Call) -> Flow[Assessment]:
         """A plan that holds now, for a call whose own round trip cannot check that."""
         plan = self._plans.kept(call.shape)
         if plan and (yield attempts.is_fresh(conn, plan)):
             return plan
-        made: Plan = yield self._plans.make(conn, call.shape)
+        made: Assessment = yield self._plans.make(conn, call.shape)
         return made
 
     def begin_copy(self, conn: AnyConnection, call: Call) -> Flow[Write | None]:
@@ -175,7 +175,7 @@ class Guard:
             return None
 
         def attempt(
-            conn: AnyConnection, call: Call, plan: Plan, approval: _Approval, receipt: Receipt | None
+            conn: AnyConnection, call: Call, plan: Assessment, approval: _Approval, receipt: Receipt | None
         ) -> Flow[Write]:
             if approval is None:
                 # Its data cannot be sent twice, so an approval from an earlier try is looked for first.
@@ -224,7 +224,7 @@ class Guard:
         self,
         conn: AnyConnection,
         call: Call,
-        attempt: Callable[[AnyConnection, Call, Plan, _Approval, Receipt | None], Flow[T]],
+        attempt: Callable[[AnyConnection, Call, Assessment, _Approval, Receipt | None], Flow[T]],
         approval: str | None,
         receipt: Receipt | None,
     ) -> Flow[T]:
@@ -261,7 +261,7 @@ class Guard:
             approval, demanded, plan = (yield from self.require_approval(request)), None, None
 
     def _request(
-        self, conn: AnyConnection, call: Call, plan: Plan, preview: Preview, outgrown: str | None
+        self, conn: AnyConnection, call: Call, plan: Assessment, preview: Preview, outgrown: str | None
     ) -> Flow[Request]:
         identity, redacted = attempts.identity(conn, call, plan), call.shape.script.redacted
         tables = sorted(plan.reach.tables)
@@ -285,7 +285,9 @@ class Guard:
         answered: Request = yield Aside(lambda side: approvals.take_answer(side, request.id, answer))
         return answered
 
-    def _use(self, conn: AnyConnection, call: Call, plan: Plan, request_id: str) -> Flow[dict[str, Any]]:
+    def _use(
+        self, conn: AnyConnection, call: Call, plan: Assessment, request_id: str
+    ) -> Flow[dict[str, Any]]:
         identity = attempts.identity(conn, call, plan)
         if _runs_alone(call, plan) and not scopes.is_idle(conn):
             raise psycopg.errors.ActiveSqlTransaction(
@@ -304,7 +306,7 @@ class Guard:
         return {"approval": request_id, "call": identity}
 
     def _attempt(
-        self, conn: AnyConnection, call: Call, plan: Plan, approval: _Approval, receipt: Receipt | None
+        self, conn: AnyConnection, call: Call, plan: Assessment, approval: _Approval, receipt: Receipt | None
     ) -> Flow[Done]:
         # A read stores no key, so under one only what may as well run twice is tried as a read.
         is_read = plan.is_read and not (call.key and (plan.reach.leaves_mark or plan.reach.is_open_ended))
@@ -352,7 +354,7 @@ def _is_concurrent(call: Call) -> bool:
     return first.is_restorable and first.outside_transaction and not others
 
 
-def _runs_alone(call: Call, plan: Plan) -> bool:
+def _runs_alone(call: Call, plan: Assessment) -> bool:
     return plan.reach.commits or any(statement.outside_transaction for statement in call.shape.body)
 
 

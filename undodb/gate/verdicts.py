@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from undodb.guard.calls import Shape
-from undodb.guard.plans import Plan
+from undodb.gate.assessments import Assessment
+from undodb.gate.calls import Shape
 from undodb.models import Action, Preview, TableEffect, Tier
 
 Verdict = dict[str, Any]
@@ -12,17 +12,17 @@ Verdict = dict[str, Any]
 _OPS = ("insert", "update", "delete")
 
 
-def unrehearsed(shape: Shape, plan: Plan) -> Preview:
+def unrehearsed(shape: Shape, plan: Assessment) -> Preview:
     """The preview of a call that must not even be tried."""
     return Preview(tier=Tier.IRREVERSIBLE, reasons=_reasons(shape, plan.irreversible), needs_approval=True)
 
 
-def targets(shape: Shape, plan: Plan) -> list[str] | None:
+def targets(shape: Shape, plan: Assessment) -> list[str] | None:
     """The tables that the call writes to by name. None where no write counts as a cascade."""
     return None if plan.reach.undoes or shape.changes_schema else sorted(plan.targets)
 
 
-def preview(shape: Shape, plan: Plan, verdict: Verdict) -> Preview:
+def preview(shape: Shape, plan: Assessment, verdict: Verdict) -> Preview:
     return _preview(shape, targets(shape, plan), verdict)
 
 
@@ -69,7 +69,7 @@ def action(shape: Shape, named: list[str] | None, verdict: Verdict) -> Action:
     )
 
 
-def plain_action(shape: Shape, plan: Plan, report: bytes) -> Action:
+def plain_action(shape: Shape, plan: Assessment, report: bytes) -> Action:
     """From what `undodb._finish_plain_write` returns."""
     handle, transaction, undo_until, changes = json.loads(report.decode(plan.encoding))
     effects: dict[str, list[int]] = {}

@@ -8,10 +8,10 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from undodb.classify import words
-from undodb.guard import wire
-from undodb.guard.calls import Call
-from undodb.guard.steps import AnyConnection
-from undodb.guard.wire import Command
+from undodb.gate import wire
+from undodb.gate.calls import Call
+from undodb.gate.flows import AnyConnection
+from undodb.gate.wire import Command
 
 _OPEN = b"SELECT undodb._open_step($1, pg_catalog.current_schemas(false))"
 _CLOSE = Command(b"SELECT undodb._close_step()", is_own=True)

@@ -9,11 +9,11 @@ from psycopg import postgres, pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
-from undodb.guard import scopes, wire
-from undodb.guard.calls import Call
-from undodb.guard.journal import Journal
-from undodb.guard.steps import AnyConnection, Flow
-from undodb.guard.wire import Command
+from undodb.gate import scopes, wire
+from undodb.gate.calls import Call
+from undodb.gate.flows import AnyConnection, Flow
+from undodb.gate.journal import Journal
+from undodb.gate.wire import Command
 
 _KEYED_OUTCOME = b"SELECT undodb._keyed_outcome($1, $2)"
 _TASK_OUTCOME = b"SELECT undodb._task_outcome($1, $2)"

@@ -9,10 +9,10 @@ from psycopg.abc import PQGen
 
 from undodb.classify import Kind, Name, Statement
 from undodb.errors import Refused
-from undodb.guard import wire
-from undodb.guard.calls import Shape
-from undodb.guard.reach import FUNCTIONS, RELATIONS, Answers, Lookup, Reach, lookup_for, trace
-from undodb.guard.steps import AnyConnection
+from undodb.gate import wire
+from undodb.gate.calls import Shape
+from undodb.gate.flows import AnyConnection
+from undodb.gate.footprints import FUNCTIONS, RELATIONS, Answers, Footprint, Lookup, lookup_for, trace
 
 _MAX_PLANS = 512
 _PROBES = (None, "named", "locks", "all", "catalog")
@@ -27,8 +27,8 @@ _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 
 
 @dataclass(frozen=True)
-class Plan:
-    reach: Reach
+class Assessment:
+    reach: Footprint
     irreversible: tuple[str, ...]
     """Why a person must approve before it runs at all, even as a dry run."""
     is_write: bool
@@ -67,7 +67,7 @@ class Plan:
         reach = self.reach
         return not (self.is_destructive or self.probe or reach.undoes or reach.has_deferred)
 
-    def beside(self, deferring: "Plan") -> Self:
+    def beside(self, deferring: "Assessment") -> Self:
         """The plan, in a transaction where an earlier call's deferred triggers have yet to see its writes."""
         unrecorded = self.reach.unrecorded | deferring.reach.unrecorded
         probe = max(self.probe, deferring.probe, key=_PROBES.index)
@@ -81,14 +81,14 @@ class Plans:
     """One connection's plans. A kept plan is checked against the catalog each time that it is used."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[object, Plan] = OrderedDict()
+        self._kept: OrderedDict[object, Assessment] = OrderedDict()
 
-    def kept(self, shape: Shape) -> Plan | None:
+    def kept(self, shape: Shape) -> Assessment | None:
         if plan := self._kept.get(shape.key):
             self._kept.move_to_end(shape.key)
         return plan
 
-    def make(self, conn: AnyConnection, shape: Shape) -> PQGen[Plan]:
+    def make(self, conn: AnyConnection, shape: Shape) -> PQGen[Assessment]:
         self._kept.pop(shape.key, None)
         reach, answers, stamp, context = yield from _explore(conn, shape)
         if reach.trackable and not reach.refusals:
@@ -110,7 +110,7 @@ class Plans:
             self._kept[shape.key] = plan.with_digest()
 
 
-def _names(reach: Reach) -> tuple[str, str]:
+def _names(reach: Footprint) -> tuple[str, str]:
     relations, functions = (
         wire.array(sorted({lookup.name for lookup in reach.lookups if lookup.kind in kinds}))
         for kinds in (RELATIONS, FUNCTIONS)
@@ -118,7 +118,7 @@ def _names(reach: Reach) -> tuple[str, str]:
     return relations, functions
 
 
-def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Reach, Answers, int | None, object]]:
+def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Footprint, Answers, int | None, object]]:
     """Ask until nothing new turns up. There is no stamp if the catalog changed between two questions."""
     answers: dict[Lookup, list[dict[str, Any]]] = {}
     reach = trace(shape.facts, answers)
@@ -136,8 +136,8 @@ def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Reach, Answers, i
 
 
 def _decide(
-    shape: Shape, reach: Reach, answers: Answers, context: object, encoding: str, extensions: list[str]
-) -> Plan:
+    shape: Shape, reach: Footprint, answers: Answers, context: object, encoding: str, extensions: list[str]
+) -> Assessment:
     if reach.refusals:
         raise Refused(reach.refusals[0])
     is_write = shape.is_write or reach.writes or reach.undoes
@@ -164,7 +164,7 @@ def _decide(
                 irreversible.append(f"it changes rows of {relations[0]['qualified']}, which is not recorded")
         # A schema change is rehearsed as part of its one run, since saving a table twice would be slow.
         is_destructive |= statement.destructive and not statement.is_restorable
-    return Plan(
+    return Assessment(
         reach,
         irreversible=tuple(dict.fromkeys(irreversible)),
         is_write=is_write,
@@ -193,7 +193,7 @@ def _cannot_be_tried(statement: Statement, relation: dict[str, Any]) -> bool:
     )
 
 
-def _probe(reach: Reach) -> str | None:
+def _probe(reach: Footprint) -> str | None:
     if reach.undoes:
         return None
     if reach.is_open_ended:

@@ -10,14 +10,14 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from undodb.errors import ApprovalRequired, Error
-from undodb.guard import schema, verdicts, wire
-from undodb.guard.calls import Call
-from undodb.guard.plans import Plan
-from undodb.guard.receipts import Receipt
-from undodb.guard.scopes import SAVEPOINT, TRANSACTION, discard, is_idle, recover
-from undodb.guard.steps import AnyConnection, T
-from undodb.guard.verdicts import Verdict
-from undodb.guard.wire import Command
+from undodb.gate import schema, verdicts, wire
+from undodb.gate.assessments import Assessment
+from undodb.gate.calls import Call
+from undodb.gate.flows import AnyConnection, T
+from undodb.gate.idempotency import Receipt
+from undodb.gate.scopes import SAVEPOINT, TRANSACTION, discard, is_idle, recover
+from undodb.gate.verdicts import Verdict
+from undodb.gate.wire import Command
 
 _IF_FRESH = b" WHERE undodb._is_fresh($1, $2, $3, $4)"
 _CHECK_PLAN = (
@@ -76,12 +76,12 @@ class Outcome(NamedTuple):
     verdict: Verdict | None = None
 
 
-def identity(conn: AnyConnection, call: Call, plan: Plan) -> dict[str, Any]:
+def identity(conn: AnyConnection, call: Call, plan: Assessment) -> dict[str, Any]:
     """What an approval is bound to."""
     return call.identity(conn) | {"context": plan.context, "escapes": list(plan.irreversible)}
 
 
-def is_fresh(conn: AnyConnection, plan: Plan) -> PQGen[bool]:
+def is_fresh(conn: AnyConnection, plan: Assessment) -> PQGen[bool]:
     return bool((yield from wire.ask(conn, _CHECK_PLAN, *plan.watch, plan.stamp)))
 
 
@@ -121,7 +121,7 @@ def read_only(conn: AnyConnection, work: PQGen[T]) -> PQGen[T]:
     return result
 
 
-def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
+def read(conn: AnyConnection, call: Call, plan: Assessment) -> PQGen[list[PGresult] | None]:
     """The body's results, or None if it turned out to write."""
     if plan.reach.calls_code:
         return _read_with_code(conn, call, plan)
@@ -131,21 +131,23 @@ def read(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | 
     return _briefly(conn, call, Command(query, plan.check, is_own=True), None, _NOT_A_READ)
 
 
-def _read_without_savepoint(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
+def _read_without_savepoint(
+    conn: AnyConnection, call: Call, plan: Assessment
+) -> PQGen[list[PGresult] | None]:
     """Postgres exports no snapshot from inside one."""
     if not (yield from is_fresh(conn, plan)):
         raise Stale
     return (yield from wire.exchange(conn, call.body))
 
 
-def _read_with_code(conn: AnyConnection, call: Call, plan: Plan) -> PQGen[list[PGresult] | None]:
+def _read_with_code(conn: AnyConnection, call: Call, plan: Assessment) -> PQGen[list[PGresult] | None]:
     first = Command(_BEGIN_READ_OF_CODE, plan.check, is_own=True)
     results = yield from _briefly(conn, call, first, _FINISH_READ, _NOT_A_READ)
     return None if results is None else results[:-1]
 
 
 def write_plainly(
-    conn: AnyConnection, call: Call, plan: Plan, actor: str | None
+    conn: AnyConnection, call: Call, plan: Assessment, actor: str | None
 ) -> PQGen[list[PGresult] | None]:
     """The body's results and then the report, or None to go the long way: see sql/gate/plain_writes.sql."""
     encoding = plan.encoding
@@ -162,7 +164,7 @@ def write_plainly(
 class Write:
     conn: AnyConnection
     call: Call
-    plan: Plan
+    plan: Assessment
     actor: str | None
     approval: dict[str, Any] | None = None
     """The `approval` and `call` options of `undodb._begin_write`."""

@@ -1,0 +1,1 @@
+"""The gate beneath a psycopg connection. Every use of a private name of psycopg is in this package."""
