@@ -19,9 +19,10 @@ from undodb.gate.journal import Entry
 from undodb.models import Action, EffectState, Preview, Request, Tier, ToolResult
 from undodb.tasks import compensating, running, tools, values
 from undodb.tasks.compensating import Toolbox
+from undodb.tasks.executors import Arguments
 from undodb.tasks.leases import Lease
 from undodb.tasks.running import Attempt, Journaled, Made
-from undodb.tasks.tools import Arguments, Tool
+from undodb.tasks.tools import Tool
 
 _START = b"SELECT undodb._start_effect($1, $2, $3, $4, $5, $6)"
 _RESTART = b"SELECT undodb._restart_effect($1, $2)"
@@ -31,7 +32,7 @@ _UNANSWERED = (EffectState.RUNNING, EffectState.UNKNOWN)
 
 
 def call(conn: Guarded[Any], tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Flow[ToolResult]:
-    arguments = tool.bind(args, kwargs)
+    arguments = tool.executor.bind(args, kwargs)
     tier, why = tool.tier_of(arguments)
     if tier is Tier.SAFE:
         return ToolResult(value=(yield from _call_safely(conn, tool, arguments)), action=None)
@@ -56,7 +57,7 @@ def _value_of(work: Work) -> Flow[Any]:
 
 
 def _call_safely(conn: Guarded[Any], tool: Tool, arguments: Arguments) -> Flow[Any]:
-    work = Work(partial(tool.run, arguments, None), is_async(tool.function))
+    work = Work(partial(tool.executor.run, arguments, None), tool.executor.is_async)
     task = conn._guard.journal()
     stable = {name: value for name, value in arguments.items() if name not in tool.volatile}
     if not (tool.cache and task and values.tells_apart(stable)):

@@ -11,6 +11,7 @@ from undodb.gate.flows import is_async
 from undodb.gate.journal import current_call, entered
 from undodb.models import Tier, ToolCall
 from undodb.tasks import tools
+from undodb.tasks.executors import KEY_PARAMETER, PythonFunction
 from undodb.tasks.tools import Tool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,7 +39,7 @@ def tool(
 
     def decorate(function: F) -> F:
         called = getattr(function, "__name__", "") if name is None else name
-        defined = Tool(function, called, tier, compensate, hold, names, cache, save)
+        defined = Tool(PythonFunction(function, called), called, tier, compensate, hold, names, cache, save)
         wrapper = functools.wraps(function)(
             _async_wrapper(defined) if is_async(function) else _wrapper(defined)
         )
@@ -53,11 +54,11 @@ def tool(
 def _hide_key_parameter(wrapper: Any) -> None:
     """A framework would show it to the model, which must not choose the key."""
     signature = inspect.signature(wrapper)
-    if tools.KEY_PARAMETER in signature.parameters:
-        shown = [each for each in signature.parameters.values() if each.name != tools.KEY_PARAMETER]
+    if KEY_PARAMETER in signature.parameters:
+        shown = [each for each in signature.parameters.values() if each.name != KEY_PARAMETER]
         wrapper.__signature__ = signature.replace(parameters=shown)
         wrapper.__annotations__ = dict(wrapper.__annotations__)
-        wrapper.__annotations__.pop(tools.KEY_PARAMETER, None)
+        wrapper.__annotations__.pop(KEY_PARAMETER, None)
 
 
 def _wrapper(defined: Tool) -> Callable[..., Any]:
@@ -79,9 +80,9 @@ def _async_wrapper(defined: Tool) -> Callable[..., Any]:
 
 
 def _outside_a_task(defined: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    arguments = defined.bind(args, kwargs)
+    arguments = defined.executor.bind(args, kwargs)
     if defined.tier_of(arguments)[0] is Tier.SAFE:
-        return defined.run(arguments, None)
+        return defined.executor.run(arguments, None)
     name = defined.name
     way = f"Call it inside `with conn.task(...)`, or, in a thread too, as conn.call({name}, ...)."
     if current_call.get():

@@ -16,8 +16,9 @@ from undodb.gate import journal, scopes
 from undodb.gate.flows import Aside, Flow, Sleep, Work, Worked, is_async
 from undodb.models import EffectState, Tier, ToolCall
 from undodb.tasks import doubts, values
+from undodb.tasks.executors import Arguments
 from undodb.tasks.leases import Lease
-from undodb.tasks.tools import Arguments, Tool
+from undodb.tasks.tools import Tool
 
 Journaled = dict[str, Any]
 """What `undodb._effect_json` gives."""
@@ -95,7 +96,8 @@ def _step_for(made: Made, effect: Journaled) -> Work:
 def _sending(tool: Tool, effect: Journaled, arguments: Arguments) -> Work:
     call = _tool_call(effect, arguments, effect["handle"], None)
     return Work(
-        partial(_within, call, partial(tool.run, arguments, effect["handle"])), is_async(tool.function)
+        partial(_within, call, partial(tool.executor.run, arguments, effect["handle"])),
+        tool.executor.is_async,
     )
 
 

@@ -1,23 +1,18 @@
-"""What a tool is, and the tools that this process has defined, by name."""
+"""A tool is a description and an executor. Also the tools that this process has defined, by name."""
 
 import inspect
-import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from undodb.models import Tier, ToolCall
 from undodb.tasks import values
-from undodb.tasks.values import Reader
-
-Arguments = dict[str, Any]
+from undodb.tasks.executors import Arguments, Executor, place_of
 
 MARK = "_undodb_tool"
-KEY_PARAMETER = "idempotency_key"
 _TIERS = (Tier.SAFE, Tier.COMPENSABLE, Tier.IRREVERSIBLE)
 _LONGEST_HOLD = timedelta(days=3650)
 
@@ -36,33 +31,28 @@ class Packed(NamedTuple):
 
 @dataclass(eq=False)
 class Tool:
-    function: Callable[..., Any]
+    """How its calls are judged, held and taken back. Only the executor knows how to make one."""
+
+    executor: Executor
     name: str
     tier: Tier | str | Callable[..., Tier | str]
-    compensate: Callable[[ToolCall], object] | None
-    hold: timedelta | None
-    volatile: frozenset[str]
-    cache: bool
-    save: Callable[..., object] | None
+    compensate: Callable[[ToolCall], object] | None = None
+    hold: timedelta | None = None
+    volatile: frozenset[str] = frozenset()
+    cache: bool = False
+    save: Callable[..., object] | None = None
     compensates_at_once: bool = False
     """`conn.undo` runs its compensation there and then."""
 
     def __post_init__(self) -> None:
-        self._signature = inspect.signature(self.function)
         if problem := self._problem():
             raise ValueError(f"{self.name} cannot be a tool: {problem}.")
 
     def _problem(self) -> str | None:
-        kinds = {each.kind for each in self._signature.parameters.values()}
-        unknown = self.volatile - self._signature.parameters.keys()
         if not (0 < len(self.name) <= 200 and self.name.isprintable()):
             return "give it a name of 1 to 200 printable characters"
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
-            return "a generator would run after its call was recorded, so return a list"
-        if Parameter.VAR_POSITIONAL in kinds:
-            return "arguments are journaled by name, so replace *args with a list"
-        if unknown and Parameter.VAR_KEYWORD not in kinds:
-            return f"it has no parameter {min(unknown)}, so correct volatile="
+        if problem := self.executor.problem(self.volatile):
+            return problem
         if not callable(self.tier) and self.tier not in _TIERS:
             return f"its tier is safe, compensable, irreversible or a function, not {self.tier!r}"
         if self.hold is not None and not (
@@ -80,34 +70,6 @@ class Tool:
     @property
     def _can_be_taken_back(self) -> bool:
         return self.compensate is not None or self.hold is not None
-
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        """By name, with the defaults that can be journaled. Raises TypeError as the function would."""
-        parameters = self._signature.parameters
-        given = self._signature.bind_partial(*args, **kwargs).arguments
-        bound: Arguments = {}
-        for name, parameter in parameters.items():
-            if parameter.kind is Parameter.VAR_KEYWORD:
-                bound |= dict(sorted(given.get(name, {}).items()))
-            elif name == KEY_PARAMETER and given.get(name) in (None, "", parameter.default):
-                continue
-            elif name in given:
-                bound[name] = given[name]
-            elif parameter.default is Parameter.empty:
-                raise TypeError(f"{self.name}() is missing its argument {name!r}")
-            elif values.tells_apart(parameter.default):
-                bound[name] = parameter.default
-        return bound
-
-    def run(self, arguments: Arguments, key: str | None) -> Any:
-        parameters = self._signature.parameters
-        named = {KEY_PARAMETER: key} | arguments if KEY_PARAMETER in parameters else dict(arguments)
-        leading = [
-            named.pop(name, each.default)
-            for name, each in parameters.items()
-            if each.kind is Parameter.POSITIONAL_ONLY
-        ]
-        return self.function(*leading, **named)
 
     def tier_of(self, arguments: Arguments) -> tuple[Tier, str]:
         """The tier, and why a person is asked if it is irreversible. In any doubt, it is."""
@@ -132,7 +94,11 @@ class Tool:
                     f"The argument {name!r} of {self.name} cannot be journaled as JSON. Nothing was run. "
                     "Pass plain data, and let the tool find its clients and secrets itself."
                 )
-            if name not in self.volatile and self.hold is not None and not self._reader(name).survives(value):
+            if (
+                name not in self.volatile
+                and self.hold is not None
+                and not self.executor.reader(name).survives(value)
+            ):
                 raise TypeError(
                     f"The argument {name!r} of {self.name} would reach the worker as another value. "
                     f"Nothing was run. Annotate it as {type(value).__name__}, or pass plain data."
@@ -143,21 +109,10 @@ class Tool:
     def unpack(self, args: Arguments, volatile: Arguments) -> Arguments:
         """Nothing passes as volatile but what the tool declares: an approval is bound to all the rest."""
         declared = {name: plain for name, plain in volatile.items() if name in self.volatile}
-        return {name: self._reader(name).read(plain) for name, plain in (declared | args).items()}
+        return {name: self.executor.reader(name).read(plain) for name, plain in (declared | args).items()}
 
     def read_result(self, plain: Any) -> Any:
-        return self._reader("return").read(plain)
-
-    def _reader(self, name: str) -> Reader:
-        return self._readers.get(name) or Reader()
-
-    @cached_property
-    def _readers(self) -> dict[str, Reader]:
-        try:
-            hints = typing.get_type_hints(self.function, include_extras=True)
-        except (NameError, TypeError):  # an annotation names something that is not there at run time
-            hints = {}
-        return {name: Reader(hint) for name, hint in hints.items()}
+        return self.executor.reader("return").read(plain)
 
 
 def with_its_arguments(function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -169,17 +124,8 @@ def with_its_arguments(function: Callable[..., Any], arguments: Arguments) -> An
 
 def register(tool: Tool) -> None:
     _defined[tool.name] = tool
-    compensation = f" (compensated by {_place(tool.compensate)})" if tool.compensate else ""
-    _places.setdefault(tool.name, set()).add(_place(tool.function) + compensation)
-
-
-def _place(function: Callable[..., Any]) -> str:
-    function = inspect.unwrap(function)
-    if isinstance(function, partial):
-        return _place(function.func)
-    if code := getattr(function, "__code__", None):
-        return f"{code.co_filename}:{code.co_firstlineno}"
-    return getattr(function, "__qualname__", type(function).__qualname__)
+    compensation = f" (compensated by {place_of(tool.compensate)})" if tool.compensate else ""
+    _places.setdefault(tool.name, set()).add(tool.executor.place + compensation)
 
 
 def defined() -> dict[str, Tool]:
