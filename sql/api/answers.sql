@@ -17,7 +17,7 @@ BEGIN
   request_id := lower(btrim(request_id));
   SELECT decided_at INTO earlier FROM undodb.approvals WHERE id = request_id FOR UPDATE;
   PERFORM CASE WHEN approves THEN undodb.approve(request_id) ELSE undodb.deny(request_id, why) END;
-  UPDATE undodb.approvals SET decided_by = undodb._signed_name(person)
+  UPDATE undodb.approvals SET decided_by = undodb._signed_name(person), reason = why
   WHERE id = request_id AND decided_at IS DISTINCT FROM earlier;
 END $$;
 
@@ -33,4 +33,11 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM undodb.resolve_effect(effect_handle, outcome);
   UPDATE undodb.tool_calls SET resolved_by = undodb._signed_name(person) WHERE handle = lower(btrim(effect_handle));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._pause_as(person text, actor_name text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM undodb.pause(actor_name);
+  UPDATE undodb.pauses SET paused_by = undodb._signed_name(person) WHERE actor = actor_name AND paused_at >= now();
 END $$;
