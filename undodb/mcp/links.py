@@ -13,6 +13,7 @@ import undodb
 from undodb._shared.dsn import conninfo, unreachable
 from undodb._shared.problems import Problem
 from undodb.gate import wire
+from undodb.gate.flows import single
 from undodb.mcp.settings import Settings
 
 T = TypeVar("T")
@@ -104,8 +105,7 @@ def _send(conn: Connection, commands: list[wire.Command]) -> bool:
     try:
         if conn.info.transaction_status != TransactionStatus.IDLE:
             conn.rollback()
-        with conn.lock:
-            conn.wait(wire.exchange(conn, commands, prepare=False))
+        conn._run(single(wire.exchange(conn, commands, prepare=False)))
     except psycopg.Error:
         conn.close()
     return not conn.closed
