@@ -5,14 +5,14 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
 
-from undodb.drivers.psycopg.driver import Guarded
+from undodb.drivers.psycopg.driver import Driver, Guarded
 from undodb.gate import scopes
-from undodb.gate.flows import FAILURES, AnyConnection, Aside, Flow, T
+from undodb.gate.flows import FAILURES, AnyConnection, Aside, Flow, T, single
 
 _HOLD = b"SELECT pg_catalog.to_jsonb(undodb._hold_lease($1, $2, $3))"
 _RELEASE = b"SELECT NULL FROM undodb._release_lease($1)"
@@ -81,9 +81,9 @@ class Lease:
 
     def _renew_once(self) -> float | None:
         try:
-            with psycopg.connect(self._conninfo, autocommit=True, connect_timeout=10) as side:
+            with closing(Driver.connect(self._conninfo, autocommit=True, connect_timeout=10)) as side:
                 if not self._stopped.is_set():
-                    return float(side.wait(scopes.ask(side, _HOLD, *self._values)))
+                    return float(side._run(single(scopes.ask(side, _HOLD, *self._values))))
         except psycopg.Error as error:
             _log.warning("A lease could not be renewed: %s", error)
         return None
