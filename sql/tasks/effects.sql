@@ -75,7 +75,7 @@ LANGUAGE sql STABLE AS $$
   SELECT json_build_object(
     'handle', call.handle, 'tool', call.tool, 'args', call.args, 'volatile_args', call.volatile_args, 'saved', call.saved,
     'result', call.result, 'tier', call.tier, 'state', call.state, 'is_undone', call.undone_by IS NOT NULL,
-    'transaction', a.transaction, 'undo_until', a.undo_until)
+    'is_uncertain', call.is_uncertain, 'transaction', a.transaction, 'undo_until', a.undo_until)
   FROM undodb.actions a WHERE a.handle = call.handle
 $$;
 

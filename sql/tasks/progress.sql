@@ -85,7 +85,8 @@ BEGIN
   END IF;
   SELECT coalesce(array_agg(what), '{}'), bool_or(is_trouble) INTO remaining, has_trouble FROM undodb._remains(task)
   WHERE task.resolved_by IS NULL;
-  state := CASE WHEN task.ended_at IS NULL THEN 'open'
+  state := CASE WHEN undodb._is_in_review(task) THEN 'in_review'
+                WHEN task.ended_at IS NULL THEN 'open'
                 WHEN has_trouble THEN 'needs_attention'
                 WHEN task.verdict = 'rolled_back' THEN CASE WHEN remaining = '{}' THEN 'rolled_back' ELSE 'open' END
                 WHEN remaining = '{}' AND undodb._is_undone_task(task_handle)
@@ -108,6 +109,7 @@ LANGUAGE sql AS $$
                      WHERE is_alive OR n = 1 ORDER BY n),
     'work', jsonb_build_object(
       'held', count(*) FILTER (WHERE state = 'held'),
+      'in_review', (SELECT count(*) FROM undodb.task_runs t WHERE ended_at IS NULL AND undodb._is_in_review(t)),
       'overdue', count(*) FILTER (WHERE CASE WHEN due_at < clock_timestamp() - interval '1 minute'
                                              THEN NOT undodb._is_leased(lease) AND undodb._has_its_turn(c) END),
       'needs_attention', count(*) FILTER (WHERE task IS NULL AND undodb._trouble(c) IS NOT NULL) + (

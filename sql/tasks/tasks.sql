@@ -11,6 +11,12 @@ BEGIN
   ELSIF task.verdict IS DISTINCT FROM 'rolled_back' AND (task.actor, task.goal, task.is_staged) <> (actor_name, goal_text, staged) THEN
     PERFORM undodb._fail('UD009', format('The key %L belongs to the task %s, which has another goal, actor or staging. '
                                          'Give the same ones to resume it, or a new key.', task.key, task.handle));
+  ELSIF undodb._is_in_review(task) THEN
+    IF task.review_until > clock_timestamp() THEN
+      PERFORM undodb._fail('UD005', format('The task under the key %L is done, and waits for a person. See: undodb task show %s',
+                                           task.key, task.handle));
+    END IF;
+    RETURN 'roll_back';
   ELSIF task.ended_at IS NULL THEN
     RETURN CASE WHEN undodb._is_leased(task.lease) THEN 'wait' WHEN task.verdict IS NULL THEN 'resume' ELSE 'roll_back' END;
   END IF;
@@ -49,6 +55,7 @@ BEGIN
     FOR UPDATE SKIP LOCKED;
     way := CASE WHEN FOUND THEN way ELSE 'wait' END;
     UPDATE undodb.task_runs SET lease = lease_id WHERE handle = task.handle AND way <> 'wait';
+    PERFORM undodb._reject_reviewed_task(task.handle, lease_id, NULL) WHERE way = 'roll_back';
   END IF;
   RETURN jsonb_build_object('way', way, 'handle', task.handle, 'calls', ARRAY(
     SELECT jsonb_build_object('id', c.id, 'tool', c.tool, 'digest', c.digest, 'action', c.action, 'parent', c.parent,

@@ -14,6 +14,7 @@ from undodb._shared.database import (
     full_task_handle,
     rows,
     schema_changes_of,
+    value,
 )
 from undodb._shared.problems import NotFound
 from undodb._shared.text import shortened, who
@@ -91,6 +92,7 @@ def show_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
         "key": task["key"],
         "began": times.shown(task["created_at"]),
         "ended": task["ended_at"] and times.shown(task["ended_at"]),
+        "reviewed by": task.get("reviewed_by"),
         "resolved by": task["resolved_by"],
     }
     lines = [*facts.items(), *(("because", each) for each in task["reasons"])]
@@ -103,10 +105,43 @@ def show_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
     if effects:
         say()
         render.tool_calls(effects)
+    if task["state"] == "in_review":
+        say()
+        say(f"To see its rows: undodb show {task['handle']}")
+        say(f"To answer: undodb task keep {task['handle']}, or undodb task roll-back {task['handle']}")
+        say(f"With no answer by {times.shown(task['review_until'])}, it is rolled back.")
     if task["state"] == TaskState.NEEDS_ATTENTION:
         say()
         say(f"To try again: undodb undo {task['handle']} [--on-conflict skip|merge]")
         say(f"Once it is dealt with by hand: undodb task resolve {task['handle']}")
+
+
+def keep_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
+    """Keep a task that is in review."""
+    with connect(dsn) as conn:
+        handle = _task(conn, task_id)["handle"]
+        sends_at = value(conn, "SELECT undodb.keep_task(%s::text)", [handle])
+        task = _task(conn, handle) | {"sends_at": sends_at}
+    answer(as_json, task, (handle, "cyan"), " is ", render.state_of(task), ".")
+    if sends_at and not as_json:
+        say(f"Its held calls wait until {times.shown(sends_at)}. To stop them: undodb undo {handle}")
+
+
+def roll_back_task(
+    task_id: TaskId,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="What the agent is told.")] = None,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Roll back a task that is in review."""
+    with connect(dsn) as conn:
+        handle = _task(conn, task_id)["handle"]
+        conn.execute("SELECT undodb.roll_back_task(%s::text, %s)", [handle, reason])
+        task = _task(conn, handle)
+    whole = task["state"] == TaskState.ROLLED_BACK
+    answer(as_json, task, (handle, "cyan"), " is rolled back." if whole else " is rolled back, except that:")
+    for line in [] if as_json else task["remaining"]:
+        say("  ", line)
 
 
 def resolve_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
