@@ -2,12 +2,10 @@
 
 # ruff: noqa: ASYNC109  # The timeout argument is psycopg's.
 
-import inspect
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Self, TypeVar, cast, overload
 from uuid import UUID
 
-from psycopg._cursor_base import BaseCursor
 from psycopg.abc import Params, PQGen, Query
 from psycopg.rows import Row, TupleRow
 
@@ -27,7 +25,6 @@ from undodb.tasks.verifier import Judge, Rule
 T = TypeVar("T")
 
 _UNDO = b"SELECT undodb.undo($1::pg_catalog.text, $2, $3)"
-_BARE_EXECUTE = BaseCursor._execute_gen.__code__
 
 
 class _Shared(Guarded[Row]):
@@ -69,13 +66,7 @@ class _Shared(Guarded[Row]):
         if not isinstance(awaited, Generator):
             request_id = _identifier(awaited.id if isinstance(awaited, Request) else awaited)
             return single(Aside(lambda side: approvals.wait(side, request_id, timeout)))
-        if getattr(awaited, "gi_code", None) is _BARE_EXECUTE:
-            # psycopg itself makes cursors this way, to look up types.
-            given = inspect.getgeneratorlocals(awaited)
-            return cursors.execute(
-                *(given[name] for name in ("self", "query", "params", "prepare", "binary"))
-            )
-        return None
+        return cursors.instead_of(awaited)
 
 
 def _identifier(given: object) -> str:

@@ -137,6 +137,34 @@ def test_ordinary_errors_pass_through(either, dsn):
     assert conn.execute(RENAME, ["Mug", 1]).rowcount == 1
 
 
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda conn: conn.execute("DELETE FORM products"),
+        lambda conn: conn.execute("SELECT %s; SELECT 2", [1]),
+        lambda conn: conn.execute(b"SELECT '\xff'"),
+        lambda conn: conn.execute("DO $$ BEGIN nonsense; END $$"),
+        lambda conn: conn.cursor().executemany("DELETE FORM products WHERE id = %s", [[1], [2]]),
+        lambda conn: list(conn.cursor().stream("SELEC 1")),
+        lambda conn: conn.cursor().copy("COPY products FORM STDIN").__enter__(),
+        lambda conn: conn.cursor("named").execute("SELEC 1"),
+    ],
+    ids=["syntax", "two_with_parameters", "encoding", "block", "many", "stream", "copy", "named"],
+)
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.any_postgres
+def test_what_the_server_would_reject_aborts_the_transaction(agent, dsn, send):
+    conn = agent(dsn, autocommit=False)
+    for is_first in (True, False):
+        if not is_first:
+            conn.execute(RENAME, ["Mug", 1])
+        with pytest.raises(psycopg.errors.SyntaxError):
+            send(conn)
+        assert conn.info.transaction_status == psycopg.pq.TransactionStatus.INERROR
+        conn.commit()
+    assert names(dsn) == ["Cup", "Pan"]
+
+
 def test_rows_come_as_psycopg_gives_them(either, dsn):
     conn = either(dsn, row_factory=dict_row)
     query = sql.SQL("UPDATE {} SET name = %(name)s RETURNING id, name").format(sql.Identifier("products"))

@@ -1,11 +1,9 @@
-"""From a call and its reach to how it will be run, and the cache of those decisions."""
+"""From a call and its footprint to how it will be run, and the cache of those decisions."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
-
-from psycopg.abc import PQGen
 
 from undodb.classify import Kind, Name, Statement
 from undodb.errors import Refused
@@ -13,11 +11,12 @@ from undodb.gate import wire
 from undodb.gate.calls import Shape
 from undodb.gate.flows import AnyConnection
 from undodb.gate.footprints import FUNCTIONS, RELATIONS, Answers, Footprint, Lookup, lookup_for, trace
+from undodb.gate.wire import Dialogue
 
-_MAX_PLANS = 512
+_MAX_KEPT = 512
 _PROBES = (None, "named", "locks", "all", "catalog")
 
-# One statement, so that the answers and the stamps come from one snapshot.
+# One statement, so that the answers and the fingerprints come from one snapshot.
 _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
     undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, 2),
     ARRAY[undodb._stamp($4, $5, 0), undodb._stamp($4, $5, 1), undodb._stamp($4, $5, 2)],
@@ -28,7 +27,7 @@ _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 
 @dataclass(frozen=True)
 class Assessment:
-    reach: Footprint
+    footprint: Footprint
     irreversible: tuple[str, ...]
     """Why a person must approve before it runs at all, even as a dry run."""
     is_write: bool
@@ -41,109 +40,121 @@ class Assessment:
     """The search path and role, to which an approval is bound."""
     encoding: str
     watch: tuple[str, str, int]
-    stamp: int | None = None
-    """What the stamp of `watch` must still be. None for a plan that was made just now."""
+    fingerprint: int | None = None
+    """What the fingerprint of `watch` must still be. None for an assessment that was made just now."""
 
     @cached_property
     def check(self) -> tuple[bytes | None, ...]:
         """The arguments of `undodb._is_fresh`."""
         return tuple(
-            None if value is None else str(value).encode(self.encoding) for value in (*self.watch, self.stamp)
+            None if value is None else str(value).encode(self.encoding)
+            for value in (*self.watch, self.fingerprint)
         )
 
     @cached_property
     def is_plain_read(self) -> bool:
         """It runs none of the application's code, so nothing can come of it but rows."""
-        return not (self.is_write or self.irreversible or self.reach.calls_code or self.reach.is_open_ended)
+        return not (
+            self.is_write or self.irreversible or self.footprint.calls_code or self.footprint.is_open_ended
+        )
 
     @cached_property
     def is_read(self) -> bool:
         """Whether to try it as a read. Row locks bar read-only mode, which only a plain read may skip."""
-        return self.is_plain_read if self.reach.locks else not self.is_write
+        return self.is_plain_read if self.footprint.locks else not self.is_write
 
     @cached_property
     def is_plain_write(self) -> bool:
         """Everything that it can change is recorded, and it needs no dry run."""
-        reach = self.reach
-        return not (self.is_destructive or self.probe or reach.undoes or reach.has_deferred)
+        footprint = self.footprint
+        return not (self.is_destructive or self.probe or footprint.undoes or footprint.has_deferred)
 
     def beside(self, deferring: "Assessment") -> Self:
-        """The plan, in a transaction where an earlier call's deferred triggers have yet to see its writes."""
-        unrecorded = self.reach.unrecorded | deferring.reach.unrecorded
+        """The same, in a transaction where an earlier call's deferred triggers have yet to see its writes."""
+        unrecorded = self.footprint.unrecorded | deferring.footprint.unrecorded
         probe = max(self.probe, deferring.probe, key=_PROBES.index)
-        return replace(self, reach=replace(self.reach, has_deferred=True, unrecorded=unrecorded), probe=probe)
+        return replace(
+            self, footprint=replace(self.footprint, has_deferred=True, unrecorded=unrecorded), probe=probe
+        )
 
     def with_digest(self) -> Self:
         return replace(self, probe="catalog") if self.probe == "all" else self
 
 
-class Plans:
-    """One connection's plans. A kept plan is checked against the catalog each time that it is used."""
+class Assessments:
+    """One connection's. A kept assessment is checked against the catalog each time that it is used."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[object, Assessment] = OrderedDict()
 
     def kept(self, shape: Shape) -> Assessment | None:
-        if plan := self._kept.get(shape.key):
+        if assessment := self._kept.get(shape.key):
             self._kept.move_to_end(shape.key)
-        return plan
+        return assessment
 
-    def make(self, conn: AnyConnection, shape: Shape) -> PQGen[Assessment]:
+    def make(self, conn: AnyConnection, shape: Shape) -> Dialogue[Assessment]:
         self._kept.pop(shape.key, None)
-        reach, answers, stamp, context = yield from _explore(conn, shape)
-        if reach.trackable and not reach.refusals:
-            yield from wire.ask(conn, _COVER, wire.array(sorted(reach.trackable)))
-            reach, answers, stamp, context = yield from _explore(conn, shape)
+        footprint, answers, fingerprint, context = yield from _explore(conn, shape)
+        if footprint.trackable and not footprint.refusals:
+            yield from wire.ask(conn, _COVER, wire.array(sorted(footprint.trackable)))
+            footprint, answers, fingerprint, context = yield from _explore(conn, shape)
         ensures = any(statement.ensured_extension for statement in shape.body)
         extensions = (yield from wire.ask(conn, _EXTENSIONS)) if ensures else []
-        plan = _decide(shape, reach, answers, context, conn.pgconn._encoding, extensions)
+        assessment = _decide(shape, footprint, answers, context, conn._encoding, extensions)
         # A hold is never kept, so an allowance or a mended function counts at once.
-        is_passing = plan.irreversible or reach.rests_on_session or reach.trackable or ensures
-        if stamp is not None and not is_passing:
-            self._kept[shape.key] = replace(plan, stamp=stamp)
-            if len(self._kept) > _MAX_PLANS:
+        is_passing = assessment.irreversible or footprint.rests_on_session or footprint.trackable or ensures
+        if fingerprint is not None and not is_passing:
+            self._kept[shape.key] = replace(assessment, fingerprint=fingerprint)
+            if len(self._kept) > _MAX_KEPT:
                 self._kept.popitem(last=False)
-        return plan
+        return assessment
 
     def needs_digest(self, shape: Shape) -> None:
-        if plan := self._kept.get(shape.key):
-            self._kept[shape.key] = plan.with_digest()
+        if assessment := self._kept.get(shape.key):
+            self._kept[shape.key] = assessment.with_digest()
 
 
-def _names(reach: Footprint) -> tuple[str, str]:
+def _names(footprint: Footprint) -> tuple[str, str]:
     relations, functions = (
-        wire.array(sorted({lookup.name for lookup in reach.lookups if lookup.kind in kinds}))
+        wire.array(sorted({lookup.name for lookup in footprint.lookups if lookup.kind in kinds}))
         for kinds in (RELATIONS, FUNCTIONS)
     )
     return relations, functions
 
 
-def _explore(conn: AnyConnection, shape: Shape) -> PQGen[tuple[Footprint, Answers, int | None, object]]:
-    """Ask until nothing new turns up. There is no stamp if the catalog changed between two questions."""
+def _explore(conn: AnyConnection, shape: Shape) -> Dialogue[tuple[Footprint, Answers, int | None, object]]:
+    """Ask until nothing new turns up. No fingerprint is given if the catalog changed meanwhile."""
     answers: dict[Lookup, list[dict[str, Any]]] = {}
-    reach = trace(shape.facts, answers)
-    earlier_names, earlier_stamp, is_steady = ("{}", "{}"), None, True
+    footprint = trace(shape.facts, answers)
+    earlier_names, earlier_fingerprint, is_steady = ("{}", "{}"), None, True
     while True:
-        missing = [lookup for lookup in reach.lookups if lookup not in answers]
-        names = _names(reach)
-        found, again, stamps, context = yield from wire.ask(conn, _DESCRIBE, missing, *earlier_names, *names)
-        is_steady &= earlier_stamp in (None, again)
-        earlier_names, earlier_stamp = names, stamps[2]
+        missing = [lookup for lookup in footprint.lookups if lookup not in answers]
+        names = _names(footprint)
+        found, again, fingerprints, context = yield from wire.ask(
+            conn, _DESCRIBE, missing, *earlier_names, *names
+        )
+        is_steady &= earlier_fingerprint in (None, again)
+        earlier_names, earlier_fingerprint = names, fingerprints[2]
         answers.update(zip(missing, found, strict=True))
-        reach = trace(shape.facts, answers)
-        if reach.lookups.keys() <= answers.keys():
-            return reach, answers, stamps[reach.depth] if is_steady else None, context
+        footprint = trace(shape.facts, answers)
+        if footprint.lookups.keys() <= answers.keys():
+            return footprint, answers, fingerprints[footprint.depth] if is_steady else None, context
 
 
 def _decide(
-    shape: Shape, reach: Footprint, answers: Answers, context: object, encoding: str, extensions: list[str]
+    shape: Shape,
+    footprint: Footprint,
+    answers: Answers,
+    context: object,
+    encoding: str,
+    extensions: list[str],
 ) -> Assessment:
-    if reach.refusals:
-        raise Refused(reach.refusals[0])
-    is_write = shape.is_write or reach.writes or reach.undoes
-    if reach.undoes and (reach.writes or reach.escapes or reach.is_open_ended):
+    if footprint.refusals:
+        raise Refused(footprint.refusals[0])
+    is_write = shape.is_write or footprint.writes or footprint.undoes
+    if footprint.undoes and (footprint.writes or footprint.escapes or footprint.is_open_ended):
         raise Refused("An undo is an action of its own. Send it as a call with no other writes.")
-    if shape.declares_cursor and (is_write or reach.escapes or reach.is_open_ended):
+    if shape.declares_cursor and (is_write or footprint.escapes or footprint.is_open_ended):
         raise Refused(
             "A cursor's query runs later, as it is fetched, where its writes could not be judged. "
             "Run it with an ordinary execute()."
@@ -152,7 +163,7 @@ def _decide(
     def found(kind: str, name: Name) -> list[dict[str, Any]]:
         return answers.get(lookup_for(kind, name, anywhere=shape.facts.changes_path), [])
 
-    irreversible = [*reach.escapes, *shape.script.lasting_schema_changes(extensions)]
+    irreversible = [*footprint.escapes, *shape.script.lasting_schema_changes(extensions)]
     if shape.facts.dynamic and not irreversible:
         irreversible.append("it builds SQL as it runs, so its effects cannot be known beforehand")
     is_destructive = False
@@ -165,15 +176,15 @@ def _decide(
         # A schema change is rehearsed as part of its one run, since saving a table twice would be slow.
         is_destructive |= statement.destructive and not statement.is_restorable
     return Assessment(
-        reach,
+        footprint,
         irreversible=tuple(dict.fromkeys(irreversible)),
         is_write=is_write,
         is_destructive=is_destructive,
-        probe=_probe(reach),
+        probe=_probe(footprint),
         targets=frozenset(each["qualified"] for name, op in shape.facts.writes for each in found(op, name)),
         context=context,
         encoding=encoding,
-        watch=(*_names(reach), reach.depth),
+        watch=(*_names(footprint), footprint.depth),
     )
 
 
@@ -193,11 +204,11 @@ def _cannot_be_tried(statement: Statement, relation: dict[str, Any]) -> bool:
     )
 
 
-def _probe(reach: Footprint) -> str | None:
-    if reach.undoes:
+def _probe(footprint: Footprint) -> str | None:
+    if footprint.undoes:
         return None
-    if reach.is_open_ended:
+    if footprint.is_open_ended:
         return "all"
-    if reach.calls_code:
+    if footprint.calls_code:
         return "locks"
-    return "named" if reach.unrecorded else None
+    return "named" if footprint.unrecorded else None

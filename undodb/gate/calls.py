@@ -7,20 +7,21 @@ from functools import lru_cache
 from typing import Any, Self
 from uuid import UUID
 
-import psycopg
-from psycopg import pq
-from psycopg.adapt import Transformer
-
+from undodb._postgres import (
+    TEXT_TYPES,
+    ProgrammingError,
+    SqlSyntaxError,
+    binary_as_text,
+)
 from undodb.classify import Facts, Kind, Script, Statement, protected_setting, read_definition, read_script
 from undodb.errors import Refused, Unreadable
 from undodb.gate.flows import AnyConnection
-from undodb.gate.wire import Command
+from undodb.gate.wire import TEXT, Command
 
 _NEEDS_NO_JUDGING = (Kind.CONTROL, Kind.SESSION, Kind.MAINTENANCE)
 # A rollback does not take these back, so a second run would not be like the first.
 _UNREPEATABLE = frozenset({"PREPARE", "DEALLOCATE", "DEALLOCATE ALL", "FETCH", "MOVE", "CLOSE"})
 _SESSION_LOCK = re.compile(r"pg_(try_)?advisory_(un)?lock(_shared|_all)?")
-_TEXT_TYPES = frozenset(psycopg.postgres.types[name].oid for name in ("text", "varchar", "name"))
 _MAX_CACHED_BYTES = 8192
 _MAX_SHOWN_SETS = 1000
 _MAX_SHOWN_LENGTH = 2000
@@ -43,7 +44,7 @@ class Shape:
     declares_cursor: bool
     copies_with_client: bool
     key: object
-    """Equal for calls that get the same plan, whatever their literals."""
+    """Equal for calls that get the same assessment, whatever their literals."""
 
     @property
     def rolls_back(self) -> bool:
@@ -123,9 +124,8 @@ class Call:
     @classmethod
     def of(cls, conn: AnyConnection, sent: Sequence[Command]) -> Self:
         """Read the call, and raise if its text alone rules it out."""
-        pgconn, first = conn.pgconn, sent[0]
-        encoding = pgconn._encoding
-        if b"\\" in first.query and pgconn.parameter_status(b"standard_conforming_strings") != b"on":
+        first, encoding = sent[0], conn._encoding
+        if b"\\" in first.query and conn._reported(b"standard_conforming_strings") != b"on":
             raise Refused(
                 "With standard_conforming_strings off, the server reads backslashes differently from undodb. "
                 "Run SET standard_conforming_strings = on."
@@ -137,7 +137,7 @@ class Call:
         if len(shape.script.statements) < 2:
             return cls(shape, sent, sent)
         if first.params:
-            raise psycopg.errors.SyntaxError("cannot insert multiple commands into a prepared statement")
+            raise SqlSyntaxError("cannot insert multiple commands into a prepared statement")
         if len(sent) > 1 and (shape.start > 0 or shape.end < len(shape.script.statements)):
             raise Refused("executemany() is one action, so it cannot repeat BEGIN or COMMIT. Leave them out.")
         each = [first._replace(query=s.text.encode(encoding), prepare=False) for s in shape.script.statements]
@@ -145,7 +145,7 @@ class Call:
 
     @classmethod
     def of_many(cls, conn: AnyConnection, sent: Sequence[Command]) -> Self:
-        if all(command.query == sent[0].query for command in sent):
+        if len(sent) == 1 or all(command.query == sent[0].query for command in sent):
             return cls.of(conn, sent)
         # A client-side cursor has merged its parameters into the text, which makes a script.
         return cls.of(conn, [sent[0]._replace(query=b"\n;".join(command.query for command in sent))])
@@ -175,7 +175,7 @@ class Call:
 
     def identity(self, conn: AnyConnection) -> dict[str, Any]:
         """All that an approval is bound to, as JSON, and the parameters as a person should read them."""
-        encoding = conn.pgconn._encoding
+        encoding = conn._encoding
         statements = self.commands[: len(self.commands) // len(self.sent)]
         return {
             "statements": [command.query.decode(encoding) for command in statements],
@@ -194,7 +194,7 @@ class Call:
 
     @classmethod
     def from_identity(cls, conn: AnyConnection, identity: dict[str, Any]) -> Self:
-        query = "\n;".join(identity["statements"]).encode(conn.pgconn._encoding)
+        query = "\n;".join(identity["statements"]).encode(conn._encoding)
         sent = [
             Command(
                 query,
@@ -209,9 +209,7 @@ class Call:
 
 def checked_text(given: object, what: str, longest: int, example: str) -> str:
     if not (isinstance(given, str) and 0 < len(given) <= longest and "\0" not in given):
-        raise psycopg.ProgrammingError(
-            f"{what} has 1 to {longest:,} characters. Choose one such as {example}."
-        )
+        raise ProgrammingError(f"{what} has 1 to {longest:,} characters. Choose one such as {example}.")
     return given
 
 
@@ -231,15 +229,14 @@ def _check_setting(command: Command, number: int, encoding: str) -> None:
 def _shown(conn: AnyConnection, sent: Sequence[Command]) -> list[list[str | None]]:
     if not sent[0].params:
         return []
-    loaders = Transformer()
 
     def show(oid: int, form: int, value: Any) -> str | None:
         if value is None:
             return None
-        if form == pq.Format.TEXT or oid in _TEXT_TYPES:
-            text = bytes(value).decode(conn.pgconn._encoding, "replace")
+        if form == TEXT or oid in TEXT_TYPES:
+            text = bytes(value).decode(conn._encoding, "replace")
         else:
-            text = str(loaders.get_loader(oid, pq.Format.BINARY).load(value))
+            text = binary_as_text(oid, bytes(value))
         more = len(text) - _MAX_SHOWN_LENGTH
         return text[:_MAX_SHOWN_LENGTH].replace("\0", "\\0") + (
             f"... ({more} more characters)" if more > 0 else ""

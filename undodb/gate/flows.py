@@ -1,7 +1,7 @@
-"""The guard does no I/O. Its flows yield steps, and a sync or an async connection carries them out.
+"""The gate does no I/O. Its flows yield I/O requests, and a driver carries them out.
 
-A step is one of psycopg's own generators, or one of the classes here. Each leaves the connection in a
-settled state, so a flow that is interrupted between two steps needs no cleaning up.
+An I/O request is a dialogue with the server, or one of the classes here. Each leaves the connection in a
+settled state, so a flow that is interrupted between two of them needs no cleaning up.
 """
 
 import asyncio
@@ -10,11 +10,10 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from psycopg import BaseConnection
-from psycopg.abc import PQGen
+from undodb.gate.wire import AnyConnection as AnyConnection
+from undodb.gate.wire import Dialogue
 
 T = TypeVar("T")
-AnyConnection: TypeAlias = BaseConnection[Any]
 FAILURES = (Exception, KeyboardInterrupt, SystemExit, asyncio.CancelledError)
 """All that a flow may clean up after, which leaves out its own closing."""
 
@@ -53,18 +52,24 @@ class Worked(NamedTuple):
     """Also an interruption, which the flow raises once it has recorded it."""
 
 
-Step: TypeAlias = PQGen[Any] | Aside | Callback | Sleep | Work
-Flow: TypeAlias = Generator[Step, Any, T]
+class Native(NamedTuple):
+    """A driver's own I/O, which only that driver's flows ask for."""
+
+    work: Any
 
 
-def single(step: Step) -> Flow[Any]:
-    return (yield step)
+IORequest: TypeAlias = Dialogue[Any] | Native | Aside | Callback | Sleep | Work
+Flow: TypeAlias = Generator[IORequest, Any, T]
+
+
+def single(request: IORequest) -> Flow[Any]:
+    return (yield request)
 
 
 def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def resume(flow: Flow[Any], reply: object, error: BaseException | None) -> Step:
-    """Give a flow the outcome of its last step. Raises StopIteration when it has finished."""
+def resume(flow: Flow[Any], reply: object, error: BaseException | None) -> IORequest:
+    """Give a flow the outcome of its last request. Raises StopIteration when it has finished."""
     return flow.send(reply) if error is None else flow.throw(error)

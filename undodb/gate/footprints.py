@@ -67,13 +67,13 @@ class Footprint:
 
 
 def trace(facts: Facts, answers: Answers) -> Footprint:
-    """The reach, given these answers. It is complete once every one of its `lookups` has an answer."""
+    """The footprint, given these answers. It is complete once every one of its `lookups` has an answer."""
     tracer = _Tracer(facts)
     while tracer.pending:
         lookup = tracer.pending.popleft()
         if lookup in answers:
             tracer.take(lookup, answers[lookup])
-    return tracer.reach
+    return tracer.footprint
 
 
 def lookup_for(kind: str, name: Name, *, anywhere: bool) -> Lookup:
@@ -82,19 +82,19 @@ def lookup_for(kind: str, name: Name, *, anywhere: bool) -> Lookup:
 
 class _Tracer:
     def __init__(self, facts: Facts) -> None:
-        self.reach = Footprint()
+        self.footprint = Footprint()
         self.pending: deque[Lookup] = deque()
         self._own = facts
         self._follow(facts, anywhere=False)
         if facts.schema_changes:
             # By the time of a write, its target's name may have passed to another table in the call.
-            self.reach.rests_on_session = self.reach.calls_code = True
+            self.footprint.rests_on_session = self.footprint.calls_code = True
             for op in sorted({op for _, op in facts.writes}):
                 self._want_all(op, facts.reads, facts.changes_path)
 
     def _want(self, lookup: Lookup) -> None:
-        if lookup not in self.reach.lookups:
-            self.reach.lookups[lookup] = None
+        if lookup not in self.footprint.lookups:
+            self.footprint.lookups[lookup] = None
             self.pending.append(lookup)
 
     def _want_all(self, kind: str, names: Iterable[Name], anywhere: bool) -> None:
@@ -102,19 +102,19 @@ class _Tracer:
             self._want(lookup_for(kind, name, anywhere=anywhere))
 
     def _follow(self, facts: Facts, *, anywhere: bool) -> None:
-        reach = self.reach
+        footprint = self.footprint
         anywhere = anywhere or facts.changes_path or self._own.changes_path
-        reach.refusals += facts.refusals
-        reach.escapes += facts.escapes
-        reach.commits |= facts.commits
-        reach.locks |= facts.locks_rows
-        reach.writes |= bool(facts.writes or facts.schema_changes)
+        footprint.refusals += facts.refusals
+        footprint.escapes += facts.escapes
+        footprint.commits |= facts.commits
+        footprint.locks |= facts.locks_rows
+        footprint.writes |= bool(facts.writes or facts.schema_changes)
         if facts is self._own:
-            reach.is_open_ended |= facts.dynamic or bool(
+            footprint.is_open_ended |= facts.dynamic or bool(
                 facts.changes_path and facts.writes and not facts.schema_changes
             )
         else:
-            reach.is_open_ended |= facts.dynamic or bool(facts.schema_changes)
+            footprint.is_open_ended |= facts.dynamic or bool(facts.schema_changes)
         for name, op in sorted(facts.writes, key=str):
             self._want(lookup_for(op, name, anywhere=anywhere))
         self._want_all("read", facts.reads - {name for name, _ in facts.writes}, anywhere)
@@ -132,10 +132,10 @@ class _Tracer:
     def take(self, lookup: Lookup, found: list[dict[str, Any]]) -> None:
         if lookup.kind in WRITES and not found:
             # The call may create it as it runs, perhaps as a view on anything else that it names.
-            self.reach.is_open_ended |= not self._own.schema_changes
+            self.footprint.is_open_ended |= not self._own.schema_changes
             if Name(lookup.schema, lookup.name) in self._own.reads:
                 self._want_all(lookup.kind, self._own.reads, lookup.anywhere)
-        self.reach.rests_on_session |= lookup.kind == "prepared"
+        self.footprint.rests_on_session |= lookup.kind == "prepared"
         for thing in found:
             if lookup.kind in RELATIONS:
                 self._take_relation(lookup, thing)
@@ -152,21 +152,21 @@ class _Tracer:
 
     def _take_prepared(self, lookup: Lookup, statement: dict[str, Any]) -> None:
         if not statement["from_sql"]:
-            self.reach.refusals.append(
+            self.footprint.refusals.append(
                 f"{lookup.name} was prepared by the driver, for its own use. Send the statement itself."
             )
         self._follow(_definition(statement["definition"]), anywhere=True)
 
     def _take_relation(self, lookup: Lookup, relation: dict[str, Any]) -> None:
-        reach = self.reach
+        footprint = self.footprint
         if relation.get("is_system"):
             name = Name(relation["schema"], lookup.name)
             if refusal := protection.reading(name) if lookup.kind == "read" else protection.writing(name):
-                reach.refusals.append(refusal)
+                footprint.refusals.append(refusal)
             return
-        reach.tables.add(relation["qualified"])
+        footprint.tables.add(relation["qualified"])
         if relation["has_parts"]:
-            reach.depth = 2
+            footprint.depth = 2
         self._take_steps(relation["steps"])
         for definition in filter(
             None, [relation["query"], *relation["policies"], *relation.get("rules", ())]
@@ -176,54 +176,54 @@ class _Tracer:
             self._take_write(lookup.kind, relation)
 
     def _take_write(self, op: str, relation: dict[str, Any]) -> None:
-        reach = self.reach
-        reach.depth = max(reach.depth, 2 if relation["is_allowed"] else 1)
-        reach.has_deferred |= relation["has_deferred"]
+        footprint = self.footprint
+        footprint.depth = max(footprint.depth, 2 if relation["is_allowed"] else 1)
+        footprint.has_deferred |= relation["has_deferred"]
         self._take_steps(relation["write_steps"])
         if relation["query"] and not relation["is_replaced"]:
             self._want_all(op, _definition(relation["query"]).reads, False)
         if relation["is_allowed"]:
             return
         if relation["kind"] == "f":
-            reach.escapes.append(
+            footprint.escapes.append(
                 f"{relation['qualified']} is a foreign table, whose rows undodb cannot record"
             )
         elif relation["is_unrecorded"]:
-            reach.unrecorded.add(relation["oid"])
+            footprint.unrecorded.add(relation["oid"])
             if relation["is_trackable"]:
-                reach.trackable.add(relation["oid"])
+                footprint.trackable.add(relation["oid"])
 
     def _take_function(self, lookup: Lookup, function: dict[str, Any]) -> None:
-        reach, name = self.reach, lookup.name
+        footprint, name = self.footprint, lookup.name
         if function["schema"] == protection.SCHEMA:
-            reach.undoes |= name in _UNDOING
+            footprint.undoes |= name in _UNDOING
             if refusal := protection.calling(Name(protection.SCHEMA, name)):
-                reach.refusals.append(refusal)
+                footprint.refusals.append(refusal)
             return
         is_compiled = function["is_builtin"] or function["language"] in ("c", "internal")
         if not function["is_builtin"]:
-            reach.calls_code |= function["is_volatile"] or not is_compiled
+            footprint.calls_code |= function["is_volatile"] or not is_compiled
         if function["is_allowed"]:
             # Its calls ask nobody, but what it writes to tables is still recorded and judged.
-            reach.depth, reach.calls_code, reach.leaves_mark = 2, True, True
-            reach.is_open_ended |= function["definition"] is not None
-            reach.locks |= function["is_builtin"]
+            footprint.depth, footprint.calls_code, footprint.leaves_mark = 2, True, True
+            footprint.is_open_ended |= function["definition"] is not None
+            footprint.locks |= function["is_builtin"]
             return
         self._take_steps(function["steps"])
         if is_compiled:
             may_escape = is_escaping(name) or (function["is_volatile"] and not harmless_builtin(name))
             if may_escape and lookup.kind != "runner":
-                reach.escapes.append(escape_reason(name))
-            reach.locks |= name == "nextval"
-            reach.exports_snapshot |= name == "pg_export_snapshot"
-            reach.leaves_mark |= name in ("nextval", "pg_notify")
+                footprint.escapes.append(escape_reason(name))
+            footprint.locks |= name == "nextval"
+            footprint.exports_snapshot |= name == "pg_export_snapshot"
+            footprint.leaves_mark |= name in ("nextval", "pg_notify")
         elif function["definition"] is not None:
             self._follow(
                 _routine(function["definition"]), anywhere=lookup.anywhere or function["has_own_path"]
             )
         elif function["is_trusted"]:
-            reach.is_open_ended = True
+            footprint.is_open_ended = True
         else:
-            reach.escapes.append(
+            footprint.escapes.append(
                 f"{name}() is written in {function['language']}, which can reach outside the database"
             )

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import psycopg
-from psycopg.abc import PQGen
-from psycopg.pq.abc import PGresult
-
+from undodb._postgres import (
+    AnyError,
+)
 from undodb.classify import words
 from undodb.gate import wire
 from undodb.gate.calls import Call
 from undodb.gate.flows import AnyConnection
-from undodb.gate.wire import Command
+from undodb.gate.wire import Command, Dialogue, Result
 
 _OPEN = b"SELECT undodb._open_step($1, pg_catalog.current_schemas(false))"
 _CLOSE = Command(b"SELECT undodb._close_step()", is_own=True)
@@ -35,15 +34,15 @@ def in_steps(conn: AnyConnection, call: Call) -> list[Command]:
     return commands
 
 
-def callers_results(commands: Sequence[Command], results: Sequence[PGresult]) -> list[PGresult]:
+def callers_results(commands: Sequence[Command], results: Sequence[Result]) -> list[Result]:
     return [result for command, result in zip(commands, results, strict=False) if not command.is_own]
 
 
-def run_concurrently(conn: AnyConnection, call: Call, handle: str) -> PQGen[tuple[list[PGresult], Any]]:
+def run_concurrently(conn: AnyConnection, call: Call, handle: str) -> Dialogue[tuple[list[Result], Any]]:
     """Run a CONCURRENTLY form whose open step is committed. Returns its results and its final verdict."""
     try:
         results = yield from wire.exchange(conn, call.body)
-    except psycopg.Error:
+    except AnyError:
         # It may have left an invalid index, which the action then removes.
         if not conn.closed:
             yield from wire.ask(conn, _CLOSE_LATER, handle)

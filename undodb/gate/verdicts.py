@@ -12,18 +12,20 @@ Verdict = dict[str, Any]
 _OPS = ("insert", "update", "delete")
 
 
-def unrehearsed(shape: Shape, plan: Assessment) -> Preview:
+def unrehearsed(shape: Shape, assessment: Assessment) -> Preview:
     """The preview of a call that must not even be tried."""
-    return Preview(tier=Tier.IRREVERSIBLE, reasons=_reasons(shape, plan.irreversible), needs_approval=True)
+    return Preview(
+        tier=Tier.IRREVERSIBLE, reasons=_reasons(shape, assessment.irreversible), needs_approval=True
+    )
 
 
-def targets(shape: Shape, plan: Assessment) -> list[str] | None:
+def targets(shape: Shape, assessment: Assessment) -> list[str] | None:
     """The tables that the call writes to by name. None where no write counts as a cascade."""
-    return None if plan.reach.undoes or shape.changes_schema else sorted(plan.targets)
+    return None if assessment.footprint.undoes or shape.changes_schema else sorted(assessment.targets)
 
 
-def preview(shape: Shape, plan: Assessment, verdict: Verdict) -> Preview:
-    return _preview(shape, targets(shape, plan), verdict)
+def preview(shape: Shape, assessment: Assessment, verdict: Verdict) -> Preview:
+    return _preview(shape, targets(shape, assessment), verdict)
 
 
 def _preview(shape: Shape, named: list[str] | None, verdict: Verdict) -> Preview:
@@ -69,14 +71,14 @@ def action(shape: Shape, named: list[str] | None, verdict: Verdict) -> Action:
     )
 
 
-def plain_action(shape: Shape, plan: Assessment, report: bytes) -> Action:
+def plain_action(shape: Shape, assessment: Assessment, report: bytes) -> Action:
     """From what `undodb._finish_plain_write` returns."""
-    handle, transaction, undo_until, changes = json.loads(report.decode(plan.encoding))
+    handle, transaction, undo_until, changes = json.loads(report.decode(assessment.encoding))
     effects: dict[str, list[int]] = {}
     for table, op, rows in changes:
         effects.setdefault(table, [0, 0, 0])[_OPS.index(op)] += int(rows)
     verdict = {"handle": handle, "transaction": transaction, "undo_until": undo_until, "effects": effects}
-    return action(shape, targets(shape, plan), verdict | {"tier": Tier.REVERSIBLE})
+    return action(shape, targets(shape, assessment), verdict | {"tier": Tier.REVERSIBLE})
 
 
 def _reasons(shape: Shape, found: list[str] | tuple[str, ...]) -> list[str]:

@@ -1,43 +1,94 @@
-"""Sends several commands in one round trip, always by the extended protocol."""
+"""What the gate and a driver say to each other: commands go out, and results come back."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-import psycopg
-from psycopg import generators, pq
-from psycopg._preparing import Prepare
-from psycopg.abc import Buffer, PQGen
-from psycopg.pq.abc import PGconn, PGresult
-
+from undodb._postgres import AnyError
 from undodb.admin.install import check_format
-from undodb.gate.flows import AnyConnection
 
-_FAILED = pq.ExecStatus.FATAL_ERROR
-_UNCACHED = b"uncached"
-_MISSING_SCHEMA = b"3F000"
-_MISSING_FUNCTION = b"42883"
+T = TypeVar("T")
+TEXT = 0
+
+_MISSING_SCHEMA = "3F000"
+_MISSING_FUNCTION = "42883"
+
+
+class AnyConnection(Protocol):
+    """What the gate knows of a session. Names are private because the wrapper's users hold one."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def _encoding(self) -> str:
+        """Python's name for the client encoding."""
+
+    @property
+    def _is_idle(self) -> bool: ...
+
+    @property
+    def _is_aborted(self) -> bool: ...
+
+    def _reported(self, setting: bytes) -> bytes | None:
+        """One of the settings that the server reports unasked."""
+
+    def _start_call(self) -> Generator[Any, Any, None]:
+        """A flow that does what the client expects before each call, such as to begin a transaction."""
 
 
 class Command(NamedTuple):
-    """One statement with its parameters, shaped as psycopg's cache of prepared statements expects."""
+    """One statement with its parameters."""
 
     query: bytes
-    params: Sequence[Buffer | None] | None = None
+    params: Sequence[bytes | bytearray | memoryview | None] | None = None
     types: tuple[int, ...] = ()
     formats: Sequence[int] | None = None
-    result_format: int = pq.Format.TEXT
+    result_format: int = TEXT
     prepare: bool | None = None
     is_own: bool = False
     """It is undodb's, not the caller's."""
     most_rows: int | None = None
     """Rows past these are dropped as they arrive. A result that is cut has no row count."""
+    origin: Any = None
+    """The driver's own note on a caller's command. The gate only passes it on."""
+
+
+class Result(Protocol):
+    """What one command gave, under libpq's names."""
+
+    @property
+    def ntuples(self) -> int: ...
+    @property
+    def nfields(self) -> int: ...
+    @property
+    def command_tuples(self) -> int | None: ...
+    def get_value(self, row: int, column: int, /) -> bytes | None: ...
+    def fname(self, column: int, /) -> bytes | None: ...
+    def ftype(self, column: int, /) -> int: ...
+    def fformat(self, column: int, /) -> int: ...
+
+
+class Exchange(NamedTuple):
+    """One round trip, by the extended protocol, so that each command is one statement.
+
+    The driver answers with a result for each command, or raises the first error. The server skips what
+    follows an error, and outside a transaction it commits the commands together or not at all.
+    """
+
+    commands: Sequence[Command]
+    prepare: bool = True
+    only_reads: bool = False
+    """The caller's commands need no verdict, so their rows may be passed on as they arrive."""
+
+
+Dialogue: TypeAlias = Generator[Exchange, list[Result], T]
+"""Exchanges that belong together. A driver sees one through to its end, even when it is interrupted."""
 
 
 def own(conn: AnyConnection, query: bytes, *values: object) -> Command:
     """One of undodb's commands. Values are sent as text, so the caller's adapters play no part."""
-    encoding = conn.pgconn._encoding
+    encoding = conn._encoding
     params = [None if value is None else _text(value).encode(encoding) for value in values]
     return Command(query, params, is_own=True)
 
@@ -52,147 +103,31 @@ def array(values: Sequence[object]) -> str:
     return "{" + ",".join(f'"{value}"' for value in escaped) + "}"
 
 
-def answer(conn: AnyConnection, result: PGresult) -> Any:
+def answer(conn: AnyConnection, result: Result) -> Any:
     """The one JSON value in a result, or None."""
     value = result.get_value(0, 0) if result.ntuples else None
-    return None if value is None else json.loads(value.decode(conn.pgconn._encoding))
+    return None if value is None else json.loads(value.decode(conn._encoding))
 
 
-def ask(conn: AnyConnection, query: bytes, *values: object) -> PQGen[Any]:
+def ask(conn: AnyConnection, query: bytes, *values: object) -> Dialogue[Any]:
     """Run one of undodb's queries that gives one JSON value."""
-    [result] = yield from exchange(conn, [own(conn, query, *values)])
+    [result] = yield Exchange([own(conn, query, *values)])
     return answer(conn, result)
 
 
 def exchange(
-    conn: AnyConnection, commands: Sequence[Command], *, prepare: bool = True
-) -> PQGen[list[PGresult]]:
-    """Return one result for each command, or raise the first error. The server skips what follows it."""
-    pgconn = conn.pgconn
-    if conn._pipeline is None:
-        pgconn.enter_pipeline_mode()
-    sent: list[tuple[Any, Prepare, bytes]] = []
-    results: list[PGresult] = []
-    unsendable = None
-    try:
-        try:
-            for command in commands:
-                sent.append(_send(conn, command, prepare=prepare))
-        except psycopg.OperationalError as error:  # such as too many parameters
-            unsendable = error
-        pgconn.pipeline_sync()
-        yield from generators.send(pgconn)
-        yield from _receive(conn, commands, sent, results)
-        if conn._pipeline is None:
-            pgconn.exit_pipeline_mode()
-    except BaseException as error:
-        # With results unread, the next call would be given this one's. A server that hung up said why first.
-        _abandon(conn)
-        if isinstance(error, psycopg.OperationalError):
-            _raise_first_error(conn, commands, results)
-        raise
-    _raise_first_error(conn, commands, results)
-    if unsendable:
-        raise unsendable
-    if conn._prepared._to_flush:
-        yield from conn._prepared.maintain_gen(conn)
-        yield from settle(conn)
-    return results
+    conn: AnyConnection, commands: Sequence[Command], *, prepare: bool = True, only_reads: bool = False
+) -> Dialogue[list[Result]]:
+    return (yield Exchange(commands, prepare, only_reads))
 
 
-def settle(conn: AnyConnection) -> PQGen[None]:
-    """Finish whatever the caller's own pipeline has queued, so that the transaction's status is known."""
-    if conn._pipeline is not None:
-        yield from conn._pipeline._sync_gen()
+def settle(conn: AnyConnection) -> Dialogue[None]:
+    """Finish whatever the caller has queued, so that the transaction's status is known."""
+    yield Exchange(())
 
 
-def _send(conn: AnyConnection, command: Command, *, prepare: bool) -> tuple[Any, Prepare, bytes]:
-    pgconn = conn.pgconn
-    cached: Any = command
-    query, params, types, formats, result_format, wanted, is_own, _ = command
-    if is_own and wanted is False:
-        # psycopg drops all its prepared statements when it sees a ROLLBACK, which a dry run should not cost.
-        pgconn.send_query_params(query, params)
-        return None, Prepare.NO, _UNCACHED
-    prepared = conn._prepared
-    may_prepare = prepare and wanted is not False and prepared.prepare_threshold is not None
-    # The usual case, in one look at psycopg's cache where its own methods take three.
-    if may_prepare and (name := prepared._names.get(key := (query, types))):
-        prepared._names.move_to_end(key)
-        pgconn.send_query_prepared(name, params, formats, result_format)
-        return None, Prepare.YES, name
-    state, name = prepared.get(cached, wanted if prepare else False)
-    if params and len(params) > 65535:
-        state = (
-            Prepare.NO
-        )  # libpq would take the Parse and then refuse the Bind, leaving a result unaccounted for
-    if state is Prepare.NO:
-        pgconn.send_query_params(query, params, types or None, formats, result_format)
-    else:
-        if state is Prepare.SHOULD:
-            pgconn.send_prepare(name, query, types or None)
-        pgconn.send_query_prepared(name, params, formats, result_format)
-    return prepared.maybe_add_to_cache(cached, state, name), state, name
-
-
-def _receive(
-    conn: AnyConnection,
-    commands: Sequence[Command],
-    sent: list[tuple[Any, Prepare, bytes]],
-    results: list[PGresult],
-) -> PQGen[None]:
-    pgconn = conn.pgconn
-    for command, (key, state, name) in zip(commands, sent, strict=False):
-        parsed = (yield from generators.fetch_many(pgconn)) if state is Prepare.SHOULD else None
-        most = command.most_rows
-        if not (
-            fetched := (yield from _fetch_first(pgconn, most) if most else generators.fetch_many(pgconn))
-        ):
-            raise psycopg.OperationalError("the connection is lost")
-        if name is not _UNCACHED:
-            conn._prepared.validate(key, state, name, fetched)
-        results.append(parsed[0] if parsed and parsed[0].status == _FAILED else _only(fetched))
-    # An implicit transaction commits at the sync, and may fail there.
-    while (last := (yield from generators.fetch_many(pgconn))) and last[0].status == _FAILED:
-        results.append(last[0])
-    if not last:
-        raise psycopg.OperationalError("the connection is lost")
-
-
-def _fetch_first(pgconn: PGconn, most_rows: int) -> PQGen[list[PGresult]]:
-    """The first chunk of a command's rows, or its error."""
-    # libpq refuses if it is too old or has no rows to come, and the result is then read whole.
-    with suppress(psycopg.NotSupportedError, psycopg.OperationalError):
-        pgconn.set_chunked_rows_mode(most_rows)
-    kept: list[PGresult] = []
-    while result := (yield from generators.fetch(pgconn)):
-        if not kept or result.status == _FAILED:
-            kept = [result]
-    return kept
-
-
-def _only(results: list[PGresult]) -> PGresult:
-    if len(results) > 1 and results[-1].status != _FAILED:
-        raise psycopg.InternalError("got several results for one statement")
-    return results[-1]
-
-
-def _abandon(conn: AnyConnection) -> None:
-    if conn.pgconn.status == pq.ConnStatus.OK:
-        conn.pgconn.finish()
-
-
-def _raise_first_error(conn: AnyConnection, commands: Sequence[Command], results: list[PGresult]) -> None:
-    for position, result in enumerate(results):
-        if result.status != _FAILED:
-            continue
-        code = result.error_field(pq.DiagnosticField.SQLSTATE)
-        is_own = position < len(commands) and commands[position].is_own
-        # An error from inside one of undodb's functions has a context, and is not about their absence.
-        if (
-            is_own
-            and code in (_MISSING_SCHEMA, _MISSING_FUNCTION)
-            and not result.error_field(pq.DiagnosticField.CONTEXT)
-        ):
-            check_format(None if code == _MISSING_SCHEMA else 0)
-        raise psycopg.errors.error_from_result(result, encoding=conn.pgconn._encoding)
+def check_installed(failed: Command, error: AnyError) -> None:
+    """Raise `NotInstalled` if that is why a command failed."""
+    # An error from inside one of undodb's functions has a context, and is not about their absence.
+    if failed.is_own and error.sqlstate in (_MISSING_SCHEMA, _MISSING_FUNCTION) and not error.diag.context:
+        check_format(None if error.sqlstate == _MISSING_SCHEMA else 0)

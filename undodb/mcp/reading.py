@@ -48,11 +48,11 @@ def is_mere_select(conn: Connection, script: Script) -> bool:
     if others or statement.command != "SELECT" or _doubt_in_text(statement):
         return False
     plan = _plan(conn, statement)
-    return plan.is_plain_read and not (plan.reach.leaves_mark or _doubt_in_plan(plan))
+    return plan.is_plain_read and not (plan.footprint.leaves_mark or _doubt_in_plan(plan))
 
 
 def _plan(conn: Connection, statement: Statement) -> Assessment:
-    return conn._run(conn._guard.current_plan(conn, cursors.make_call(conn.cursor(), statement.text, None)))
+    return conn._run(conn._guard.assess(conn, cursors.make_call(conn.cursor(), statement.text, None)))
 
 
 def _doubt_in_text(statement: Statement) -> str | None:
@@ -71,9 +71,9 @@ def _doubt_in_plan(plan: Assessment) -> str | None:
         return plan.irreversible[0]
     if plan.is_write:
         return "this calls a function that may write"
-    if plan.reach.is_open_ended:
+    if plan.footprint.is_open_ended:
         return "this calls a function whose effects are known only as it runs"
-    if plan.reach.locks:
+    if plan.footprint.locks:
         return "this locks rows or advances a sequence"
     return None
 

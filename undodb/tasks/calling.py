@@ -14,7 +14,6 @@ from undodb.errors import Mismatch, Refused
 from undodb.gate import approvals, scopes
 from undodb.gate.attempts import Spent
 from undodb.gate.flows import FAILURES, AnyConnection, Aside, Flow, Work, is_async
-from undodb.gate.guard import start
 from undodb.gate.journal import Entry
 from undodb.models import Action, EffectState, Preview, Request, Tier, ToolResult
 from undodb.tasks import compensating, running, tools, values
@@ -211,7 +210,7 @@ class _Call:
         if tool.hold is None:
             effect: Journaled = yield scopes.aside(_START, *call, options)
         else:  # nothing has happened yet, so it commits or rolls back with the caller's transaction
-            yield from start(self.conn)
+            yield from self.conn._start_call()
             effect = yield scopes.ask(self.conn, _START, *call, options | {"hold": tool.hold.total_seconds()})
         return effect
 

@@ -1,12 +1,10 @@
-"""Cursors that send everything through their connection's guard.
+"""Cursors that send everything through their connection's gate."""
 
-They override private hooks of psycopg, which is why pyproject.toml bounds its version.
-"""
-
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import psycopg
 from psycopg import adapt, generators, pq
@@ -17,17 +15,19 @@ from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGresult
 from psycopg.rows import Row
 
-from undodb.drivers.psycopg.driver import AsyncDriver, Driver
+from undodb.drivers.psycopg.driver import AsyncDriver, Driver, Guarded
+from undodb.drivers.psycopg.exchanges import converse
 from undodb.errors import Refused
-from undodb.gate import attempts, scopes
-from undodb.gate.attempts import Write
+from undodb.gate import attempts, copies, scopes, wire
 from undodb.gate.calls import Call, checked_key
-from undodb.gate.flows import Flow
-from undodb.gate.guard import Done, start
+from undodb.gate.flows import Flow, Native, T
+from undodb.gate.routes import Done
 from undodb.gate.wire import Command
+from undodb.gate.writes import Write
 from undodb.models import Action
 
 AnyCursor = BaseCursor[Any, Any]
+_BARE_EXECUTE = BaseCursor._execute_gen.__code__
 
 
 def _reset(cursor: AnyCursor, query: Query | None) -> None:
@@ -42,17 +42,41 @@ def _reset(cursor: AnyCursor, query: Query | None) -> None:
         cursor._action, cursor._replayed = None, False
 
 
-def make_call(
+def make_call(cursor: AnyCursor, query: Query, params: Params | None) -> Call:
+    return Call.of(cursor._conn, [_converted(cursor, query, params)])
+
+
+def _converted(
     cursor: AnyCursor,
     query: Query,
     params: Params | None,
     prepare: bool | None = None,
     binary: bool | None = None,
-) -> Call:
+) -> Command:
     """Convert a query as the cursor would, so that the text that is judged is the text that is sent."""
     _reset(cursor, query)
-    converted = cursor._query = cursor._convert_query(query, params)
-    return Call.of(cursor._conn, [_command(cursor, converted, prepare, binary)])
+    cursor._query = cursor._convert_query(query, params)
+    return _command(cursor, cursor._query, prepare, binary)
+
+
+def _read(conn: Guarded[Any], *sent: Command) -> Flow[Call]:
+    """For a call that is about to run, so that bad syntax fails its transaction as it does in psycopg."""
+    try:
+        return Call.of_many(conn, sent)
+    except psycopg.Error as error:
+        if not isinstance(error, Refused):
+            yield from conn._start_call()
+            yield from scopes.fail_as_postgres(conn, error)
+        raise
+
+
+def _run(cursor: AnyCursor, sent: Sequence[Command], key: str | None) -> Flow[None]:
+    conn = cursor._conn
+    call = yield from _read(conn, *sent)
+    if call.shape.copies_with_client:
+        raise psycopg.ProgrammingError("COPY cannot be used with this method; use copy() instead")
+    call.key = checked_key(key)
+    yield from deliver(cursor, (yield from conn._guard.execute(conn, call)))
 
 
 def _command(cursor: AnyCursor, converted: Any, prepare: bool | None, binary: bool | None) -> Command:
@@ -67,7 +91,7 @@ def _command(cursor: AnyCursor, converted: Any, prepare: bool | None, binary: bo
 
 
 def deliver(cursor: AnyCursor, done: Done) -> Flow[None]:
-    cursor._set_results(done.results)
+    cursor._set_results(cast("list[PGresult]", done.results))
     if done.replayed_rows is not None:
         cursor._rowcount = done.replayed_rows
         if isinstance(cursor, _Guarded):
@@ -91,20 +115,21 @@ def execute(
     binary: bool | None,
     key: str | None = None,
 ) -> Flow[None]:
-    call = make_call(cursor, query, params, prepare, binary)
-    call.key = checked_key(key)
-    done = yield from cursor._conn._guard.execute(cursor._conn, call)
+    yield from _run(cursor, [_converted(cursor, query, params, prepare, binary)], key)
     cursor._last_query = query
-    yield from deliver(cursor, done)
+
+
+def instead_of(generator: Any) -> Flow[None] | None:
+    """The flow for an `execute` of a cursor that was made by hand, as psycopg does to look up types."""
+    if getattr(generator, "gi_code", None) is not _BARE_EXECUTE:
+        return None
+    given = inspect.getgeneratorlocals(generator)
+    return execute(*(given[name] for name in ("self", "query", "params", "prepare", "binary")))
 
 
 def execute_for_first_rows(cursor: AnyCursor, query: str, key: str | None, most_rows: int) -> Flow[None]:
     """As `execute`, but each result keeps only its first rows."""
-    _reset(cursor, query)
-    command = _command(cursor, cursor._convert_query(query, None), None, None)
-    call = Call.of(cursor._conn, [command._replace(most_rows=most_rows)])
-    call.key = checked_key(key)
-    yield from deliver(cursor, (yield from cursor._conn._guard.execute(cursor._conn, call)))
+    return _run(cursor, [_converted(cursor, query, None)._replace(most_rows=most_rows)], key)
 
 
 def run_approved(cursor: AnyCursor, request_id: str, identity: dict[str, Any]) -> Flow[None]:
@@ -159,20 +184,17 @@ class _Guarded(BaseCursor[Any, Row]):
         if not returning:
             self._rowcount = 0
         if not sent:
-            yield from start(self._conn)
+            yield from self._conn._start_call()
             return
-        call = Call.of_many(self._conn, sent)
-        call.key = checked_key(key)
-        done = yield from self._conn._guard.execute(self._conn, call)
-        yield from deliver(self, done)
+        yield from _run(self, sent, key)
 
     def _only_reads(self, query: Query, params: Params | None) -> Flow[bool]:
         """Whether psycopg may run the query by itself."""
-        call = make_call(self, query, params)
-        yield from start(self._conn)
+        call = yield from _read(self._conn, _converted(self, query, params))
+        yield from self._conn._start_call()
         if call.is_script or not call.shape.body or call.shape.copies_with_client:
             return False
-        return bool((yield from self._conn._guard.current_plan(self._conn, call)).is_plain_read)
+        return bool((yield from self._conn._guard.assess(self._conn, call)).is_plain_read)
 
     def _begin_copy(self, statement: Query, params: Params | None) -> Flow[Write | None]:
         if self._conn._pipeline:
@@ -183,14 +205,14 @@ class _Guarded(BaseCursor[Any, Row]):
             merged = with_client._query_cls(self._tx)
             merged.convert(statement, params)
             statement = merged.query
-        call = make_call(self, statement, None)
+        call = yield from _read(self._conn, _converted(self, statement, None))
         if call.is_script or not call.shape.copies_with_client:
             raise psycopg.ProgrammingError(
                 "copy() should be used only with COPY ... TO STDOUT or COPY ... FROM STDIN statements"
             )
-        write: Write | None = yield from self._conn._guard.begin_copy(self._conn, call)
+        write: Write | None = yield from copies.begin(self._conn._guard, self._conn, call)
         try:
-            yield self._start_copy_gen(call.sent[0].query)
+            yield Native(self._start_copy_gen(call.sent[0].query))
         except psycopg.Error as error:
             yield from self._abandon_copy(write, error)
             raise
@@ -203,16 +225,16 @@ class _Guarded(BaseCursor[Any, Row]):
     def _finish_copy(self, write: Write | None) -> Flow[None]:
         self._select_current_result(0)
         if write:
-            self._action = yield from self._conn._guard.finish_copy(write)
+            self._action = yield from copies.finish(self._conn._guard, write)
             yield from self._conn._guard.announce(self.action)
 
     def _vouch_for_declare(self, query: Query, params: Params | None) -> Flow[None]:
         named: Any = self
-        call = make_call(self, named._make_declare_statement(query), params)
+        call = yield from _read(self._conn, _converted(self, named._make_declare_statement(query), params))
         if call.is_script:
             raise Refused("A named cursor takes one query. Send the other statements with execute().")
-        yield from start(self._conn)
-        yield from self._conn._guard.current_plan(self._conn, call)  # which refuses a cursor that may write
+        yield from self._conn._start_call()
+        yield from self._conn._guard.assess(self._conn, call)  # which refuses a cursor that may write
 
 
 class Cursor(_Guarded[Row], psycopg.Cursor[Row]):
@@ -319,6 +341,19 @@ class AsyncCursor(_Guarded[Row], psycopg.AsyncCursor[Row]):
             await conn._drive(self._finish_copy(write))
 
 
+def _read_only(conn: Guarded[Any], work: PQGen[T]) -> PQGen[T]:
+    """Run one of psycopg's own generators so that the server rejects any write."""
+    scope = scopes.TRANSACTION if conn._is_idle else scopes.SAVEPOINT
+    yield from converse(conn, wire.exchange(conn, [scope.opening, Command(attempts.READ_ONLY)]))
+    try:
+        result = yield from work
+    except Exception as error:
+        yield from converse(conn, scopes.recover(conn, scope, error))
+        raise
+    yield from converse(conn, wire.exchange(conn, [scope.keeping]))
+    return result
+
+
 class _Named(ServerCursorMixin[Any, Row]):
     """A cursor that a function opened runs its query only as it is fetched, so that is done read-only."""
 
@@ -326,11 +361,11 @@ class _Named(ServerCursorMixin[Any, Row]):
 
     def _fetch_gen(self, num: int | None) -> PQGen[list[Row]]:
         fetching = super()._fetch_gen(num)
-        return fetching if self._is_vouched else attempts.read_only(self._conn, fetching)
+        return fetching if self._is_vouched else _read_only(self._conn, fetching)
 
     def _scroll_gen(self, value: int, mode: str) -> PQGen[None]:
         scrolling = super()._scroll_gen(value, mode)
-        return scrolling if self._is_vouched else attempts.read_only(self._conn, scrolling)
+        return scrolling if self._is_vouched else _read_only(self._conn, scrolling)
 
 
 class ServerCursor(_Named[Row], Cursor[Row], psycopg.ServerCursor[Row]):

@@ -1,32 +1,60 @@
-"""The I/O under a guarded connection: carries out the steps of flows, blocking or with asyncio."""
+"""The I/O under a guarded connection: carries out the I/O requests of flows, blocking or with asyncio."""
 
 import asyncio
 import inspect
 import time
+from contextlib import closing
 from functools import cached_property
 from typing import Any, cast
 
 import psycopg
-from psycopg import BaseConnection
+from psycopg import BaseConnection, pq
 from psycopg.abc import PQGen
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import Row
 
 from undodb.admin.install import check_format
+from undodb.drivers.psycopg.exchanges import converse
 from undodb.drivers.psycopg.loops import wait_for
 from undodb.errors import Refused
-from undodb.gate import scopes, wire
-from undodb.gate.flows import Aside, Callback, Flow, Sleep, Step, T, Work, Worked, resume, single
+from undodb.gate import wire
+from undodb.gate.flows import Aside, Callback, Flow, IORequest, Native, Sleep, T, Work, Worked, resume, single
 from undodb.gate.guard import Guard
 
 _FORMAT = b"SELECT undodb._format_version()"
-_UNLOCKED_STEPS = (Callback, Sleep, Work)
+_IDLE = pq.TransactionStatus.IDLE
+_UNLOCKED = (Callback, Sleep, Work)
 
 
 class Guarded(BaseConnection[Row]):
     """What the sync and the async driver share."""
 
     _guard: Guard
+
+    @property
+    def _encoding(self) -> str:
+        return self.pgconn._encoding
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.pgconn.transaction_status == _IDLE
+
+    @property
+    def _is_aborted(self) -> bool:
+        return self.pgconn.transaction_status == pq.TransactionStatus.INERROR
+
+    def _reported(self, setting: bytes) -> bytes | None:
+        return self.pgconn.parameter_status(setting)
+
+    def _start_call(self) -> Flow[None]:
+        """Begin a transaction where psycopg would."""
+        if self._pipeline is not None:
+            yield wire.settle(self)
+        if not self._autocommit and self._is_idle:
+            yield Native(super()._start_query())
+
+    def _generator_for(self, request: Native | wire.Dialogue[Any]) -> PQGen[Any]:
+        return cast("PQGen[Any]", request.work) if isinstance(request, Native) else converse(self, request)
 
     def _start_query(self) -> PQGen[None]:
         raise Refused(
@@ -49,7 +77,7 @@ class Guarded(BaseConnection[Row]):
         check_format((yield wire.ask(self, _FORMAT)))
 
     def _has_no_transaction(self) -> bool:
-        return scopes.is_idle(self) and self._pipeline is None
+        return self._is_idle and self._pipeline is None
 
     @cached_property
     def _side_conninfo(self) -> str:
@@ -72,16 +100,16 @@ class Driver(Guarded[Row], psycopg.Connection[Row]):
         with self.lock:
             return self._drive(flow)
 
-    def _drive(self, flow: Flow[T], on: psycopg.Connection[Any] | None = None) -> T:
+    def _drive(self, flow: Flow[T], on: "Driver[Any] | None" = None) -> T:
         """Carry out a flow, with the lock held."""
         reply, failure = None, None
         while True:
             try:
-                step = resume(flow, reply, failure)
+                request = resume(flow, reply, failure)
             except StopIteration as finished:
                 return cast(T, finished.value)
             try:
-                reply, failure = self._carry_out(step, on or self), None
+                reply, failure = self._carry_out(request, on or self), None
             except BaseException as error:
                 failure = error
 
@@ -90,39 +118,39 @@ class Driver(Guarded[Row], psycopg.Connection[Row]):
         reply, failure = None, None
         while True:
             try:
-                step = resume(flow, reply, failure)
+                request = resume(flow, reply, failure)
             except StopIteration as finished:
                 return cast(T, finished.value)
             try:
-                if isinstance(step, Work) and step.is_async:
-                    reply, failure = await _await(step), None
+                if isinstance(request, Work) and request.is_async:
+                    reply, failure = await _await(request), None
                 else:
-                    reply, failure = self._run(single(step)), None
+                    reply, failure = self._run(single(request)), None
             except BaseException as error:
                 failure = error
 
-    def _carry_out(self, step: Step, on: psycopg.Connection[Any]) -> Any:
-        if isinstance(step, Aside):
+    def _carry_out(self, request: IORequest, on: "Driver[Any]") -> Any:
+        if isinstance(request, Aside):
             if self._has_no_transaction():
-                return self._drive(step.flow(self))
-            with psycopg.connect(self._side_conninfo, autocommit=True, prepare_threshold=None) as side:
-                return self._drive(step.flow(side), side)
-        if not isinstance(step, _UNLOCKED_STEPS):
-            return psycopg.Connection.wait(on, step)
+                return self._drive(request.flow(self))
+            with closing(Driver._open(self._side_conninfo, self._guard)) as side:
+                return self._drive(request.flow(side), side)
+        if not isinstance(request, _UNLOCKED):
+            return psycopg.Connection.wait(on, on._generator_for(request))
         self.lock.release()
         try:
-            return _block_on(step)
+            return _block_on(request)
         finally:
             self.lock.acquire()
 
 
-def _block_on(step: Callback | Sleep | Work) -> Any:
-    if isinstance(step, Sleep):
-        return time.sleep(step.seconds)
-    if isinstance(step, Callback):
-        return wait_for(step.function(step.argument))
+def _block_on(request: Callback | Sleep | Work) -> Any:
+    if isinstance(request, Sleep):
+        return time.sleep(request.seconds)
+    if isinstance(request, Callback):
+        return wait_for(request.function(request.argument))
     try:
-        return Worked(wait_for(step.function()))
+        return Worked(wait_for(request.function()))
     except BaseException as error:
         return Worked(None, error)
 
@@ -132,32 +160,32 @@ class AsyncDriver(Guarded[Row], psycopg.AsyncConnection[Row]):
         async with self.lock:
             return await self._drive(flow)
 
-    async def _drive(self, flow: Flow[T], on: psycopg.AsyncConnection[Any] | None = None) -> T:
+    async def _drive(self, flow: Flow[T], on: "AsyncDriver[Any] | None" = None) -> T:
         reply, failure = None, None
         while True:
             try:
-                step = resume(flow, reply, failure)
+                request = resume(flow, reply, failure)
             except StopIteration as finished:
                 return cast(T, finished.value)
             try:
-                reply, failure = await self._carry_out(step, on or self), None
+                reply, failure = await self._carry_out(request, on or self), None
             except BaseException as error:
                 failure = error
 
-    async def _carry_out(self, step: Step, on: psycopg.AsyncConnection[Any]) -> Any:
-        if isinstance(step, Aside):
+    async def _carry_out(self, request: IORequest, on: "AsyncDriver[Any]") -> Any:
+        if isinstance(request, Aside):
             if self._has_no_transaction():
-                return await self._drive(step.flow(self))
-            connecting = psycopg.AsyncConnection.connect(
-                self._side_conninfo, autocommit=True, prepare_threshold=None
-            )
-            async with await connecting as side:
-                return await self._drive(step.flow(side), side)
-        if not isinstance(step, _UNLOCKED_STEPS):
-            return await psycopg.AsyncConnection.wait(on, step)
+                return await self._drive(request.flow(self))
+            side = await AsyncDriver.connect(self._side_conninfo, autocommit=True, prepare_threshold=None)
+            try:
+                return await self._drive(request.flow(side), side)
+            finally:
+                await side.close()
+        if not isinstance(request, _UNLOCKED):
+            return await psycopg.AsyncConnection.wait(on, on._generator_for(request))
         self.lock.release()
         try:
-            return await _await(step)
+            return await _await(request)
         finally:
             await self._take_lock_back()
 
@@ -170,13 +198,13 @@ class AsyncDriver(Guarded[Row], psycopg.AsyncConnection[Row]):
             raise
 
 
-async def _await(step: Callback | Sleep | Work) -> Any:
-    if isinstance(step, Sleep):
-        return await asyncio.sleep(step.seconds)
-    if isinstance(step, Callback):
-        return await _resolved(step.function(step.argument))
+async def _await(request: Callback | Sleep | Work) -> Any:
+    if isinstance(request, Sleep):
+        return await asyncio.sleep(request.seconds)
+    if isinstance(request, Callback):
+        return await _resolved(request.function(request.argument))
     try:
-        reply = step.function() if step.is_async else await asyncio.to_thread(step.function)
+        reply = request.function() if request.is_async else await asyncio.to_thread(request.function)
         return Worked(await _resolved(reply))
     except BaseException as error:
         return Worked(None, error)
