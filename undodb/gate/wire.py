@@ -30,6 +30,10 @@ class AnyConnection(Protocol):
     @property
     def _is_aborted(self) -> bool: ...
 
+    @property
+    def _server_version(self) -> int:
+        """Such as 150004."""
+
     def _reported(self, setting: bytes) -> bytes | None:
         """One of the settings that the server reports unasked."""
 

@@ -43,6 +43,10 @@ class Guarded(BaseConnection[Row]):
     def _is_aborted(self) -> bool:
         return self.pgconn.transaction_status == pq.TransactionStatus.INERROR
 
+    @property
+    def _server_version(self) -> int:
+        return self.pgconn.server_version
+
     def _reported(self, setting: bytes) -> bytes | None:
         return self.pgconn.parameter_status(setting)
 
