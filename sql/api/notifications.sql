@@ -135,7 +135,7 @@ BEGIN
         next_at = greatest(moment + interval '2 seconds', busy_until - interval '70 seconds')
     WHERE id = channel_id;
   ELSE
-    UPDATE undodb.channels SET failures = failures + 1, next_at = moment + make_interval(secs => least(2 ^ least(failures, 6), 60))
+    UPDATE undodb.channels SET failures = failures + 1, next_at = moment + make_interval(secs => least(2 ^ least(failures + 1, 6), 60))
     WHERE id = channel_id;
   END IF;
 END $$;

@@ -7,7 +7,7 @@ import pytest
 
 import undodb
 from tests.support.cli_harness import NAME, RENAME
-from tests.support.console_harness import console, dsn, post_letter  # noqa: F401
+from tests.support.console_harness import console, dsn, post_letter, ring_warehouse  # noqa: F401
 from tests.support.harness import act, rows, snapshot, value
 
 # ruff: noqa: F811
@@ -18,11 +18,6 @@ STATES = "SELECT state FROM undodb.effects ORDER BY created_at"
 @undodb.tool(tier="compensable", compensate=lambda call: None, hold=timedelta(microseconds=1))
 def book_courier(day: str) -> dict:
     return {"booking": 12}
-
-
-@undodb.tool(tier="compensable", compensate=lambda call: None)
-def ring_warehouse(about: str) -> None:
-    raise TimeoutError("no answer")
 
 
 @pytest.fixture

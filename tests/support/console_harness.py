@@ -91,6 +91,11 @@ def post_letter(to: str) -> None:
     raise AssertionError("A held call was made.")
 
 
+@undodb.tool(tier="compensable", compensate=lambda call: None)
+def ring_warehouse(about: str) -> None:
+    raise TimeoutError("no answer")
+
+
 def hold(dsn, statement="DELETE FROM events", params=None):
     """The id of the request that an agent's statement leads to."""
     with (

@@ -12,9 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from undodb._shared import any_bytes
 from undodb._shared.database import connect
 from undodb._shared.problems import Problem
-from undodb.console import access, any_bytes, failures
+from undodb.console import access, failures
 from undodb.console.pages import actions, approvals, coverage, effects, tasks, timeline, undo
 from undodb.console.visit import Visit
 

@@ -28,9 +28,14 @@ def pending(dsn: Dsn = None, as_json: Json = False) -> None:
     say("To answer: undodb approve ID, or undodb deny ID --reason TEXT" if found else "Nothing is pending.")
 
 
-def approve(request_id: RequestId, dsn: Dsn = None, as_json: Json = False) -> None:
+def approve(
+    request_id: RequestId,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with the answer.")] = None,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
     """Let a held call run, once."""
-    request = _decide(dsn, "SELECT undodb.approve(%s::text)", request_id)
+    request = _decide(dsn, request_id, reason, approves=True)
     if as_json:
         emit(request)
         return
@@ -45,12 +50,14 @@ def deny(
     as_json: Json = False,
 ) -> None:
     """Refuse a held call, or take back an unused approval."""
-    request = _decide(dsn, "SELECT undodb.deny(%s::text, %s)", request_id, reason)
+    request = _decide(dsn, request_id, reason, approves=False)
     answer(as_json, request, ("Denied ", "red"), (request["id"], "cyan"))
 
 
-def _decide(dsn: str | None, call: str, prefix: str, *more: object) -> Row:
+def _decide(dsn: str | None, prefix: str, reason: str | None, *, approves: bool) -> Row:
     with connect(dsn) as conn, conn.transaction():
         request_id = full_request_id(conn, prefix)
-        conn.execute(call, [request_id, *more])
+        conn.execute(
+            "SELECT undodb._answer_as(session_user::text, %s, %s, %s)", [request_id, approves, reason]
+        )
         return rows(conn, "SELECT * FROM undodb.requests WHERE id = %s", [request_id])[0]

@@ -44,6 +44,7 @@ def _run(listener: socket.socket | None) -> None:
             story.tell(server.dsn())
             if listener:
                 story.leave_work(server.dsn())
+                say("To try SQL beside it: ", (f"psql {server.dsn()}", "bold cyan"))
                 serve(server.dsn(), listener, story.PERSON, opens_browser=True)
         finally:
             server.close()

@@ -13,11 +13,11 @@ import psycopg
 from psycopg.pq import DiagnosticField
 from starlette.responses import Response
 
-from undodb._shared import exact_json, times
+from undodb._shared import any_bytes, exact_json, times
 from undodb._shared.database import Row, rows, value
 from undodb._shared.problems import BadInput
 from undodb._shared.timeline import Search
-from undodb.console import any_bytes, entries
+from undodb.console import entries
 from undodb.console.pages import actions
 from undodb.console.responses import redirect
 from undodb.console.visit import Visit

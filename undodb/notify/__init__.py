@@ -1,0 +1,1 @@
+"""How a worker tells people and their monitoring that something needs them."""

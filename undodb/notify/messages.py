@@ -1,0 +1,111 @@
+"""Events in words: who, what, how much, and where to look."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from urllib.parse import quote
+
+from undodb._shared.database import Row
+from undodb._shared.text import counted, shortened, visible, who
+
+_MOST_EVENTS = 8
+_MOST_TABLES = 4
+_VERBS = ("inserted", "updated", "deleted")
+# Chat services make mentions, links and markup of these, some of them in plain text too. Their full-width
+# forms read the same, and mean nothing.
+_LOOKALIKES = {ord(char): ord(char) + 0xFEE0 for char in "@<>[]&`*#\\"}
+
+
+@dataclass(frozen=True)
+class Message:
+    title: str
+    body: str
+
+
+def _inert(text: str, length: int = 200) -> str:
+    """Text that an agent may have chosen, on one line."""
+    line = shortened(visible(" ".join(text.split())), length)
+    return line.translate(_LOOKALIKES).replace("://", "\N{FULLWIDTH COLON}//")
+
+
+def _who(facts: Row) -> str:
+    return _inert(who(shortened(facts["actor"], 100), facts["db_user"]))
+
+
+def _when(moment: str) -> str:
+    return datetime.fromisoformat(moment).astimezone().strftime("%Y-%m-%d %H:%M %Z")
+
+
+def _work(facts: Row) -> list[str]:
+    lines = [f"What: {_inert(facts['statement'])}"] if facts["statement"] else []
+    tables = [table for table in facts["tables"] if any(table[verb] for verb in _VERBS)]
+    for table in tables[:_MOST_TABLES]:
+        counts = ", ".join(f"{counted(table[verb], 'row')} {verb}" for verb in _VERBS if table[verb])
+        lines.append(f"In {_inert(table['table'], 130)}: {counts}")
+    if others := tables[_MOST_TABLES:]:
+        rows = sum(table[verb] for table in others for verb in _VERBS)
+        lines.append(f"In {counted(len(others), 'more table')}: {counted(rows, 'row')}")
+    return lines
+
+
+def _request(facts: Row) -> list[str]:
+    call = "a call that cannot be undone" if facts["tier"] == "irreversible" else "a call that can be undone"
+    expiry = f"It expires at {_when(facts['expires_at'])}."
+    return [f"{_who(facts)} asks for approval of {call}.", *_work(facts), expiry]
+
+
+def _irreversible(facts: Row) -> list[str]:
+    approval = f", approved by {_inert(facts['approved_by'])}" if facts["approved_by"] else ""
+    return [f"{_who(facts)} made a change that cannot be undone{approval}.", *_work(facts)]
+
+
+def _large(facts: Row) -> list[str]:
+    return [f"{_who(facts)} changed more rows than max_rows. It can be undone.", *_work(facts)]
+
+
+def _effect(facts: Row) -> list[str]:
+    troubles = {"unknown": "may or may not have happened", "failed": "could not be sent"}
+    trouble = troubles.get(facts["state"], "could not be compensated")
+    return [f"A call of {_inert(facts['tool'])} by {_who(facts)} {trouble}."]
+
+
+def _task(facts: Row) -> list[str]:
+    left = counted(facts["steps"], "step")
+    return [f"A task of {_who(facts)} has left {left} to a person.", f"Goal: {_inert(facts['goal'])}"]
+
+
+@dataclass(frozen=True)
+class _Kind:
+    one: str
+    several: str
+    path: str
+    """Its page in the console, with {} for the event's subject."""
+    describe: Callable[[Row], list[str]]
+
+
+# A digest lists them in this order: first what a person can still decide.
+_KINDS = {
+    "request": _Kind("request waits", "requests wait", "/approvals/{}", _request),
+    "task": _Kind("task needs attention", "tasks need attention", "/tasks/{}", _task),
+    "effect": _Kind("effect needs attention", "effects need attention", "/actions/{}", _effect),
+    "irreversible": _Kind("irreversible action", "irreversible actions", "/actions/{}", _irreversible),
+    "large": _Kind("large action", "large actions", "/actions/{}", _large),
+}
+
+
+def compose(events: Sequence[Row], database: str, console: str) -> Message:
+    """One message for all the events. Its title counts them, and holds no text of an agent's."""
+    ordered = sorted(events, key=lambda event: list(_KINDS).index(event["kind"]))
+    counts = Counter(_KINDS[event["kind"]] for event in ordered)
+    summary = ", ".join(
+        f"{count:,} {kind.one if count == 1 else kind.several}" for kind, count in counts.items()
+    )
+    paragraphs = []
+    for event in ordered[:_MOST_EVENTS]:
+        kind = _KINDS[event["kind"]]
+        link = console + kind.path.format(quote(event["subject"]))
+        paragraphs.append("\n".join([*kind.describe(event["facts"]), link]))
+    if others := ordered[_MOST_EVENTS:]:
+        paragraphs.append(f"And {len(others):,} more.\n{console}/")
+    return Message(f"undodb in {_inert(database)}: {summary}", "\n\n".join(paragraphs))
