@@ -10,7 +10,7 @@ from tests.support.paths import ROOT
 # A part may import only from the rows above its own.
 LAYERS = [
     {"models"},
-    {"errors"},
+    {"errors", "_postgres"},
     {"classify", "admin"},
     {"gate"},
     {"drivers"},
