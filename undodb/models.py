@@ -41,6 +41,7 @@ class RequestStatus(StrEnum):
 
 class TaskState(StrEnum):
     OPEN = "open"
+    IN_REVIEW = "in_review"
     KEPT = "kept"
     ROLLED_BACK = "rolled_back"
     NEEDS_ATTENTION = "needs_attention"
@@ -200,6 +201,36 @@ class Effect(_Frozen):
     resolved_by: str | None = None
 
 
+class NetEffect(_Frozen):
+    """What a task leaves changed in one table. Each row counts once, however often it was written."""
+
+    table: str
+    inserted: int = 0
+    updated: int = 0
+    repointed: int = 0
+    """Only their foreign keys changed, and to other rows."""
+    moved: int = 0
+    """They left, and live on under another key or in another table."""
+    lost: int = 0
+    columns: list[str] | None = []
+    """Those that changed in rows that stay. None if the rows were not compared: the counts are then gross."""
+    dropped_columns: list[str] = []
+    is_dropped: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.inserted + self.updated + self.repointed + self.moved + self.lost
+
+
+class FileChange(_Frozen):
+    """What a tool call did to one file. None is no file, except that a move has a `source` and no `after`."""
+
+    path: str
+    before: bytes | None
+    after: bytes | None
+    source: str | None = None
+
+
 class TaskReport(_Frozen):
     """What a task really did, for its rules and its judge. What it has undone itself is left out."""
 
@@ -214,6 +245,7 @@ class TaskReport(_Frozen):
     changes: list[RowChange] = []
     """The first changed rows of each statement, masked. `rows` says how many there are in all."""
     effects: list[Effect] = []
+    net: list[NetEffect] = []
 
 
 class Verdict(_Frozen):
@@ -221,3 +253,5 @@ class Verdict(_Frozen):
 
     keep: bool
     reason: str = ""
+    ask: bool = False
+    """With `keep` false: a person decides, and the task is not rolled back."""

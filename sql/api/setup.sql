@@ -21,7 +21,8 @@ LANGUAGE sql IMMUTABLE AS $$
     -- called by the Python package, for keys, tools and tasks
     '_adopt_task', '_begin_task', '_claim_effect', '_finish_effect', '_give_up_lapsed', '_hold_lease', '_keep_task',
     '_keyed_outcome', '_note_failed_write', '_own_effect', '_reject_task', '_release_lease', '_request_tool_approval',
-    '_restart_effect', '_roll_back_next', '_start_effect', '_tables_meant', '_task_outcome', '_task_report')
+    '_restart_effect', '_roll_back_next', '_start_effect', '_tables_meant', '_task_outcome', '_task_report',
+    '_ask_about_task', '_reject_reviewed_task')
 $$;
 
 -- Starts from nothing, since default privileges may have opened the new objects to anyone.

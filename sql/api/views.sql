@@ -28,7 +28,7 @@ WHERE (SELECT undodb._caller_is_operator()) OR c.db_user = session_user::text CO
 CREATE OR REPLACE VIEW undodb.tasks WITH (security_barrier) AS
 SELECT t.handle, t.key, t.goal, t.actor, t.db_user, (undodb._task_progress(t.handle)).state, t.is_staged AS staged, t.reasons,
        (undodb._task_progress(t.handle)).remaining, undodb._shown_task_actions(t.handle) AS actions, t.created_at, t.ended_at,
-       t.resolved_by
+       t.resolved_by, t.review_until, t.reviewed_by
 FROM undodb.task_runs t
 WHERE (SELECT undodb._caller_is_operator()) OR t.db_user = session_user::text COLLATE "default"
 ORDER BY t.created_at DESC;

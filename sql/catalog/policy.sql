@@ -8,6 +8,7 @@ LANGUAGE sql IMMUTABLE AS $$
     WHEN 'max_rows' THEN '10000'
     WHEN 'dry_run' THEN 'two_pass'
     WHEN 'approval_window' THEN '1 hour'
+    WHEN 'review_hold' THEN '10 minutes'
     WHEN 'lock_wait' THEN '10 seconds'
     WHEN 'max_saved_size' THEN '1 GB'
     WHEN 'guard_drops' THEN 'off'

@@ -32,8 +32,7 @@ BEGIN
   PERFORM FROM undodb.task_runs WHERE handle = task_handle AND lease = lease_id AND verdict IS NULL AND undodb._caller_may_see(db_user)
   FOR UPDATE;
   IF FOUND THEN
-    UPDATE undodb.task_runs SET verdict = 'rolled_back', reasons = ARRAY(SELECT left(reason, 2000) FROM unnest(why[1:100]) reason)
-    WHERE handle = task_handle;
+    UPDATE undodb.task_runs SET verdict = 'rolled_back', reasons = undodb._short_reasons(why) WHERE handle = task_handle;
     PERFORM undodb._undo_for_task(task_handle, ARRAY(SELECT handle FROM undodb.tool_calls WHERE task = task_handle AND state = 'held'));
   END IF;
 END $$;
@@ -79,7 +78,7 @@ BEGIN
   RETURN NULL;
 END $$;
 
--- Takes over one abandoned task, to roll it back. One with a key gets its whole lease in which to be resumed.
+-- Takes over one abandoned or unanswered task, to roll it back. One with a key gets its whole lease in which to be resumed.
 CREATE OR REPLACE FUNCTION undodb._adopt_task(lease_id text) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -89,8 +88,10 @@ BEGIN
   UPDATE undodb.task_runs SET lease = lease_id WHERE handle = (
     SELECT handle FROM undodb.task_runs
     WHERE ended_at IS NULL AND undodb._caller_may_see(db_user) AND NOT undodb._is_leased(lease, key IS NOT NULL AND verdict IS NULL)
+      AND (verdict IS NULL AND review_until > clock_timestamp()) IS NOT TRUE
     ORDER BY created_at DESC LIMIT 1 FOR UPDATE SKIP LOCKED)
   RETURNING handle INTO adopted;
+  PERFORM undodb._reject_reviewed_task(adopted, lease_id, NULL);
   PERFORM undodb._reject_task(adopted, lease_id, '{its process stopped before it ended}');
   RETURN adopted;
 END $$;

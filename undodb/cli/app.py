@@ -52,7 +52,13 @@ _GROUPS = {
     "task": _Group(
         "Tasks and effects",
         "Agents' tasks.",
-        {"list": tasks.list_tasks, "show": tasks.show_task, "resolve": tasks.resolve_task},
+        {
+            "list": tasks.list_tasks,
+            "show": tasks.show_task,
+            "keep": tasks.keep_task,
+            "roll-back": tasks.roll_back_task,
+            "resolve": tasks.resolve_task,
+        },
     ),
     "effect": _Group(
         "Tasks and effects",
