@@ -172,7 +172,8 @@ BEGIN
     PERFORM undodb._fail('UD003', format('No effect has the handle %L. Look it up in undodb.effects.', left(handle, 80)));
   ELSIF outcome IS NULL OR outcome NOT IN ('done', 'cancelled', 'retry') THEN
     PERFORM undodb._fail('22023', format('The outcome is done, cancelled or retry, not %L.', left(outcome, 80)));
-  ELSIF undodb._is_leased(call.lease) OR call.state IN ('done', 'cancelled', 'compensated')
+  -- A call whose compensation met a conflict is done again, with that error. It may be left in effect, or undone anew.
+  ELSIF undodb._is_leased(call.lease) OR call.state IN ('cancelled', 'compensated') OR (call.state = 'done' AND outcome <> 'cancelled')
         OR (call.error IS NULL AND call.lease IS NULL) THEN
     PERFORM undodb._fail('UD005', format('%s is %s, and needs no resolving. To take it back, undo it.', call.handle, call.state));
   END IF;
@@ -180,7 +181,7 @@ BEGIN
     call := undodb._after_success(call, NULL);
   ELSIF outcome = 'cancelled' THEN  -- the call did not happen, or its compensation is not to be made
     call.undone_by := CASE WHEN call.state <> 'compensating' THEN call.undone_by END;
-    call.state := CASE WHEN call.state = 'compensating' THEN 'done' ELSE 'cancelled' END;
+    call.state := CASE WHEN call.state IN ('compensating', 'done') THEN 'done' ELSE 'cancelled' END;
     call.error := NULL;
     call.due_at := NULL;
   ELSE
