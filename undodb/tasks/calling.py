@@ -126,6 +126,12 @@ class _Call:
             self._task.skip_calls_within(effect["handle"])
             value = None if self.tool.hold is not None else self.tool.read_result(effect["result"])
             return ToolResult(value=value, action=_action(effect))
+        if not self.tool.is_repeatable:
+            self._note_unanswered(effect["handle"])
+            raise Refused(
+                f"This call of {self.tool.name} may have gone through, and a repeat could make it twice. "
+                f"Nothing was run. Ask a person to look, and to run: undodb effect resolve {effect['handle']}"
+            )
         # The same key must go with the same arguments.
         self.arguments |= self.tool.unpack({}, effect["volatile_args"])
         self.tier = Tier(effect["tier"])

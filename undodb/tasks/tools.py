@@ -43,6 +43,10 @@ class Tool:
     save: Callable[..., object] | None = None
     compensates_at_once: bool = False
     """`conn.undo` runs its compensation there and then."""
+    is_repeatable: bool = True
+    """Whether a call whose answer was lost may be made again. If not, a person must say how it went."""
+    why_irreversible: Callable[..., str | None] | None = None
+    """A function of the arguments, which tells the person who is asked more than the tier does."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -84,7 +88,8 @@ class Tool:
             return Tier.IRREVERSIBLE, f"the tier of {self.name} came out as {tier!r:.40}, which is no tool's"
         if tier == Tier.COMPENSABLE and not self._can_be_taken_back:
             return Tier.IRREVERSIBLE, f"{self.name} has neither a compensation nor a hold"
-        return Tier(tier), f"this call of {self.name} cannot be taken back"
+        why = self.why_irreversible and with_its_arguments(self.why_irreversible, arguments)
+        return Tier(tier), why or f"this call of {self.name} cannot be taken back"
 
     def pack(self, arguments: Arguments) -> Packed:
         packed = Packed({}, {})
@@ -154,7 +159,7 @@ def namesakes() -> dict[str, list[str]]:
 
 
 def tool_of(function: object) -> Tool:
-    found = getattr(function, MARK, None)
+    found = getattr(function, MARK, function)
     if not isinstance(found, Tool):
         name = getattr(function, "__name__", type(function).__name__)
         raise TypeError(f"{name} is not a tool. Decorate it with @undodb.tool(tier=...).")
