@@ -4,12 +4,11 @@ Both look at what is there, and act only on what the plan expects.
 """
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from undodb.errors import Conflict, Refused
-from undodb.files._root import Identity, Place, Root
+from undodb.files._root import ChangedError, Identity, Place, Root, draft_name
 from undodb.files._versions import Journaled, Version, can_own, is_unchanged, is_untouched
 
 MAX_BYTES = 10 << 20  # The old and the new content, in base64, must fit the journal together.
@@ -25,7 +24,6 @@ class Change(Journaled):
     after: Version | None
     new_folders: int
     draft: str
-    """The name of its temporary file, fixed so that a repeat finds what a killed attempt left."""
 
 
 def plan_write(root: Root, path: str, content: bytes) -> Change:
@@ -94,14 +92,10 @@ def take_back(root: Root, change: Change) -> None:
         place.remove_folders(change.new_folders)
 
 
-class _ChangedError(Exception):
-    """Holds the path that is not as expected."""
-
-
 def _expect(place: Place, is_as_expected: bool) -> None:
     if not is_as_expected:
         gone = ", and its folder is gone" if place.missing_folders else ""
-        raise _ChangedError(f"The file {place.path!r} was changed later{gone}.")
+        raise ChangedError(f"The file {place.path!r} was changed later{gone}.")
 
 
 @contextmanager
@@ -111,7 +105,7 @@ def _opened(root: Root, change: Change, advice: str) -> Iterator[tuple[Place, Pl
         with root.places(change.root, *paths) as [place, *origin]:
             place.discard(change.draft)
             yield place, next(iter(origin), None)
-    except _ChangedError as error:
+    except ChangedError as error:
         raise Conflict(f"{error} {advice}") from None
     except Refused as error:
         raise Conflict(f"The path to {change.path!r} was changed later. {advice}") from error
@@ -176,5 +170,5 @@ def _change(
         before=before,
         after=after,
         new_folders=place.missing_folders,
-        draft=f".undodb-{secrets.token_hex(8)}.tmp",
+        draft=draft_name(),
     )

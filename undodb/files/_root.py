@@ -26,6 +26,15 @@ class Identity(Journaled):
     mark: bytes | None
 
 
+class ChangedError(Exception):
+    """Says which path is not as expected."""
+
+
+def draft_name() -> str:
+    """For a temporary file. It is journaled, so that a repeat finds what a killed attempt left."""
+    return f".undodb-{secrets.token_hex(8)}.tmp"
+
+
 class OtherRootError(Exception):
     """Not a conflict: a process that has the right folder may still do the work."""
 
@@ -153,7 +162,12 @@ class Root:
 
     @contextmanager
     def places(self, identity: Identity, *paths: str) -> Iterator[list[Place]]:
-        """Holds a lock meanwhile, so that calls under one root, in any process, take turns."""
+        with self.locked(identity) as root, ExitStack() as closing:
+            yield [Place(root, path, closing) for path in paths]
+
+    @contextmanager
+    def locked(self, identity: Identity) -> Iterator[int]:
+        """Its descriptor. Calls under one root, in any process, take turns."""
         with ExitStack() as closing:
             root = self._open(closing)
             if self._identity(root) != identity:
@@ -164,7 +178,7 @@ class Root:
                 )
             with suppress(OSError):  # NFS cannot lock a folder.
                 fcntl.flock(root, fcntl.LOCK_EX)
-            yield [Place(root, path, closing) for path in paths]
+            yield root
 
     def _open(self, closing: ExitStack) -> int:
         root = os.open(self.path, _FOLDER)
