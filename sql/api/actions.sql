@@ -12,5 +12,6 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb.current_handle() RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT (undodb._latest_action()).handle
+  -- The proxy sets the second for a client that has committed its write already.
+  SELECT coalesce((undodb._latest_action()).handle, nullif(current_setting('undodb.last_handle', true), ''))
 $$;

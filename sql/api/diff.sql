@@ -19,7 +19,7 @@ CREATE OR REPLACE FUNCTION undodb.inverse(handle text, max_rows bigint DEFAULT N
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   (SELECT coalesce((command ->> 'sql') || ';', format('-- put back the saved values of %s', command ->> 'table'))
    FROM (SELECT c.detail FROM undodb._actions_under(handle) a
-         JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema' ORDER BY c.id DESC) steps,
+         JOIN undodb.schema_changes c ON c.action = a.id AND NOT c.is_noted ORDER BY c.id DESC) steps,
         undodb._inverse_commands(detail) command)
   UNION ALL
   (SELECT undodb._inverse_sql(display, before, after)

@@ -14,11 +14,17 @@ DECLARE
   is_key boolean := EXISTS (SELECT FROM undodb._keys(rel) WHERE printed_key ?& columns);
 BEGIN
   WITH places AS MATERIALIZED (SELECT * FROM undodb._row_places(rel, printed_key)),
+  batches AS (SELECT action, id, op, array_agg(n) AS ns FROM places GROUP BY action, id, op),
   trimmed AS (
     UPDATE undodb.changes c
     SET before = undodb._without_places(c.before, p.ns), after = undodb._without_places(c.after, p.ns),
         rows = c.rows - cardinality(p.ns)
-    FROM (SELECT action, id, array_agg(n) AS ns FROM places GROUP BY action, id) p WHERE (c.action, c.id) = (p.action, p.id)
+    FROM batches p WHERE (c.action, c.id, c.op) = (p.action, p.id, p.op)
+  ), trimmed_saved AS (
+    UPDATE undodb.saved_rows s SET images = undodb._without_places(s.images, p.ns), rows = s.rows - cardinality(p.ns)
+    FROM batches p WHERE (s.action, s.id, s.loss::text) = (p.action, p.id, p.op)
+  ), cleared AS (  -- an erased action is never undone, so nothing needs these copies
+    DELETE FROM undodb.remainders WHERE action IN (SELECT action FROM places)
   ), marked AS (
     UPDATE undodb.actions SET is_erased = true, undo_until = NULL WHERE id IN (SELECT action FROM places)
   )
@@ -34,7 +40,7 @@ END $$;
 -- How many actions hold images of the table in which the key's columns cannot be found.
 CREATE OR REPLACE FUNCTION undodb._unsearchable(rel oid, printed_key jsonb) RETURNS bigint
 LANGUAGE sql STABLE AS $$
-  SELECT count(DISTINCT action) FROM undodb.changes WHERE rows > 0 AND layout = ANY (ARRAY(
+  SELECT count(DISTINCT action) FROM undodb.all_changes WHERE rows > 0 AND layout = ANY (ARRAY(
     SELECT l.id FROM undodb._layouts_holding(rel) l
     WHERE NOT ARRAY(SELECT jsonb_object_keys(printed_key)) <@ ARRAY(
       SELECT c ->> 'name' FROM jsonb_array_elements(undodb._display(l) -> 'columns') c)))

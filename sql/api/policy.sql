@@ -13,6 +13,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     ('lock_wait', 'how long an undo keeps trying for its locks'),
     ('max_saved_size', 'the size of the tables that one schema change may copy into the history'),
     ('guard_drops', 'on refuses, from any client, a drop that could not be undone'),
+    ('end_user_setting', 'the setting that names the end user: a name, or JSON claims with a sub'),
+    ('end_users_may_undo', 'on lets the end users behind one login list and undo their own actions'),
     ('lease', 'how long a task or a tool call may go without a sign of life before a worker takes it over'),
     ('max_attempts', 'how often a held effect or a compensation is tried before it is left to a person')
   ) known (name, meaning)
@@ -22,11 +24,16 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._policy_value(setting text, wanted text) RETURNS text
 LANGUAGE plpgsql STABLE SET IntervalStyle = postgres AS $$
 BEGIN
+  IF setting IN ('guard_drops', 'end_users_may_undo') THEN
+    RETURN CASE WHEN wanted::boolean THEN 'on' WHEN NOT wanted::boolean THEN 'off' END;
+  END IF;
   RETURN CASE setting
     WHEN 'max_rows' THEN CASE WHEN wanted::bigint >= 0 THEN wanted::bigint::text END
     WHEN 'max_attempts' THEN CASE WHEN wanted::int >= 1 THEN wanted::int::text END
     WHEN 'dry_run' THEN CASE WHEN wanted IN ('two_pass', 'single_pass') THEN wanted END
-    WHEN 'guard_drops' THEN CASE WHEN wanted::boolean THEN 'on' WHEN NOT wanted::boolean THEN 'off' END
+    -- A custom setting only, since the history would show the value of one of the server's own.
+    WHEN 'end_user_setting' THEN CASE WHEN wanted ~ '^[[:alpha:]_][[:alnum:]_$]*([.][[:alpha:]_][[:alnum:]_$]*)+$'
+                                       AND NOT EXISTS (SELECT FROM pg_settings WHERE lower(name) = lower(wanted)) THEN wanted END
     WHEN 'max_saved_size' THEN CASE WHEN pg_size_bytes(wanted) >= 0 THEN wanted END
     -- A bare number would be read as seconds, and a sign depends on each session's IntervalStyle.
     ELSE CASE WHEN wanted ~ '[[:alpha:]:]|^0$' AND wanted !~ '-' AND wanted::interval BETWEEN '0' AND '100 years'
@@ -53,6 +60,8 @@ BEGIN
       WHEN 'lease' THEN 'a length of time with its unit, from ''1 second'' up'
       WHEN 'dry_run' THEN 'two_pass or single_pass'
       WHEN 'guard_drops' THEN 'on or off'
+      WHEN 'end_users_may_undo' THEN 'on or off'
+      WHEN 'end_user_setting' THEN 'the name of a setting of your own, such as app.user_id'
       WHEN 'max_saved_size' THEN 'a size such as ''500 MB'''
       ELSE format('a length of time with its unit, such as %L, up to 100 years', undodb._policy_default(name)) END));
   END IF;

@@ -57,6 +57,14 @@ BEGIN
     RETURNING id, handle
   ), gone_changes AS (
     DELETE FROM undodb.changes WHERE action = ANY (ARRAY(SELECT id FROM gone))
+  ), gone_schema_changes AS (
+    DELETE FROM undodb.schema_changes WHERE action = ANY (ARRAY(SELECT id FROM gone))
+  ), gone_saved_rows AS (
+    DELETE FROM undodb.saved_rows WHERE action = ANY (ARRAY(SELECT id FROM gone))
+  ), gone_remainders AS (
+    DELETE FROM undodb.remainders WHERE action = ANY (ARRAY(SELECT id FROM gone))
+  ), gone_remaining_schema_changes AS (
+    DELETE FROM undodb.remaining_schema_changes WHERE action = ANY (ARRAY(SELECT id FROM gone))
   ), gone_calls AS (
     DELETE FROM undodb.tool_calls WHERE handle = ANY (ARRAY(SELECT handle FROM gone))
   ), gone_reversals AS (

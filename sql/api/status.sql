@@ -51,7 +51,8 @@ CREATE OR REPLACE FUNCTION undodb._operator_status() RETURNS jsonb
 LANGUAGE sql STABLE AS $$
   SELECT jsonb_build_object(
     'history', (SELECT jsonb_build_object('actions', count(*), 'oldest', min(created_at),
-                  'bytes', pg_total_relation_size('undodb.actions') + pg_total_relation_size('undodb.changes')) FROM undodb.actions),
+                  'bytes', (SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+                            WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) FROM undodb.actions),
     'operators', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'operator' ORDER BY 1),
     'agents', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'agent' ORDER BY 1),
     'exempt', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'exempt' ORDER BY 1),

@@ -67,17 +67,16 @@ CREATE OR REPLACE FUNCTION undodb._undo_period(actor_name text, since timestampt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   caller undodb.actions := undodb._latest_action();
-  is_operator boolean := undodb._caller_is_operator();
   handles text[];
 BEGIN
   IF actor_name IS NULL OR since IS NULL THEN
     PERFORM undodb._fail('22023', 'Give both an actor and the time since which to undo.');
   END IF;
   handles := ARRAY(
-    SELECT a.handle FROM undodb.actions a
+    SELECT a.handle FROM undodb.reachable_actions a
     WHERE a.actor = actor_name AND a.created_at >= since AND a.created_at <= coalesce(until, 'infinity')
       AND a.id IS DISTINCT FROM (SELECT caller.id WHERE undodb._is_blank(caller))
-      AND (is_operator OR a.db_user = session_user::text COLLATE "default") AND undodb._may_undo(a.actor, a.db_user, caller));
+      AND undodb._may_undo(a.actor, a.db_user, caller));
   IF handles = '{}' THEN
     PERFORM undodb._fail('UD003', format('%s has no action of yours in that time. Check the name and the time in undodb.history.',
                                          actor_name));

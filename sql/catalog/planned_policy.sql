@@ -47,6 +47,12 @@ BEGIN
   RETURN undodb._lasting_policy('max_rows');
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._planned_end_user_setting() RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN undodb._lasting_policy('end_user_setting');
+END $$;
+
 -- Makes every session plan again whatever calls the functions that the trigger's arguments name.
 CREATE OR REPLACE FUNCTION undodb._forget_plans() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -66,7 +72,7 @@ BEGIN
                    EXECUTE FUNCTION undodb._forget_plans(%2$s);
                    ALTER TABLE %1$s ENABLE ALWAYS TRIGGER forget_plans', source, planned)
     FROM (VALUES ('undodb.roles'::regclass, '_planned_agents, _planned_exempt'),
-                 ('undodb.settings', '_planned_undo_window, _planned_max_rows')) kept (source, planned)
+                 ('undodb.settings', '_planned_undo_window, _planned_max_rows, _planned_end_user_setting')) kept (source, planned)
     WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = source AND tgname = 'forget_plans')
   LOOP
     EXECUTE command;

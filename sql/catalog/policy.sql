@@ -12,6 +12,8 @@ LANGUAGE sql IMMUTABLE AS $$
     WHEN 'lock_wait' THEN '10 seconds'
     WHEN 'max_saved_size' THEN '1 GB'
     WHEN 'guard_drops' THEN 'off'
+    WHEN 'end_user_setting' THEN 'request.jwt.claims'
+    WHEN 'end_users_may_undo' THEN 'off'
     WHEN 'lease' THEN '30 seconds'
     WHEN 'max_attempts' THEN '10'
   END

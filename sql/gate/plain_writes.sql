@@ -33,7 +33,7 @@ BEGIN
   SELECT (
     SELECT json_build_array(a.handle, a.transaction, a.undo_until, array_agg(ARRAY[
              (SELECT l.relid::regclass::text FROM undodb.layouts l WHERE l.id = c.layout), c.op, c.rows::text]))
-    FROM undodb.changes c WHERE c.action = a.id
+    FROM undodb.row_changes c WHERE c.action = a.id
     -- Within a transaction, a plan may not have heard of a new policy yet.
     HAVING bool_and(c.op IN ('insert', 'update', 'delete'))
        AND (a.counts_rows OR a.overwritten + sum(c.rows) FILTER (WHERE c.op <> 'insert') <= coalesce(

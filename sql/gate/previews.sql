@@ -44,11 +44,11 @@ BEGIN
   RETURN to_jsonb(ARRAY(
     WITH firsts AS MATERIALIZED (
       SELECT picked.id, undodb._display(l) AS display
-      FROM (SELECT min(id) AS id, layout FROM undodb.changes WHERE action = action_id AND rows > 0 GROUP BY layout, op
+      FROM (SELECT min(id) AS id, layout FROM undodb.all_changes WHERE action = action_id AND rows > 0 GROUP BY layout, op
             ORDER BY 1 LIMIT 8) picked
       JOIN undodb.layouts l ON l.id = picked.layout)
     SELECT undodb._brief_change(f.display, c.op, r.before, r.after)
-    FROM firsts f JOIN undodb.changes c ON c.action = action_id AND c.id = f.id,
+    FROM firsts f JOIN undodb.all_changes c ON c.action = action_id AND c.id = f.id,
          unnest(c.before[1:3], c.after[1:3]) WITH ORDINALITY r (before, after, n)
     ORDER BY f.id, r.n));
 END $$;

@@ -32,7 +32,7 @@ BEGIN
 END $$;
 
 -- Whether the statement may write a described relation's catalog rows again, just as they were.
-CREATE OR REPLACE FUNCTION undodb._may_repeat_itself(step undodb.changes) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._may_repeat_itself(step undodb.schema_changes) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT (undodb._command(words) IN ('alter table', 'create view') AND NOT words && '{rename,schema}'
           OR words[1] = 'cluster'
@@ -48,7 +48,7 @@ SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
   wrote boolean :=
     (current_setting('undodb.catalog_writes', true) IN ('expected', undodb._catalog_writes())) IS NOT TRUE;
-  step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
+  step undodb.schema_changes := undodb._unclosed_step((undodb._latest_action()).id);
   differences jsonb;
 BEGIN
   IF step.id IS NULL THEN
@@ -83,7 +83,7 @@ SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
   action_id bigint := (SELECT id FROM undodb.actions
                        WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
-  step undodb.changes := undodb._unclosed_step(action_id);
+  step undodb.schema_changes := undodb._unclosed_step(action_id);
   differences jsonb;
   obstacles text[];
 BEGIN
@@ -101,10 +101,10 @@ BEGIN
     WHEN 'create' THEN NOT d ? 'before' AND d -> 'after' ->> 'kind' = 'index'
     ELSE NOT d ? 'after' AND d -> 'before' ->> 'name' ~* '^(index|[a-z ]+ (of|on) INDEX|clustering of) ' END;
   IF differences IS NULL THEN
-    DELETE FROM undodb.changes WHERE action = action_id AND id = step.id;
+    DELETE FROM undodb.schema_changes WHERE action = action_id AND id = step.id;
     RETURN NULL;
   END IF;
-  UPDATE undodb.changes SET detail = jsonb_build_object('differences', differences)
+  UPDATE undodb.schema_changes SET detail = jsonb_build_object('differences', differences)
   WHERE action = action_id AND id = step.id;
   obstacles := ARRAY(SELECT undodb._caveats(differences)
                      UNION ALL
@@ -130,7 +130,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._needs_rehearsal() RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT a.is_provisional AND a.tier = 'reversible' AND undodb._excess(a) IS NULL
-     AND EXISTS (SELECT FROM undodb.changes WHERE action = a.id AND op = 'schema')
+     AND EXISTS (SELECT FROM undodb.schema_changes WHERE action = a.id AND NOT is_noted)
   FROM undodb._latest_action() a
 $$;
 
@@ -139,6 +139,6 @@ CREATE OR REPLACE FUNCTION undodb._unsaved_tables(action_id bigint) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (SELECT coalesce(jsonb_object_agg(name, true), '{}')
-          FROM undodb.changes, jsonb_array_elements_text(detail -> 'unsaved') name
-          WHERE action = action_id AND op = 'schema');
+          FROM undodb.schema_changes, jsonb_array_elements_text(detail -> 'unsaved') name
+          WHERE action = action_id AND NOT is_noted);
 END $$;

@@ -96,11 +96,14 @@ DECLARE
   confined boolean := coalesce(session_user = ANY (undodb._planned_agents()), undodb._has_kind(session_user, 'agent'));
   address tid;
 BEGIN
-  INSERT INTO undodb.actions AS a (id, transaction, ordinal, actor, db_user, statement, undo_until, via_gate, is_agent_role, counts_rows)
+  INSERT INTO undodb.actions AS a (id, transaction, ordinal, actor, db_user, statement, undo_until, via_gate, is_agent_role, counts_rows,
+                                   role, end_user, application)
   VALUES (undodb._action_id(1), undodb._transaction_handle(), 1, coalesce(actor_name, session_user), session_user,
           CASE WHEN NOT confined THEN statement_text END,
           clock_timestamp() + coalesce(undodb._planned_undo_window(), undodb._policy('undo_window')::interval),
-          guarded, confined, confined OR watched)
+          guarded, confined, confined OR watched,
+          undodb._switched_role(), undodb._end_user(coalesce(undodb._planned_end_user_setting(), undodb._policy('end_user_setting'))),
+          current_setting('application_name'))
   ON CONFLICT (transaction, ordinal) DO NOTHING
   RETURNING CASE WHEN NOT EXISTS (SELECT FROM undodb.pauses) OR undodb._is_unpaused(actor_name) THEN undodb._point_at(a.ctid) END
   INTO address;
@@ -138,11 +141,12 @@ BEGIN
   PERFORM undodb._require_unpaused(actor_name);
   UPDATE undodb.actions SET is_open = false WHERE ctid = undodb._action_address() AND is_open;
   INSERT INTO undodb.actions AS a (id, transaction, ordinal, actor, db_user, statement, undo_until, task, overwritten,
-                                   via_gate, is_agent_role, counts_rows)
+                                   via_gate, is_agent_role, counts_rows, role, end_user, application)
   VALUES (undodb._action_id(previous.ordinal + 1), previous.transaction, previous.ordinal + 1, actor_name, session_user,
           CASE WHEN NOT previous.is_agent_role THEN statement_text END,
           clock_timestamp() + undodb._policy('undo_window')::interval, previous.task, previous.overwritten,
-          guarded OR previous.via_gate, previous.is_agent_role, previous.is_agent_role OR NOT counts_itself)
+          guarded OR previous.via_gate, previous.is_agent_role, previous.is_agent_role OR NOT counts_itself,
+          undodb._switched_role(), undodb._callers_end_user(), current_setting('application_name'))
   RETURNING undodb._point_at(a.ctid) INTO pointer;
 END $$;
 
@@ -196,5 +200,5 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
     SELECT NOT action.is_undo AND action.tier = 'reversible'
-       AND NOT EXISTS (SELECT FROM undodb.changes c WHERE c.action = _is_blank.action.id AND c.op <> 'noted'));
+       AND NOT EXISTS (SELECT FROM undodb.all_changes c WHERE c.action = _is_blank.action.id));
 END $$;

@@ -64,7 +64,7 @@ DECLARE
   pointer text;
 BEGIN
   UPDATE undodb.actions a SET counts_rows = true, overwritten = a.overwritten + (
-    SELECT coalesce(sum(c.rows), 0) FROM undodb.changes c WHERE c.action = a.id AND c.op <> 'insert')
+    SELECT coalesce(sum(c.rows), 0) FROM undodb.all_changes c WHERE c.action = a.id AND c.op <> 'insert')
   WHERE a.ctid = undodb._unchecked_address() AND NOT a.counts_rows
   RETURNING undodb._point_at(a.ctid) INTO pointer;
 END $$;
@@ -96,9 +96,3 @@ BEGIN
     PERFORM undodb._enforce_limits(written.action);
   END IF;
 END $$;
-
--- Rows that are saved before a schema change count only once it is known what became of them.
-CREATE OR REPLACE FUNCTION undodb._tally(rel oid, op text, row_count bigint) RETURNS void
-LANGUAGE sql AS $$
-  SELECT CASE WHEN op <> 'saved' THEN undodb._tally_table(rel::regclass::text, op, row_count) END
-$$;

@@ -8,19 +8,20 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT 256 * 1024 * 1024 $$;
 CREATE OR REPLACE FUNCTION undodb._batch_rows() RETURNS int
 LANGUAGE sql IMMUTABLE AS $$ SELECT 1000 $$;
 
--- _tally as a condition, so that the query which finds a watched action can also count the write. The counts are
+-- _tally_table as a condition, so that the query which finds a watched action can also count the write. The counts are
 -- kept by the table's name, which must not depend on the session.
 CREATE OR REPLACE FUNCTION undodb._tallied(rel oid, operation text, row_count int) RETURNS boolean
 LANGUAGE plpgsql SET quote_all_identifiers = off AS $$
 BEGIN
-  PERFORM undodb._tally(rel, operation, row_count);
+  PERFORM undodb._tally_table(rel::regclass::text, operation, row_count);
   IF current_setting('undodb.truncating', true) <> '' AND pg_trigger_depth() > 1 THEN
     PERFORM undodb._mark_if_truncating(rel);
   END IF;
   RETURN true;
 END $$;
 
--- Stores a batch of images under the open action.
+-- Stores a batch of images under the open action. Rows that are "saved" before a schema change count only once it is
+-- known what became of them.
 CREATE OR REPLACE FUNCTION undodb._store(rel oid, layout_id bigint, operation text, old_images text[], new_images text[],
                                          extra jsonb DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -29,6 +30,11 @@ DECLARE
   address tid := coalesce(undodb._action_address(), undodb._start_plain_action());
   action undodb.actions;
 BEGIN
+  IF operation = 'saved' THEN
+    action := undodb._open_action();
+    INSERT INTO undodb.saved_rows (action, layout, rows, images) VALUES (action.id, layout_id, row_count, old_images);
+    RETURN true;
+  END IF;
   INSERT INTO undodb.changes (action, layout, op, rows, before, after, detail)
   SELECT a.id, layout_id, operation, row_count, old_images, new_images, extra FROM undodb.actions a
   WHERE a.ctid = address AND CASE WHEN undodb._takes_writes(a) THEN NOT a.counts_rows OR undodb._tallied(rel, operation, row_count) END;
@@ -50,10 +56,13 @@ BEGIN
   -- The planner drops the comparison while there is no agent role.
   IF undodb._planned_agents() = '{}' OR session_user <> ALL (undodb._planned_agents()) THEN
     WITH started AS (
-      INSERT INTO undodb.actions AS a (id, transaction, ordinal, actor, db_user, statement, undo_until, is_agent_role, counts_rows)
+      INSERT INTO undodb.actions AS a (id, transaction, ordinal, actor, db_user, statement, undo_until, is_agent_role, counts_rows,
+                                       role, end_user, application)
       VALUES (undodb._action_id(1), undodb._transaction_handle(), 1, session_user, session_user,
               CASE WHEN undodb._has_no_literals(query) THEN query ELSE undodb._without_literals(query) END,
-              clock_timestamp() + coalesce(undodb._planned_undo_window(), undodb._policy('undo_window')::interval), false, false)
+              clock_timestamp() + coalesce(undodb._planned_undo_window(), undodb._policy('undo_window')::interval), false, false,
+              undodb._switched_role(), undodb._end_user(coalesce(undodb._planned_end_user_setting(), undodb._policy('end_user_setting'))),
+              current_setting('application_name'))
       ON CONFLICT (transaction, ordinal) DO NOTHING
       RETURNING a.id, undodb._point_at(a.ctid))
     INSERT INTO undodb.changes (action, layout, op, rows, before, after)

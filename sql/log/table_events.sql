@@ -26,13 +26,13 @@ LANGUAGE sql AS $$
 $$;
 
 -- Whether the history holds every value that has been put in these columns since the actions wrote.
-CREATE OR REPLACE FUNCTION undodb._is_recorded_since(ids bigint[], root oid, column_names text[]) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._is_recorded_since(span undodb.span, root oid, column_names text[]) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   first_change bigint;
   last_change bigint;
 BEGIN
-  SELECT min(id), max(id) INTO first_change, last_change FROM undodb.changes WHERE action = ANY (ids);
+  SELECT min(id), max(id) INTO first_change, last_change FROM undodb._changes_in(span);
   RETURN undodb._is_recorded(root) AND NOT EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') AND NOT EXISTS (
     SELECT FROM undodb._with_partitions(root) part
     WHERE undodb._last_table_event(part, 'gap') > first_change OR NOT EXISTS (

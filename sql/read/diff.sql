@@ -5,12 +5,6 @@ LANGUAGE sql STABLE AS $$
   SELECT jsonb_object_agg(l.id, undodb._display(l)) FROM undodb.layouts l WHERE l.id = ANY (layout_ids)
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._layouts_in(action_ids bigint[]) RETURNS bigint[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN ARRAY(SELECT DISTINCT layout FROM undodb.changes WHERE action = ANY (action_ids));
-END $$;
-
 -- Of a row that lost some columns' values to a schema change, only the earlier version is kept.
 CREATE OR REPLACE FUNCTION undodb._shown_op(op text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
@@ -22,10 +16,10 @@ CREATE OR REPLACE FUNCTION undodb._first_changes(action_ids bigint[], most bigin
 RETURNS TABLE (action bigint, id bigint, layout bigint, rows int)
 LANGUAGE sql STABLE SET enable_sort = off SET jit = off ROWS 10 AS $$
   SELECT found.* FROM (SELECT DISTINCT unnest(action_ids)) wanted (action_id), LATERAL (
-    (SELECT action, id, layout, rows FROM undodb.changes WHERE action = action_id AND rows > 0 AND NOT newest_first
+    (SELECT action, id, layout, rows FROM undodb.all_changes WHERE action = action_id AND rows > 0 AND NOT newest_first
      ORDER BY id LIMIT most)
     UNION ALL
-    (SELECT action, id, layout, rows FROM undodb.changes WHERE action = action_id AND rows > 0 AND newest_first
+    (SELECT action, id, layout, rows FROM undodb.all_changes WHERE action = action_id AND rows > 0 AND newest_first
      ORDER BY id DESC LIMIT most)) found
 $$;
 
@@ -42,7 +36,7 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM placed WHERE start + rows > skip_rows AND (start < skip_rows + max_rows OR max_rows IS NULL)
   ), displays (by_layout) AS MATERIALIZED (SELECT undodb._displays(ARRAY(SELECT DISTINCT layout FROM on_page)))
   SELECT by_layout -> c.layout::text, c.op, r.before, r.after
-  FROM displays, on_page p JOIN undodb.changes c USING (action, id),
+  FROM displays, on_page p JOIN undodb.all_changes c USING (action, id),
        unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
   WHERE p.start + r.n > skip_rows AND (p.start + r.n <= skip_rows + max_rows OR max_rows IS NULL)
   ORDER BY p.start, r.n

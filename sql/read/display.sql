@@ -5,18 +5,18 @@ CREATE OR REPLACE FUNCTION undodb._row_security_applies(rel oid) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT c.relrowsecurity AND NOT (me.rolsuper OR me.rolbypassrls)
      AND (c.relforcerowsecurity OR NOT pg_has_role(me.oid, c.relowner, 'USAGE'))
-  FROM pg_class c, pg_roles me WHERE c.oid = rel AND me.rolname = session_user
+  FROM pg_class c, pg_roles me WHERE c.oid = rel AND me.rolname = undodb._reading_role()
 $$;
 
 -- With no column named, whether the caller may select all of them.
 CREATE OR REPLACE FUNCTION undodb._caller_may_select(rel oid, column_name text DEFAULT NULL) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN rel IS NULL THEN pg_has_role(session_user, undodb._installer(), 'MEMBER') ELSE EXISTS (
+  SELECT CASE WHEN rel IS NULL THEN pg_has_role(undodb._reading_role(), undodb._installer(), 'MEMBER') ELSE EXISTS (
     SELECT FROM undodb._with_ancestors(rel) a JOIN pg_class c ON c.oid = a.relid
     WHERE (a.distance = 0 OR c.relkind = 'p') AND NOT undodb._row_security_applies(c.oid)
-      AND has_schema_privilege(session_user, c.relnamespace, 'USAGE')
-      AND CASE WHEN column_name IS NULL THEN has_table_privilege(session_user, c.oid, 'SELECT')
-               ELSE has_column_privilege(session_user, c.oid, column_name, 'SELECT') END) END
+      AND has_schema_privilege(undodb._reading_role(), c.relnamespace, 'USAGE')
+      AND CASE WHEN column_name IS NULL THEN has_table_privilege(undodb._reading_role(), c.oid, 'SELECT')
+               ELSE has_column_privilege(undodb._reading_role(), c.oid, column_name, 'SELECT') END) END
 $$;
 
 -- How to show a layout: {table, columns: [{name, base, generated, is_key, shown}]}. A column is shown "plain",

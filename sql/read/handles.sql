@@ -4,16 +4,16 @@
 CREATE OR REPLACE FUNCTION undodb._actions_under(wanted text) RETURNS SETOF undodb.actions
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  is_operator boolean := undodb._caller_is_operator();
   cleaned text COLLATE "C" := lower(btrim(wanted));
 BEGIN
-  RETURN QUERY SELECT * FROM undodb.actions a
-  WHERE (a.handle = cleaned OR a.transaction = cleaned)
-    AND (is_operator OR a.db_user = session_user::text COLLATE "default")
+  RETURN QUERY SELECT * FROM undodb.reachable_actions a WHERE a.handle = cleaned OR a.transaction = cleaned
   ORDER BY a.created_at, a.id;
   IF FOUND THEN
     RETURN;
-  ELSIF NOT EXISTS (SELECT FROM undodb.task_runs t WHERE t.handle = cleaned AND undodb._caller_may_see(t.db_user)) THEN
+  ELSIF NOT EXISTS (SELECT FROM undodb.task_runs t WHERE t.handle = cleaned AND undodb._caller_may_see(t.db_user))
+        OR undodb._reach() = 'none'
+        OR undodb._reach() = 'role' AND NOT undodb._task_actions(cleaned) <@ ARRAY(
+          SELECT handle FROM undodb.reachable_actions WHERE handle = ANY (undodb._task_actions(cleaned))) THEN
     PERFORM undodb._fail_unknown(wanted);
   END IF;
   RETURN QUERY SELECT a.* FROM unnest(undodb._task_actions(cleaned)) WITH ORDINALITY step (handle, n)

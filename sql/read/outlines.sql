@@ -6,12 +6,10 @@ CREATE OR REPLACE FUNCTION undodb._outlines(handles text[])
 RETURNS TABLE (handle text, tables jsonb, schema_changes jsonb, is_undo boolean, took_back bigint, put_back bigint)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   WITH wanted AS MATERIALIZED (
-    SELECT a.id, a.handle, a.is_undo FROM undodb.actions a
-    WHERE a.handle = ANY (handles)
-      AND ((SELECT undodb._caller_is_operator()) OR a.db_user = session_user::text COLLATE "default")
+    SELECT a.id, a.handle, a.is_undo FROM undodb.reachable_actions a WHERE a.handle = ANY (handles)
   ), counted AS MATERIALIZED (
     SELECT w.id, c.* FROM wanted w, LATERAL (
-      SELECT layout, op, sum(rows) AS rows, min(id) AS first FROM undodb.changes WHERE action = w.id GROUP BY 1, 2) c
+      SELECT layout, op, sum(rows) AS rows, min(id) AS first FROM undodb.all_changes WHERE action = w.id GROUP BY 1, 2) c
   ), names AS MATERIALIZED (
     SELECT l.id, coalesce(undodb._table_name(undodb._layout_table(l)), l.table_name) AS name
     FROM undodb.layouts l WHERE l.id = ANY (ARRAY(SELECT DISTINCT layout FROM counted))

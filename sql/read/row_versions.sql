@@ -63,7 +63,7 @@ LANGUAGE sql STABLE AS $$
     WHERE CASE WHEN l.table_id IS DISTINCT FROM tree.id THEN undodb._layout_table(l) IS NULL END)
 $$;
 
--- Every recorded change of the row with this key, as a place in undodb.changes.
+-- Every recorded change of the row with this key, as a place in undodb.all_changes.
 CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb)
 RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, before text, after text)
 LANGUAGE sql STABLE AS $$
@@ -76,7 +76,7 @@ LANGUAGE sql STABLE AS $$
       FROM jsonb_array_elements(undodb._display(l) -> 'columns') WITH ORDINALITY e (c, n)) d (columns)
     GROUP BY l.id)
   SELECT c.action, c.id, r.n, c.layout, c.op, r.before, r.after
-  FROM searched s JOIN undodb.changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
+  FROM searched s JOIN undodb.all_changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
   WHERE array_position(s.positions, NULL) IS NULL
     AND (undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted))
 $$;
@@ -87,7 +87,6 @@ RETURNS TABLE (handle text, actor text, db_user text, created_at timestamptz, ta
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
   printed jsonb := undodb._printed_key(tbl, row_key);
-  is_operator boolean := undodb._caller_is_operator();
   displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(tbl) l));
 BEGIN
   -- A search by a value confirms that value.
@@ -97,9 +96,9 @@ BEGIN
   END IF;
   RETURN QUERY
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
-  FROM undodb._row_places(tbl, printed) p JOIN undodb.actions a ON a.id = p.action,
+  FROM undodb._row_places(tbl, printed) p JOIN undodb.reachable_actions a ON a.id = p.action,
        undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
-  WHERE (is_operator OR a.db_user = session_user::text COLLATE "default") AND NOT EXISTS (
+  WHERE NOT EXISTS (
     SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')
   ORDER BY p.id, p.n;
 END $$;

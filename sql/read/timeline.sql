@@ -7,13 +7,11 @@ CREATE OR REPLACE FUNCTION undodb._search_start(since timestamptz, until timesta
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET enable_sort = off AS $$
 DECLARE
-  is_operator boolean := undodb._caller_is_operator();
   oldest timestamptz;
 BEGIN
   WITH period AS NOT MATERIALIZED (
-    SELECT created_at FROM undodb.actions
-    WHERE created_at BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
-      AND (is_operator OR db_user = session_user::text COLLATE "default"))
+    SELECT created_at FROM undodb.reachable_actions
+    WHERE created_at BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity'))
   SELECT (SELECT created_at FROM period ORDER BY created_at LIMIT 1),
          -- Before "until", or the next search could start at the same place for ever.
          (SELECT created_at FROM period WHERE max_searched > 0 AND created_at < coalesce(until, 'infinity')
@@ -26,16 +24,15 @@ END $$;
 -- The actions of undodb.history that pass the filters. The subquery keeps to one lookup for each action read,
 -- where a join could scan all the changes.
 CREATE OR REPLACE FUNCTION undodb._matching_actions(actor_name text, layout_ids bigint[], handles text[],
-                                                    since timestamptz, until timestamptz, is_operator boolean)
+                                                    since timestamptz, until timestamptz)
 RETURNS SETOF undodb.actions LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.actions a
+  SELECT * FROM undodb.reachable_actions a
   WHERE a.created_at BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
-    AND (is_operator OR a.db_user = session_user::text COLLATE "default")
     AND (actor_name IS NULL OR a.actor = actor_name)
     AND (handles IS NULL OR a.handle = ANY (handles))
     AND (layout_ids IS NULL AND (a.is_undo OR a.tier <> 'reversible') OR (
-      SELECT true FROM undodb.changes c
-      WHERE c.action = a.id AND c.op <> 'noted' AND (layout_ids IS NULL OR c.layout = ANY (layout_ids)) LIMIT 1))
+      SELECT true FROM undodb.all_changes c
+      WHERE c.action = a.id AND (layout_ids IS NULL OR c.layout = ANY (layout_ids)) LIMIT 1))
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._layouts_searched(tbl regclass) RETURNS bigint[]
@@ -50,13 +47,12 @@ CREATE OR REPLACE FUNCTION undodb._newest_handles(actor_name text, tbl regclass,
 RETURNS text[] LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_custom_plan SET enable_sort = off AS $$
 DECLARE
-  is_operator boolean := undodb._caller_is_operator();
   layout_ids bigint[] := undodb._layouts_searched(tbl);
 BEGIN
   -- The planner cannot tell how soon the page is full, and would read everything in order to sort it.
   PERFORM set_config('enable_sort', (handles IS NOT NULL)::text, true);
   RETURN ARRAY(
-    SELECT handle FROM undodb._matching_actions(actor_name, layout_ids, handles, since, until, is_operator)
+    SELECT handle FROM undodb._matching_actions(actor_name, layout_ids, handles, since, until)
     WHERE until_handle IS NULL OR created_at < until OR handle < until_handle
     ORDER BY created_at DESC, handle DESC LIMIT max_actions);
 END $$;
@@ -68,19 +64,17 @@ RETURNS TABLE (start timestamptz, changes bigint, undos bigint, irreversible big
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_custom_plan SET enable_seqscan = off AS $$
 DECLARE
-  is_operator boolean := undodb._caller_is_operator();
   layout_ids bigint[] := undodb._layouts_searched(tbl);
 BEGIN
   RETURN QUERY
   SELECT date_bin(width, created_at, origin), count(*) FILTER (WHERE NOT is_undo AND tier <> 'irreversible'),
          count(*) FILTER (WHERE is_undo), count(*) FILTER (WHERE NOT is_undo AND tier = 'irreversible')
-  FROM undodb._matching_actions(actor_name, layout_ids, handles, since, until, is_operator) GROUP BY 1;
+  FROM undodb._matching_actions(actor_name, layout_ids, handles, since, until) GROUP BY 1;
 END $$;
 
 -- The handles of the caller's actions that changed the schema.
 CREATE OR REPLACE FUNCTION undodb._handles_reshaping() RETURNS text[]
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-  SELECT ARRAY(SELECT handle FROM undodb.actions
-               WHERE id IN (SELECT action FROM undodb.changes WHERE op = 'schema')
-                 AND ((SELECT undodb._caller_is_operator()) OR db_user = session_user::text COLLATE "default"))
+  SELECT ARRAY(SELECT handle FROM undodb.reachable_actions
+               WHERE id IN (SELECT action FROM undodb.schema_changes WHERE NOT is_noted))
 $$;

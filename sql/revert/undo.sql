@@ -77,10 +77,10 @@ CREATE OR REPLACE FUNCTION undodb._mark_undone(handles text[], undo_handle text)
 LANGUAGE plpgsql AS $$
 BEGIN
   WITH reversed AS (
-    INSERT INTO undodb.reversals
-    SELECT undo_handle, handle, true FROM unnest(handles) handle
+    INSERT INTO undodb.reversals (undo, action, left_undone, was_undone, is_direct)
+    SELECT undo_handle, handle, true, false, true FROM unnest(handles) handle
     UNION ALL
-    SELECT undo_handle, action, NOT left_undone FROM undodb.reversals WHERE undo = ANY (handles)
+    SELECT undo_handle, action, NOT left_undone, left_undone, false FROM undodb.reversals WHERE undo = ANY (handles)
     ON CONFLICT DO NOTHING
     RETURNING action, left_undone
   )
@@ -92,7 +92,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._row_count(action_ids bigint[]) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT coalesce(sum(rows), 0) FROM undodb.changes WHERE action = ANY (action_ids));
+  RETURN (SELECT coalesce(sum(rows), 0) FROM undodb.all_changes WHERE action = ANY (action_ids));
 END $$;
 
 -- Reverses the actions and records that it did. With nothing left to write, it leaves no trace.
@@ -102,19 +102,23 @@ DECLARE
   calls text[] := ARRAY(SELECT handle FROM undodb.tool_calls WHERE handle = ANY (handles));
   ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles) AND handle NOT IN (SELECT unnest(calls)));
   undo undodb.actions;
+  plan undodb.plan;
   skipped jsonb := '[]';
   written bigint;
 BEGIN
   undo := undodb._start_undo(named);
   IF ids <> '{}' THEN
-    skipped := undodb._reverse_patiently(ids, handles, undo.id, on_conflict);
+    plan.handles := ARRAY(SELECT unnest(handles) EXCEPT SELECT unnest(calls));
+    plan.undo := undo.id;
+    plan.on_conflict := on_conflict;
+    skipped := undodb._reverse_patiently(plan);
   END IF;
   -- A row that had to be deleted and inserted again still counts once.
   written := least(undodb._row_count(ARRAY[undo.id]), undodb._row_count(ids));
-  IF EXISTS (SELECT FROM undodb.changes WHERE action = ANY (ids) AND op = 'schema') THEN
+  IF EXISTS (SELECT FROM undodb.all_changes WHERE action = ANY (ids) AND op = 'schema') THEN
     written := undodb._row_count(ids) - jsonb_array_length(jsonb_path_query_array(skipped, '$.table_name'));  -- a restore is not recorded row by row
   END IF;
-  IF dry_run OR (skipped <> '[]' AND calls = '{}' AND NOT EXISTS (SELECT FROM undodb.changes WHERE action = undo.id)) THEN
+  IF dry_run OR (skipped <> '[]' AND calls = '{}' AND NOT EXISTS (SELECT FROM undodb.all_changes WHERE action = undo.id)) THEN
     RAISE SQLSTATE 'UDX02';
   END IF;
   PERFORM undodb._mark_undone(handles, undo.handle);

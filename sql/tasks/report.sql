@@ -40,7 +40,7 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._beyond_rows(task_handle text, steps undodb.actions[]) RETURNS jsonb
 LANGUAGE sql AS $$
   WITH reshapings AS MATERIALIZED (
-    SELECT c.action, c.detail FROM unnest(steps) a JOIN undodb.changes c ON c.action = a.id AND c.op = 'schema'
+    SELECT c.action, c.detail FROM unnest(steps) a JOIN undodb.schema_changes c ON c.action = a.id AND NOT c.is_noted
   ), reasons AS MATERIALIZED (
     -- A reason in any other words counts as unplaced.
     SELECT reason, substring(reason FROM '^(?:it changes|a foreign key changed) rows of (.*), which is not recorded$') AS "table",

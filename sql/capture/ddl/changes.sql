@@ -1,7 +1,7 @@
--- A step is one schema change: a row of undodb.changes with no layout, whose detail holds the differences.
--- It is opened before its statement and closed after. The rows saved for it follow it, and name it in their detail.
+-- A step is one schema change: a row of undodb.schema_changes, whose detail holds the differences.
+-- It is opened before its statement and closed after. The rows saved for it are in undodb.saved_rows.
 --
--- The op of a step is "schema". Another client's steps are only "noted", and play no part in the history,
+-- Another client's steps are only "noted", and play no part in the history,
 -- until its transaction drops something that is tracked.
 
 -- "depth" is as for undodb._scope. "search" says how to find the objects afterwards: {words, path}, or an undo's
@@ -15,14 +15,13 @@ DECLARE
   roots jsonb;
   parts jsonb;
 BEGIN
-  INSERT INTO undodb.changes (action, layout, op, rows)
-  VALUES (action_now.id, 0, CASE WHEN action_now.via_gate OR action_now.is_undo THEN 'schema' ELSE 'noted' END, 0)
+  INSERT INTO undodb.schema_changes (action, is_noted) VALUES (action_now.id, NOT (action_now.via_gate OR action_now.is_undo))
   RETURNING id INTO step_id;
   -- Saving locks the tables, so it comes before they are described.
   saved := undodb._save_tables(saved_tables);
   roots := undodb._scope(objects, depth);
   parts := undodb._parts(roots);
-  UPDATE undodb.changes c SET detail = jsonb_build_object(
+  UPDATE undodb.schema_changes c SET detail = jsonb_build_object(
     'open', search, 'roots', roots, 'parts', parts, 'saved', saved,
     'files', (SELECT coalesce(jsonb_object_agg(p ->> 'root_oid', p -> 'file'), '{}') FROM jsonb_array_elements(parts) p
               WHERE p @> '{"holds_rows": true}'),
@@ -80,7 +79,7 @@ BEGIN
 END $$;
 
 -- Keeps the saved rows of one table, and counts them. Returns why they cannot be brought back, or NULL.
-CREATE OR REPLACE FUNCTION undodb._keep_saved(step undodb.changes, rel oid, loss text) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._keep_saved(step undodb.schema_changes, rel oid, lost text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
   saved jsonb := step.detail -> 'saved' -> rel::text;
@@ -91,17 +90,17 @@ DECLARE
   kept bigint;
 BEGIN
   WITH marked AS (
-    UPDATE undodb.changes c SET op = loss, detail = jsonb_build_object('step', step.id, 'key', saved -> 'key')
-    WHERE c.action = step.action AND c.id > step.id AND c.op = 'saved' AND c.layout = (saved ->> 'layout')::bigint
+    UPDATE undodb.saved_rows c SET loss = lost::undodb.loss, schema_change = step.id, key_columns = undodb._text_array(saved -> 'key')
+    WHERE c.action = step.action AND c.id > step.id AND c.loss IS NULL AND c.layout = (saved ->> 'layout')::bigint
     RETURNING rows)
   SELECT sum(rows) INTO kept FROM marked;
   -- An empty row shows that a tracked table was hit, and under which layout.
   IF kept IS NULL AND saved ->> 'layout' IS NOT NULL THEN
-    INSERT INTO undodb.changes (action, layout, op, rows, detail)
-    VALUES (step.action, (saved ->> 'layout')::bigint, loss, 0, jsonb_build_object('step', step.id));
+    INSERT INTO undodb.saved_rows (action, layout, loss, rows, schema_change)
+    VALUES (step.action, (saved ->> 'layout')::bigint, lost::undodb.loss, 0, step.id);
   END IF;
   IF (undodb._latest_action()).counts_rows THEN
-    PERFORM undodb._tally_table(table_name, CASE loss WHEN 'drop' THEN 'delete' ELSE 'update' END,
+    PERFORM undodb._tally_table(table_name, CASE lost WHEN 'drop' THEN 'delete' ELSE 'update' END,
                                 coalesce(kept, (saved ->> 'rows')::bigint, 0));
   END IF;
   RETURN CASE WHEN obstacle IS NOT NULL AND NOT (saved @> '{"is_allowed": true}' AND saved ->> 'layout' IS NULL) IS TRUE
@@ -154,7 +153,7 @@ BEGIN
 END $$;
 
 -- Returns the differences. A step that has none, and no obstacle, is taken away.
-CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.changes) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._end_step(step undodb.schema_changes) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   in_undo boolean := step.detail -> 'open' ? 'names';
@@ -164,7 +163,7 @@ DECLARE
   caveats text[];
   obstacles text[];
 BEGIN
-  IF step.op = 'schema' AND NOT in_undo THEN  -- there may be no event trigger to track a new table
+  IF NOT step.is_noted AND NOT in_undo THEN  -- there may be no event trigger to track a new table
     PERFORM undodb._cover_if_wanted(id, false) FROM undodb._each_root(roots) JOIN pg_class c ON c.oid = id
     WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p')
       AND NOT step.detail -> 'roots' @> jsonb_build_array(undodb._root(class, id));
@@ -177,13 +176,13 @@ BEGIN
   obstacles := array_remove(
     ARRAY(SELECT undodb._unmakeable(differences)) || caveats || (step.detail ->> 'obstacle')
     || ARRAY(SELECT undodb._keep_saved(step, rel, op) FROM undodb._losses(differences, step.detail -> 'files')), NULL);
-  DELETE FROM undodb.changes WHERE action = step.action AND id > step.id AND op = 'saved';
+  DELETE FROM undodb.saved_rows WHERE action = step.action AND id > step.id AND loss IS NULL;
   IF differences = '[]' AND obstacles = '{}' THEN
-    DELETE FROM undodb.changes WHERE action = step.action AND id = step.id;
+    DELETE FROM undodb.schema_changes WHERE action = step.action AND id = step.id;
     RETURN differences;
   END IF;
 
-  UPDATE undodb.changes SET detail = jsonb_build_object(
+  UPDATE undodb.schema_changes SET detail = jsonb_build_object(
     'differences', differences, 'obstacles', obstacles, 'caveats', caveats,
     'sequences_at', step.detail -> 'sequences_at', 'switched_parents', undodb._switched_parents(differences, in_undo),
     'unsaved', ARRAY(SELECT value ->> 'name' FROM jsonb_each(step.detail -> 'saved') WHERE value ? 'obstacle'),
@@ -191,23 +190,23 @@ BEGIN
                      WHERE op = 'alter'),
     'contents', undodb._contents(differences, step.detail -> 'files', in_undo))
   WHERE action = step.action AND id = step.id;
-  IF step.op = 'schema' THEN
+  IF NOT step.is_noted THEN
     PERFORM undodb._mark_irreversible(obstacle) FROM unnest(obstacles) obstacle;
   END IF;
   RETURN differences;
 END $$;
 
 -- The newest step of an action that has not been closed.
-CREATE OR REPLACE FUNCTION undodb._unclosed_step(action_id bigint) RETURNS undodb.changes
+CREATE OR REPLACE FUNCTION undodb._unclosed_step(action_id bigint) RETURNS undodb.schema_changes
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT c FROM undodb.changes c WHERE action = action_id AND layout = 0 AND detail ? 'open'
+  RETURN (SELECT c FROM undodb.schema_changes c WHERE action = action_id AND detail ? 'open'
           ORDER BY id DESC LIMIT 1);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._schema_changes(action_id bigint) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
   SELECT to_jsonb(ARRAY(SELECT undodb._summary(detail -> 'differences')
-                        FROM (SELECT detail FROM undodb.changes WHERE action = action_id AND op = 'schema'
+                        FROM (SELECT detail FROM undodb.schema_changes WHERE action = action_id AND NOT is_noted
                               ORDER BY id) steps))
 $$;

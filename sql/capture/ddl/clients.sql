@@ -62,9 +62,9 @@ BEGIN
   -- Retyped values are copied only for a transaction that is known to drop something.
   PERFORM undodb._begin_statement(coalesce(words, '{}'), path, (
     current_query() ~* $re$\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)$re$
-    OR EXISTS (SELECT FROM undodb.changes WHERE action = (SELECT (undodb._latest_action()).id) AND op = 'schema')));
+    OR EXISTS (SELECT FROM undodb.schema_changes WHERE action = (SELECT (undodb._latest_action()).id) AND NOT is_noted)));
   IF is_unknown THEN
-    UPDATE undodb.changes c SET detail = c.detail || jsonb_build_object('obstacle', 'undodb cannot take back its ' || tag)
+    UPDATE undodb.schema_changes c SET detail = c.detail || jsonb_build_object('obstacle', 'undodb cannot take back its ' || tag)
     FROM undodb._unclosed_step((undodb._latest_action()).id) step WHERE c.action = step.action AND c.id = step.id;
   END IF;
   RETURN true;
@@ -82,8 +82,8 @@ DECLARE
   action_id bigint := (undodb._open_action()).id;
   obstacles text[];
 BEGIN
-  WITH counted AS (UPDATE undodb.changes SET op = 'schema'
-                   WHERE action = action_id AND op = 'noted' AND NOT detail ? 'open' RETURNING detail)
+  WITH counted AS (UPDATE undodb.schema_changes SET is_noted = false
+                   WHERE action = action_id AND is_noted AND NOT detail ? 'open' RETURNING detail)
   SELECT array_agg(obstacle) INTO obstacles FROM counted, jsonb_array_elements_text(detail -> 'obstacles') obstacle;
   PERFORM undodb._lose(obstacle) FROM unnest(obstacles) obstacle;
 END $$;
@@ -104,20 +104,20 @@ CREATE OR REPLACE FUNCTION undodb._close_client_step() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
-  step undodb.changes := undodb._unclosed_step((undodb._latest_action()).id);
+  step undodb.schema_changes := undodb._unclosed_step((undodb._latest_action()).id);
   drops_tracked boolean := step.detail ? 'drops_tracked';
 BEGIN
-  IF step.op IS DISTINCT FROM 'noted' THEN
+  IF step.is_noted IS NOT TRUE THEN
     RETURN;
   END IF;
   BEGIN
     PERFORM undodb._end_step(step);
   EXCEPTION WHEN OTHERS THEN
-    UPDATE undodb.changes SET detail = jsonb_build_object(
+    UPDATE undodb.schema_changes SET detail = jsonb_build_object(
       'differences', '[]'::jsonb, 'obstacles', ARRAY['a schema change could not be recorded: ' || SQLERRM])
     WHERE action = step.action AND id = step.id;
   END;
-  IF drops_tracked OR EXISTS (SELECT FROM undodb.changes WHERE action = step.action AND op = 'schema') THEN
+  IF drops_tracked OR EXISTS (SELECT FROM undodb.schema_changes WHERE action = step.action AND NOT is_noted) THEN
     PERFORM undodb._count_noted_steps();
   END IF;
 END $$;
@@ -152,7 +152,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._after_drop() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  step undodb.changes;
+  step undodb.schema_changes;
   gone record;
 BEGIN
   IF current_setting('undodb.own_ddl', true) = 'on' THEN
@@ -170,7 +170,7 @@ BEGIN
     EXIT WHEN undodb._makes_its_own_steps();
     step := undodb._unclosed_step((undodb._latest_action()).id);
     IF step.detail -> 'roots' @> jsonb_build_array(undodb._root('pg_class', gone.objid)) THEN
-      UPDATE undodb.changes SET detail = detail || '{"drops_tracked": true}'
+      UPDATE undodb.schema_changes SET detail = detail || '{"drops_tracked": true}'
       WHERE action = step.action AND id = step.id AND NOT detail ? 'drops_tracked';
     ELSE
       PERFORM undodb._lose(format('%s was dropped by a statement that does not name it, so it was not saved',

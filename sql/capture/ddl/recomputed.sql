@@ -54,7 +54,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Why the old values that the actions recorded under this layout would be out of place now, or NULL.
-CREATE OR REPLACE FUNCTION undodb._why_outdated(ids bigint[], layout undodb.layouts, rel oid) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._why_outdated(span undodb.span, layout undodb.layouts, rel oid) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   names text[];
@@ -62,8 +62,8 @@ BEGIN
   IF undodb._recomputed_since(rel, layout.id) = '{}' THEN
     RETURN NULL;
   END IF;
-  names := undodb._recomputed_since(rel, (SELECT min(c.id) FROM undodb.changes c
-                                          WHERE c.action = ANY (ids) AND c.layout = _why_outdated.layout.id AND c.op <> 'insert'));
+  names := undodb._recomputed_since(rel, (SELECT min(c.id) FROM undodb._changes_in(span) c
+                                          WHERE c.layout = _why_outdated.layout.id AND c.op <> 'insert'));
   RETURN (SELECT format('has a column, %I, whose values a migration has recomputed', new ->> 'name')
           FROM undodb._column_pairs(layout, rel)
           WHERE old IS NOT NULL AND new IS NOT NULL AND names && (

@@ -133,7 +133,7 @@ BEGIN
   END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._run_command(step undodb.changes, command jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._run_command(step undodb.schema_changes, command jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   CASE coalesce(command ->> 'task', '')
@@ -151,7 +151,7 @@ END $$;
 
 -- The ranks give a good order but cannot give a perfect one: a function may use a view that uses a function.
 -- What fails is tried again for as long as others succeed. A failure that remains is a conflict.
-CREATE OR REPLACE FUNCTION undodb._run_commands(step undodb.changes, commands jsonb[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._run_commands(step undodb.schema_changes, commands jsonb[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   command jsonb;

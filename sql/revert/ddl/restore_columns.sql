@@ -23,11 +23,11 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The keys that were given to rows after a step: by an insert, or by an update that changed them.
-CREATE OR REPLACE FUNCTION undodb._keys_given_since(step undodb.changes, rel oid, key_columns text[])
+CREATE OR REPLACE FUNCTION undodb._keys_given_since(step undodb.schema_changes, rel oid, key_columns text[])
 RETURNS TABLE (op text, key text)
 LANGUAGE sql STABLE AS $$
   SELECT c.op, given
-  FROM undodb._layouts_of(rel) l, undodb._places(l, key_columns) places, undodb.actions a, undodb.changes c,
+  FROM undodb._layouts_of(rel) l, undodb._places(l, key_columns) places, undodb.actions a, undodb.row_changes c,
        unnest(c.before, c.after) images (before, after), undodb._rearrange(images.after, places, '{}') given
   WHERE key_columns <> '{}' AND images.after IS NOT NULL AND NOT a.is_undo AND a.undone_by IS NULL AND c.action = a.id
     AND c.id > step.id AND c.layout = l.id
@@ -44,7 +44,7 @@ $$;
 
 -- Pairs live and saved rows that agree in the "telling" columns, and stores the saved "columns" of each pair in
 -- undodb_values. Returns whether rows were left over on both sides.
-CREATE OR REPLACE FUNCTION undodb._pair_saved_rows(step undodb.changes, rel oid, saved undodb.layouts, columns text[],
+CREATE OR REPLACE FUNCTION undodb._pair_saved_rows(step undodb.schema_changes, rel oid, saved undodb.layouts, columns text[],
                                                    telling text[], key_columns text[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -65,7 +65,7 @@ BEGIN
                   WHERE NOT EXISTS (SELECT FROM undodb._keys_given_since($3, $1, $5) WHERE key COLLATE "C" = value)) keyed) live
       FULL JOIN (SELECT known_by, fields, %1$s AS copy
                  FROM (SELECT 0 AS id, %2$s AS known_by, ARRAY[%3$s]::text[] AS fields
-                       FROM (SELECT unnest(before)::pg_temp.undodb_fields AS r FROM undodb._saved_changes($3, $4) OFFSET 0) images
+                       FROM (SELECT unnest(images)::pg_temp.undodb_fields AS r FROM undodb._saved_changes($3, $4) OFFSET 0) images
                        OFFSET 0) keyed) old USING (known_by, copy)
     ), stored AS (
       INSERT INTO pg_temp.undodb_values SELECT $1, format('(%%s,%%s)', id >> 16, id & 65535)::tid, fields
@@ -82,7 +82,7 @@ BEGIN
 END $$;
 
 -- Fills undodb_values for one table, or raises if it is not certain which row each saved value belongs to.
-CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.changes, rel oid, columns text[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._match_saved_rows(step undodb.schema_changes, rel oid, columns text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   table_name text := rel::regclass;
@@ -140,7 +140,7 @@ END $$;
 
 -- Brings back the dropped and retyped columns of a table and its children. Rewriting the table fires no trigger.
 -- "parts" are the columns as they were, with "is_gone" on the dropped ones.
-CREATE OR REPLACE FUNCTION undodb._restore_columns(step undodb.changes, table_name text, parts jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._restore_columns(step undodb.schema_changes, table_name text, parts jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   rel oid := table_name::regclass;

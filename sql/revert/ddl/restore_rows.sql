@@ -1,18 +1,17 @@
 -- Finds the rows that were saved for a step, and loads them into a dropped table that has been made again.
 
-CREATE OR REPLACE FUNCTION undodb._saved_changes(step undodb.changes, table_name text) RETURNS SETOF undodb.changes
+CREATE OR REPLACE FUNCTION undodb._saved_changes(step undodb.schema_changes, table_name text) RETURNS SETOF undodb.saved_rows
 LANGUAGE sql STABLE AS $$
-  SELECT c.* FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout
-  WHERE c.action = step.action AND c.detail -> 'step' = to_jsonb(step.id) AND l.table_name = _saved_changes.table_name
+  SELECT c.* FROM undodb.saved_rows c JOIN undodb.layouts l ON l.id = c.layout
+  WHERE c.action = step.action AND c.schema_change = step.id AND l.table_name = _saved_changes.table_name
   ORDER BY c.id
 $$;
 
 -- With the key that the table had when it was saved. A layout's own is that of the day when it was first stored.
-CREATE OR REPLACE FUNCTION undodb._saved_layout(step undodb.changes, table_name text) RETURNS undodb.layouts
+CREATE OR REPLACE FUNCTION undodb._saved_layout(step undodb.schema_changes, table_name text) RETURNS undodb.layouts
 LANGUAGE sql STABLE AS $$
-  SELECT l.id, l.signature, l.table_id, l.table_name, l.relid, l.origin, l.columns,
-         CASE WHEN c.detail ? 'key' THEN undodb._text_array(c.detail -> 'key') ELSE l.key_columns END
-  FROM (SELECT layout, detail FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1) c
+  SELECT l.id, l.signature, l.table_id, l.table_name, l.relid, l.origin, l.columns, coalesce(c.key_columns, l.key_columns)
+  FROM (SELECT layout, key_columns FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1) c
   JOIN undodb.layouts l ON l.id = c.layout
 $$;
 
@@ -32,7 +31,7 @@ LANGUAGE sql AS $$
 $$;
 
 -- The table is still bare, so nothing fires.
-CREATE OR REPLACE FUNCTION undodb._load_rows(step undodb.changes, table_name text, path text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._load_rows(step undodb.schema_changes, table_name text, path text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   rel oid := table_name::regclass;
@@ -47,9 +46,9 @@ DECLARE
   expected numeric := 0;
 BEGIN
   FOR images IN
-    SELECT CASE WHEN places IS NULL THEN before
-                ELSE ARRAY(SELECT undodb._rearrange(image, places, '{}') FROM unnest(before) image) END
-    FROM undodb._saved_changes(step, table_name) WHERE rows > 0
+    SELECT CASE WHEN places IS NULL THEN batch.images
+                ELSE ARRAY(SELECT undodb._rearrange(image, places, '{}') FROM unnest(batch.images) image) END
+    FROM undodb._saved_changes(step, table_name) batch WHERE rows > 0
   LOOP
     PERFORM undodb._as_owner(rel, loading, false, path, images);
     expected := expected + (SELECT sum(hashtextextended(image COLLATE "C", 0)) FROM unnest(images) image);

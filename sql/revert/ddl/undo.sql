@@ -8,7 +8,7 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- Gives restored tables their old ids and search paths, so that their history is theirs again.
-CREATE OR REPLACE FUNCTION undodb._track_restored(step undodb.changes, differences jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._track_restored(step undodb.schema_changes, differences jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   restored oid[];
@@ -32,7 +32,7 @@ BEGIN
     AND undodb._search_path(rel) <> before ->> 'path';
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._undo_step(step undodb.changes, undo_id bigint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._undo_step(step undodb.schema_changes, undo_id bigint) RETURNS void
 LANGUAGE plpgsql SET check_function_bodies = off SET row_security = on SET default_tablespace = ''
 SET default_table_access_method = heap AS $$
 DECLARE
@@ -45,7 +45,7 @@ DECLARE
   parents oid[] := array_remove(ARRAY(SELECT to_regclass(jsonb_array_elements_text(step.detail -> 'switched_parents'))::oid),
                                 NULL);
   present jsonb;
-  own undodb.changes;
+  own undodb.schema_changes;
 BEGIN
   IF differences IS NULL THEN
     PERFORM undodb._fail(

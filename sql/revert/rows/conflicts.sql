@@ -24,10 +24,10 @@ EXCEPTION WHEN OTHERS THEN
 END $$;
 
 -- Takes the noted rows out of the undo, each with its other version. Returns whether there were any.
-CREATE OR REPLACE FUNCTION undodb._set_aside(ids bigint[], maps jsonb) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._set_aside(span undodb.span, maps jsonb) RETURNS boolean
 LANGUAGE plpgsql SET enable_nestloop = off AS $$
 BEGIN
-  PERFORM undodb._link_versions(ids, maps, relid) FROM pg_temp.undodb_conflicts WHERE relid IS NOT NULL GROUP BY relid;
+  PERFORM undodb._link_versions(span, maps, relid) FROM pg_temp.undodb_conflicts WHERE relid IS NOT NULL GROUP BY relid;
   DELETE FROM pg_temp.undodb_rows WHERE side <> 0 AND coalesce(unit, id) IN (
     SELECT coalesce(w.unit, w.id) FROM pg_temp.undodb_rows w JOIN pg_temp.undodb_conflicts c ON c.row_id = w.id WHERE w.side <> 0);
   RETURN FOUND;
@@ -53,14 +53,17 @@ $$;
 
 -- Raises UD001 if anything is in the way, or sets it aside when skipping. That can strand other rows, so it
 -- goes on until nothing more turns up.
-CREATE OR REPLACE FUNCTION undodb._settle_conflicts(ids bigint[], maps jsonb, skipping boolean) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._settle_conflicts(plan undodb.plan, maps jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+  span undodb.span := plan.span;
+  skipping boolean := undodb._skips(plan);
 BEGIN
   UPDATE pg_temp.undodb_targets SET has_unfinished_check = false;
   PERFORM undodb._note_conflicts(relid, undodb._changed_since_sql(relid, skipping), 'the row was changed later',
     CASE WHEN undodb._identifying_key(relid) IS NULL THEN 'the row was changed or deleted later' ELSE 'the row was deleted later' END)
   FROM pg_temp.undodb_targets;
-  PERFORM undodb._set_aside(ids, maps);
+  PERFORM undodb._set_aside(span, maps);
   LOOP
     PERFORM undodb._note_conflicts(t.relid, undodb._key_taken_sql(t.relid, i),
                                    format('another row has taken its value in %s', i.indexrelid::regclass))
@@ -68,12 +71,12 @@ BEGIN
     WHERE (i.indisunique OR i.indisexclusion) AND i.indisready
       AND (part = t.relid OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = i.indexrelid));
     PERFORM undodb._find_stranded_children(t.relid, f) FROM pg_temp.undodb_targets t, undodb._references_to(t.relid) f;
-    PERFORM undodb._find_missing_parents(ids, f) FROM pg_temp.undodb_targets t
+    PERFORM undodb._find_missing_parents(span, f) FROM pg_temp.undodb_targets t
     JOIN pg_constraint f ON f.conrelid = t.relid AND f.contype = 'f' AND f.conparentid = 0
     WHERE NOT to_jsonb(f) @> '{"conenforced": false}';  -- new in Postgres 18
-    EXIT WHEN NOT undodb._set_aside(ids, maps) OR NOT skipping;
+    EXIT WHEN NOT undodb._set_aside(span, maps) OR NOT skipping;
   END LOOP;
   IF undodb._has_conflicts() AND NOT skipping THEN
-    PERFORM undodb._raise_conflicts(ids);
+    PERFORM undodb._raise_conflicts(span);
   END IF;
 END $$;

@@ -100,7 +100,7 @@ BEGIN
   END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._find_missing_parents(ids bigint[], f pg_constraint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._find_missing_parents(span undodb.span, f pg_constraint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   parent oid := undodb._partition_root(f.confrelid);
@@ -120,6 +120,6 @@ BEGIN
       undodb._within_sql(f.confrelid), undodb._added_images_sql(parent), undodb._live_image_sql(parent)),
       format('the row of %s that it refers to is gone', parent::regclass))
     FROM undodb._key_pairs(f);
-    PERFORM undodb._clear_old_orphans(ids, f, started);
+    PERFORM undodb._clear_old_orphans(span, f, started);
   END IF;
 END $$;

@@ -21,7 +21,7 @@ DECLARE
   originals bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE NOT is_undo
                               AND handle = ANY (ARRAY(SELECT unnest(undodb._with_reversed(handles)))));
   positions int[] := undodb._key_positions(root, columns);
-  maps jsonb := undodb._maps(ARRAY(SELECT id FROM undodb._layouts_of(root) INTERSECT SELECT unnest(undodb._layouts_in(originals))));
+  maps jsonb := undodb._maps(ARRAY(SELECT id FROM undodb._layouts_of(root) INTERSECT SELECT unnest(undodb._layouts_in(undodb._whole(originals)))));
 BEGIN
   IF EXISTS (SELECT FROM undodb.reversals r WHERE r.undo = ANY (handles)
              AND NOT EXISTS (SELECT FROM undodb.actions a WHERE a.handle = r.action)) THEN
@@ -32,7 +32,7 @@ BEGIN
   WITH moved (key) AS MATERIALIZED (
     SELECT unnest(ARRAY[was, became])
     FROM (SELECT undodb._key_text(before, positions), undodb._key_text(after, positions)
-          FROM (SELECT * FROM undodb._image_pairs(originals, maps) OFFSET 0) pairs OFFSET 0) keys (was, became)
+          FROM (SELECT * FROM undodb._image_pairs(undodb._whole(originals), maps) OFFSET 0) pairs OFFSET 0) keys (was, became)
     WHERE was IS DISTINCT FROM became)
   SELECT w.id FROM pg_temp.undodb_rows w
   WHERE EXISTS (SELECT FROM moved) AND w.relid = root AND w.side = 1
@@ -41,25 +41,25 @@ END $$;
 
 -- The actions that have written to a table since these began to, these included, and the maps of their layouts. No
 -- maps unless that is all that was written to the columns, and it can be read.
-CREATE OR REPLACE FUNCTION undodb._writes_since(ids bigint[], root oid, columns text[], OUT actions bigint[], OUT maps jsonb)
+CREATE OR REPLACE FUNCTION undodb._writes_since(span undodb.span, root oid, columns text[], OUT actions bigint[], OUT maps jsonb)
 LANGUAGE plpgsql AS $$
 DECLARE
   layout_ids bigint[] := ARRAY(SELECT id FROM undodb._layouts_of(root));
 BEGIN
-  IF NOT undodb._is_recorded_since(ids, root, columns) THEN
+  IF NOT undodb._is_recorded_since(span, root, columns) THEN
     RETURN;
   END IF;
-  SELECT array_agg(DISTINCT action), array_agg(DISTINCT layout) INTO actions, layout_ids FROM undodb.changes
-  WHERE layout = ANY (layout_ids) AND id >= (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
+  SELECT array_agg(DISTINCT action), array_agg(DISTINCT layout) INTO actions, layout_ids FROM undodb.row_changes
+  WHERE layout = ANY (layout_ids) AND id >= undodb._first_change(span);
   maps := undodb._maps(layout_ids);
   IF jsonb_array_length(maps) < cardinality(layout_ids) OR EXISTS (
-       SELECT FROM undodb.actions a WHERE a.id = ANY (actions) AND a.id <> ALL (ids) AND (is_erased OR tier = 'irreversible')) THEN
+       SELECT FROM undodb.actions a WHERE a.id = ANY (actions) AND a.id <> ALL (undodb._actions_in(span)) AND (is_erased OR tier = 'irreversible')) THEN
     maps := NULL;
   END IF;
 END $$;
 
 -- Of the children that were noted since a moment, clears those that the history shows to be older than the action.
-CREATE OR REPLACE FUNCTION undodb._clear_older_children(ids bigint[], f pg_constraint, noted_since timestamptz) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._clear_older_children(span undodb.span, f pg_constraint, noted_since timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   child oid := undodb._partition_root(f.conrelid);
@@ -71,14 +71,14 @@ BEGIN
   IF NOT EXISTS (SELECT FROM pg_temp.undodb_conflicts WHERE found_at >= noted_since) THEN
     RETURN;
   END IF;
-  later := undodb._writes_since(ids, child, columns);
-  others := ARRAY(SELECT unnest(later.actions) EXCEPT SELECT unnest(ids));
+  later := undodb._writes_since(span, child, columns);
+  others := ARRAY(SELECT unnest(later.actions) EXCEPT SELECT unnest(undodb._actions_in(span)));
   DELETE FROM pg_temp.undodb_conflicts c WHERE found_at >= noted_since AND later.maps IS NOT NULL AND NOT EXISTS (
-    SELECT FROM (SELECT image COLLATE "C" FROM undodb._images(others, later.maps) GROUP BY 1 HAVING sum(side) > 0) newer
+    SELECT FROM (SELECT image COLLATE "C" FROM undodb._images(undodb._whole(others), later.maps) GROUP BY 1 HAVING sum(side) > 0) newer
     WHERE undodb._key_text(newer.image, positions) = undodb._key_text(c.witness, positions));
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._find_children_of_moved_keys(ids bigint[], handles text[], root oid, f pg_constraint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._find_children_of_moved_keys(span undodb.span, handles text[], root oid, f pg_constraint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   child oid := undodb._partition_root(f.conrelid);
@@ -98,13 +98,13 @@ BEGIN
   SELECT w.id, w.relid, w.image, format('its key would pass to another row, and a row of %s has come to refer to it', child::regclass),
          child, hit.value
   FROM undodb._as_owner(child, undodb._children_sql(f)) hit JOIN pg_temp.undodb_rows w ON w.id = hit.id AND w.side = 1;
-  PERFORM undodb._clear_older_children(ids, f, started);
+  PERFORM undodb._clear_older_children(span, f, started);
 EXCEPTION WHEN insufficient_privilege THEN
   PERFORM undodb._raise_failure(ARRAY[root], format(
     'keys of %s would pass to other rows, and %s, which refers to them, cannot be read', root::regclass, child::regclass));
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._find_moved_keys(ids bigint[], handles text[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._find_moved_keys(span undodb.span, handles text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   -- Read beforehand: the work table cannot be shared with a child's owner while a query has it open.
@@ -112,5 +112,5 @@ DECLARE
                        WHERE EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = 1)
                          AND EXISTS (SELECT FROM pg_temp.undodb_rows w WHERE w.relid = t.relid AND w.side = -1));
 BEGIN
-  PERFORM undodb._find_children_of_moved_keys(ids, handles, root, f) FROM unnest(roots) root, undodb._references_to(root) f;
+  PERFORM undodb._find_children_of_moved_keys(span, handles, root, f) FROM unnest(roots) root, undodb._references_to(root) f;
 END $$;

@@ -3,7 +3,7 @@
 
 -- Follows the recorded updates backwards from each added row. A recursive query holds what it has seen in
 -- memory, so it sees hashes, and only those of rows that were updated more than once.
-CREATE OR REPLACE FUNCTION undodb._link_by_updates(ids bigint[], maps jsonb, root oid) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._link_by_updates(span undodb.span, maps jsonb, root oid) RETURNS void
 LANGUAGE plpgsql SET enable_nestloop = off SET hash_mem_multiplier = 1 SET work_mem = '4MB' AS $$
 DECLARE
   seed bigint := undodb._random_seed();
@@ -12,7 +12,7 @@ BEGIN
     SELECT id, side, hashtextextended(image, seed) AS version FROM pg_temp.undodb_rows WHERE relid = root AND side <> 0
   ), steps AS MATERIALIZED (
     SELECT DISTINCT hashtextextended(before COLLATE "C", seed) AS before, hashtextextended(after COLLATE "C", seed) AS after
-    FROM undodb._image_pairs(ids, maps) WHERE relid = root AND op = 'update'
+    FROM undodb._image_pairs(span, maps) WHERE relid = root AND op = 'update'
   ), last_steps (latest, earlier) AS (
     SELECT after, before FROM steps WHERE EXISTS (SELECT FROM staged WHERE side = 1 AND version = after)
   ), descent (latest, earlier) AS (
@@ -48,12 +48,12 @@ BEGIN
 END $$;
 
 -- Gives an added row and the removed row that it came from one unit.
-CREATE OR REPLACE FUNCTION undodb._link_versions(ids bigint[], maps jsonb, root oid) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._link_versions(span undodb.span, maps jsonb, root oid) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   UPDATE pg_temp.undodb_targets SET is_linked = true WHERE relid = root AND NOT is_linked;
   IF FOUND AND (SELECT count(DISTINCT side) FROM pg_temp.undodb_rows WHERE relid = root AND side <> 0) = 2 THEN
-    PERFORM undodb._link_by_updates(ids, maps, root);
+    PERFORM undodb._link_by_updates(span, maps, root);
     PERFORM undodb._link_by_key(root, undodb._identifying_key(root));
   END IF;
 END $$;
@@ -90,13 +90,13 @@ BEGIN
   WHERE w.id = filled.id;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._rebase(ids bigint[], maps jsonb, merging boolean) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._rebase(span undodb.span, maps jsonb, merging boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   target record;
 BEGIN
   FOR target IN SELECT * FROM pg_temp.undodb_targets WHERE merging OR newer_columns <> '{}' LOOP
-    PERFORM undodb._link_versions(ids, maps, target.relid);
+    PERFORM undodb._link_versions(span, maps, target.relid);
     WITH rebased AS MATERIALIZED (
       SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present,
              undodb._rebased(b.image, a.image, changed.value, target.newer_columns, merging) AS restored

@@ -29,7 +29,7 @@ END $$;
 -- No key that anything refers to may have passed between rows. None has in a table that saw one kind of write,
 -- provided its updates left those keys alone; but an undo pairs rows by key, and so hides a move.
 -- Many small batches are cheaper to stage.
-CREATE OR REPLACE FUNCTION undodb._suits_replay(ids bigint[], handles text[], maps jsonb) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._suits_replay(span undodb.span, handles text[], maps jsonb) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   is_redo boolean := EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo);
@@ -38,8 +38,8 @@ BEGIN
     SELECT bool_and((kinds = 1 AND NOT is_redo) OR undodb._children(ARRAY[root]) = '{}')
        AND bool_and(NOT needs_key OR undodb._replay_key(root) IS NOT NULL) AND sum(batches) <= 16 + sum(total) / 500
     FROM (SELECT m.relid, count(DISTINCT c.op), bool_or(c.op IN ('insert', 'update')), count(*), sum(c.rows)
-          FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
-          WHERE c.action = ANY (ids) GROUP BY m.relid) per_table (root, kinds, needs_key, batches, total));
+          FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+          GROUP BY m.relid) per_table (root, kinds, needs_key, batches, total));
 END $$;
 
 -- A condition that the rows "p.a" and "p.b" hold the very same values in every column that anything refers to.
@@ -77,52 +77,55 @@ BEGIN
 END $$;
 
 -- Any join but a lookup by key would read the whole table again for each batch.
-CREATE OR REPLACE FUNCTION undodb._replay_batch(root oid, statement text, change undodb.changes) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._replay_batch(root oid, statement text, change undodb.row_changes) RETURNS boolean
 LANGUAGE plpgsql STRICT SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 BEGIN
   RETURN change.rows = (SELECT id FROM undodb._as_owner(root, statement, true, NULL, change.before, change.after));
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._replay_batches(ids bigint[], maps jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._replay_batches(span undodb.span, maps jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   batch record;
   statements jsonb := '{}';
 BEGIN
   FOR batch IN
-    SELECT c.action, c.id, c.op, m.relid AS root, m.relid || c.op AS name
-    FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
-    WHERE c.action = ANY (ids) AND c.rows > 0 ORDER BY c.id DESC
+    SELECT c.action, c.id, c.layout, c.op, m.relid AS root, m.relid || c.op AS name
+    FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+    WHERE c.rows > 0 ORDER BY c.id DESC
   LOOP
     IF NOT statements ? batch.name THEN
       statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.root, batch.op));
     END IF;
-    IF (SELECT undodb._replay_batch(batch.root, statements ->> batch.name, c) FROM undodb.changes c
-        WHERE (c.action, c.id) = (batch.action, batch.id)) IS NOT TRUE THEN
+    -- Read again, so that the sort above carries no images.
+    IF (SELECT undodb._replay_batch(batch.root, statements ->> batch.name, c) FROM undodb._changes_in(span) c
+        WHERE (c.action, c.id, c.layout, c.op) = (batch.action, batch.id, batch.layout, batch.op)) IS NOT TRUE THEN
       RAISE SQLSTATE 'UDX01';
     END IF;
   END LOOP;
 END $$;
 
 -- Returns whether the actions are now exactly undone, or NULL if it did not try.
-CREATE OR REPLACE FUNCTION undodb._replay(ids bigint[], handles text[], roots oid[], undo_id bigint) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._replay(plan undodb.plan, roots oid[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-  layout_ids bigint[] := undodb._layouts_in(ids);
+  span undodb.span := plan.span;
+  own undodb.span := undodb._next_writes(plan.undo);
+  layout_ids bigint[] := undodb._layouts_in(span);
   maps jsonb := undodb._unchanged_maps(layout_ids);
   reading jsonb;
 BEGIN
-  IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(ids, handles, maps)
+  IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(span, plan.handles, maps)
       AND NOT undodb._cascades_lend_rights(roots) AND NOT EXISTS (
         SELECT FROM undodb.layouts l
-        WHERE l.id = ANY (layout_ids) AND undodb._why_outdated(ids, l, l.relid) IS NOT NULL)) IS NOT TRUE THEN
+        WHERE l.id = ANY (layout_ids) AND undodb._why_outdated(span, l, l.relid) IS NOT NULL)) IS NOT TRUE THEN
     RETURN NULL;
   END IF;
   PERFORM undodb._progress('Restoring rows');
   reading := undodb._counters_before(roots);
-  PERFORM undodb._replay_batches(ids, maps);
-  PERFORM undodb._verify_replay(ids, undo_id, maps || undodb._unchanged_maps(ARRAY(
-    SELECT unnest(undodb._layouts_in(ARRAY[undo_id])) EXCEPT SELECT unnest(layout_ids))));
+  PERFORM undodb._replay_batches(span, maps);
+  PERFORM undodb._verify_replay(span, own, maps || undodb._unchanged_maps(ARRAY(
+    SELECT unnest(undodb._layouts_in(own)) EXCEPT SELECT unnest(layout_ids))));
   PERFORM undodb._verify_no_stray_writes(roots, reading);
   RETURN true;
 EXCEPTION WHEN OTHERS THEN

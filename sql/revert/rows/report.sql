@@ -1,10 +1,10 @@
 -- Conflicts in words.
 
 -- Who last wrote, or took away, each witness. Only recent actions are searched, so a busy history does not hold up the answer.
-CREATE OR REPLACE FUNCTION undodb._authors(ids bigint[]) RETURNS TABLE (relid oid, image text, actor text, at timestamptz)
+CREATE OR REPLACE FUNCTION undodb._authors(span undodb.span) RETURNS TABLE (relid oid, image text, actor text, at timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
-  first_change bigint := (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids));
+  first_change bigint := undodb._first_change(span);
   undo_id bigint := (undodb._latest_action()).id;
 BEGIN
   RETURN QUERY
@@ -13,12 +13,12 @@ BEGIN
   ), written AS MATERIALIZED (
     SELECT s.rel, c.id, a.actor, a.created_at, c.action
     FROM (SELECT r.id, r.actor, r.created_at FROM undodb.actions r ORDER BY r.created_at DESC LIMIT 20000) a
-    JOIN undodb.changes c ON c.action = a.id AND c.id > first_change JOIN searched s ON s.id = c.layout
-    WHERE a.id <> ALL (ids) AND a.id <> undo_id
+    JOIN undodb.row_changes c ON c.action = a.id AND c.id > first_change JOIN searched s ON s.id = c.layout
+    WHERE a.id <> ALL (undodb._actions_in(span)) AND a.id <> undo_id
   )
   SELECT DISTINCT ON (seen.rel, seen.version) seen.rel, seen.version, seen.actor, seen.created_at
   FROM (SELECT w.*, is_gone, unnest(CASE WHEN is_gone THEN c.before ELSE c.after END) AS version
-        FROM written w JOIN undodb.changes c USING (action, id), (VALUES (true), (false)) sides (is_gone)) seen
+        FROM written w JOIN undodb.row_changes c USING (action, id), (VALUES (true), (false)) sides (is_gone)) seen
   -- A witness that is the staged image itself stands for a row that is no longer there.
   WHERE (seen.rel, seen.version, seen.is_gone) IN (
     SELECT k.witness_relid, k.witness, (k.witness_relid, k.witness) = (k.relid, k.image) FROM pg_temp.undodb_conflicts k)
@@ -26,7 +26,7 @@ BEGIN
 END $$;
 
 -- The first 10,000 conflicts, one for each row, as [{table_name, key, reason, changed_by}].
-CREATE OR REPLACE FUNCTION undodb._conflict_list(ids bigint[]) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._conflict_list(span undodb.span) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
   IF NOT undodb._has_conflicts() THEN
@@ -45,13 +45,13 @@ BEGIN
           FROM (SELECT DISTINCT ON (row_id, table_name) * FROM pg_temp.undodb_conflicts ORDER BY row_id, table_name, found_at) each_row
           ORDER BY n LIMIT 10000) c
     LEFT JOIN displays d USING (relid)
-    LEFT JOIN undodb._authors(ids) a ON (a.relid, a.image) = (c.witness_relid, c.witness));
+    LEFT JOIN undodb._authors(span) a ON (a.relid, a.image) = (c.witness_relid, c.witness));
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._raise_conflicts(ids bigint[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._raise_conflicts(span undodb.span) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  listed jsonb := undodb._conflict_list(ids);
+  listed jsonb := undodb._conflict_list(span);
   others bigint := (SELECT count(DISTINCT (row_id, table_name)) - 1 FROM pg_temp.undodb_conflicts);
 BEGIN
   PERFORM undodb._fail('UD001', format(

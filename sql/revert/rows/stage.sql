@@ -107,14 +107,14 @@ BEGIN
 END $$;
 
 -- Fills undodb_targets, and notes as conflicts the tables that have changed too much.
-CREATE OR REPLACE FUNCTION undodb._choose_targets(ids bigint[], merging boolean) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._choose_targets(span undodb.span, merging boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  layout_ids bigint[] := undodb._layouts_in(ids);
+  layout_ids bigint[] := undodb._layouts_in(span);
 BEGIN
   WITH judged AS MATERIALIZED (
     SELECT l.id, l.table_name, undodb._partition_root(rel) AS root,
-           coalesce(undodb._why_unmappable(l, rel), undodb._why_outdated(ids, l, rel)) AS obstacle,
+           coalesce(undodb._why_unmappable(l, rel), undodb._why_outdated(span, l, rel)) AS obstacle,
            array_positions(undodb._positions(l, rel), 0) AS newer
     FROM undodb.layouts l, undodb._layout_table(l) rel WHERE l.id = ANY (layout_ids)
   ), lost AS (
@@ -134,23 +134,21 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The actions' rows before and after, in today's layout.
-CREATE OR REPLACE FUNCTION undodb._image_pairs(ids bigint[], maps jsonb)
+CREATE OR REPLACE FUNCTION undodb._image_pairs(span undodb.span, maps jsonb)
 RETURNS TABLE (relid oid, op text, before text, after text)
 LANGUAGE sql STABLE AS $$
   SELECT relid, op, undodb._mapped(before, positions, fill), undodb._mapped(after, positions, fill)
   FROM (SELECT m.relid, m.positions, m.fill, c.op, unnest(c.before) AS before, unnest(c.after) AS after
-        FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid, positions int[], fill text[]) USING (layout)
-        WHERE c.action = ANY (ids)) pairs
+        FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid, positions int[], fill text[]) USING (layout)) pairs
 $$;
 
 -- The same as single images, counting 1 if added and -1 if removed.
-CREATE OR REPLACE FUNCTION undodb._images(ids bigint[], maps jsonb) RETURNS TABLE (relid oid, side int, image text)
+CREATE OR REPLACE FUNCTION undodb._images(span undodb.span, maps jsonb) RETURNS TABLE (relid oid, side int, image text)
 LANGUAGE sql STABLE AS $$
   SELECT relid, side, undodb._mapped(image, positions, fill)
   FROM (SELECT m.relid, m.positions, m.fill, s.side, unnest(CASE s.side WHEN 1 THEN c.after ELSE c.before END) AS image
-        FROM undodb.changes c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid, positions int[], fill text[]) USING (layout),
-             (VALUES (-1), (1)) s (side)
-        WHERE c.action = ANY (ids) OFFSET 0) images
+        FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid, positions int[], fill text[]) USING (layout),
+             (VALUES (-1), (1)) s (side) OFFSET 0) images
   WHERE image IS NOT NULL
 $$;
 
@@ -168,7 +166,7 @@ BEGIN
   EXECUTE format('GRANT SELECT ON pg_temp.undodb_rows TO %s', table_owner::regrole);
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._stage(ids bigint[], maps jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._stage(span undodb.span, maps jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   owners jsonb := (SELECT jsonb_object_agg(relid, owner::bigint) FROM pg_temp.undodb_targets);
@@ -176,7 +174,7 @@ BEGIN
   INSERT INTO pg_temp.undodb_rows (id, relid, owner, side, image)
   SELECT row_number() OVER (), relid, (owners -> relid::text)::bigint, CASE WHEN net > 0 THEN 1 ELSE -1 END, image
   FROM (SELECT relid, image, net, generate_series(1, abs(net))
-        FROM (SELECT relid, image COLLATE "C", sum(side) AS net FROM undodb._images(ids, maps) GROUP BY 1, 2) summed
+        FROM (SELECT relid, image COLLATE "C", sum(side) AS net FROM undodb._images(span, maps) GROUP BY 1, 2) summed
         WHERE net <> 0) copies;
   PERFORM undodb._share_rows_with(owner) FROM pg_temp.undodb_targets GROUP BY owner;
   PERFORM undodb._analyze_rows();

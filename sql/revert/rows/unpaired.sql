@@ -51,10 +51,10 @@ BEGIN
   END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._write_without_constraints(ids bigint[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._write_without_constraints(span undodb.span) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  keys pg_constraint[] := ARRAY(SELECT k FROM undodb._keys_in_the_way() k) || ARRAY(SELECT c FROM undodb._checks_in_the_way(ids) c);
+  keys pg_constraint[] := ARRAY(SELECT k FROM undodb._keys_in_the_way() k) || ARRAY(SELECT c FROM undodb._checks_in_the_way(span) c);
   definitions text[] := ARRAY(SELECT pg_get_constraintdef(oid) FROM unnest(keys));
   remarks text[] := ARRAY(SELECT obj_description(oid, 'pg_constraint') FROM unnest(keys));
   f pg_constraint;
@@ -70,11 +70,11 @@ BEGIN
   PERFORM undodb._add_constraint(keys[n], definitions[n], remarks[n]) FROM generate_subscripts(keys, 1) n;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._try_unpaired(ids bigint[], maps jsonb, undo_id bigint, skipping boolean) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._try_unpaired(plan undodb.plan, maps jsonb) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
   tables oid[] := ARRAY(SELECT rel FROM undodb._keys_in_the_way() f, unnest(ARRAY[f.conrelid, f.confrelid]) rel
-                        WHERE undodb._can_act_as_owner(rel) UNION SELECT conrelid FROM undodb._checks_in_the_way(ids));
+                        WHERE undodb._can_act_as_owner(rel) UNION SELECT conrelid FROM undodb._checks_in_the_way(plan.span));
   forced regclass[];
   resume text[];
   failure text;
@@ -88,9 +88,9 @@ BEGIN
 
   -- A key that is NOT VALID is not checked when it comes back, so the rows are, now that none can change.
   IF tables <> '{}' THEN
-    PERFORM undodb._settle_conflicts(ids, maps, skipping);
+    PERFORM undodb._settle_conflicts(plan, maps);
   END IF;
-  failure := undodb._try(ids, undo_id, 'unpaired');
+  failure := undodb._try(plan, 'unpaired');
   PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
   RETURN failure;
 END $$;

@@ -1,22 +1,22 @@
 -- A NOT VALID constraint lets old rows stay that it would not let in. If it is older than the action, such rows were
 -- there in spite of it, and the undo lifts it to put them back.
 
-CREATE OR REPLACE FUNCTION undodb._spared_old_rows(c pg_constraint, ids bigint[]) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._spared_old_rows(c pg_constraint, span undodb.span) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN NOT c.convalidated
-     AND coalesce(undodb._unvalidated_since(c) < (SELECT min(id) FROM undodb.changes WHERE action = ANY (ids)), false)
+     AND coalesce(undodb._unvalidated_since(c) < undodb._first_change(span), false)
      -- A merged row is a new one.
      AND NOT EXISTS (SELECT FROM pg_temp.undodb_targets WHERE relid = undodb._partition_root(c.conrelid) AND is_rebased);
 END $$;
 
 -- The checks to lift. One that is shared within a tree would not come back as it was in each table.
-CREATE OR REPLACE FUNCTION undodb._checks_in_the_way(ids bigint[]) RETURNS SETOF pg_constraint
+CREATE OR REPLACE FUNCTION undodb._checks_in_the_way(span undodb.span) RETURNS SETOF pg_constraint
 LANGUAGE plpgsql ROWS 1 AS $$
 BEGIN
   RETURN QUERY
   SELECT c.* FROM pg_temp.undodb_targets t, undodb._with_partitions(t.relid) part JOIN pg_constraint c ON c.conrelid = part
-  WHERE c.contype IN ('c', 'n') AND c.coninhcount = 0 AND undodb._spared_old_rows(c, ids)
+  WHERE c.contype IN ('c', 'n') AND c.coninhcount = 0 AND undodb._spared_old_rows(c, span)
     AND (c.connoinherit OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = part))
     AND NOT to_jsonb(c) @> '{"conenforced": false}'  -- new in Postgres 18
   ORDER BY c.oid;
@@ -24,7 +24,7 @@ END $$;
 
 -- Of the rows that were noted since a moment for a missing parent, clears those that had none before the action
 -- either: no row with that key has come or gone since.
-CREATE OR REPLACE FUNCTION undodb._clear_old_orphans(ids bigint[], f pg_constraint, noted_since timestamptz) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._clear_old_orphans(span undodb.span, f pg_constraint, noted_since timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   parent oid := undodb._partition_root(f.confrelid);
@@ -33,13 +33,13 @@ DECLARE
   child_positions int[] := undodb._key_positions(f.conrelid, undodb._column_names(f.conrelid, f.conkey));
   later record;
 BEGIN
-  IF NOT undodb._spared_old_rows(f, ids) OR NOT EXISTS (SELECT FROM pg_temp.undodb_conflicts WHERE found_at >= noted_since) THEN
+  IF NOT undodb._spared_old_rows(f, span) OR NOT EXISTS (SELECT FROM pg_temp.undodb_conflicts WHERE found_at >= noted_since) THEN
     RETURN;
   END IF;
-  later := undodb._writes_since(ids, parent, parent_columns);
+  later := undodb._writes_since(span, parent, parent_columns);
   DELETE FROM pg_temp.undodb_conflicts c WHERE found_at >= noted_since AND later.maps IS NOT NULL
     AND undodb._rearrange(c.image, child_positions, '{}') NOT IN (
-      SELECT undodb._rearrange(image, parent_positions, '{}') COLLATE "C" FROM undodb._images(later.actions, later.maps));
+      SELECT undodb._rearrange(image, parent_positions, '{}') COLLATE "C" FROM undodb._images(undodb._whole(later.actions), later.maps));
   IF FOUND THEN
     UPDATE pg_temp.undodb_targets SET orphaned_keys = orphaned_keys || f.oid WHERE relid = f.conrelid;
   END IF;

@@ -28,17 +28,17 @@ BEGIN
 END $$;
 
 -- The undo's own recorded effect must cancel the staged rows.
-CREATE OR REPLACE FUNCTION undodb._verify_staged(undo_id bigint) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._verify_staged(own undodb.span) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   seed bigint := undodb._random_seed();
-  layout_ids bigint[] := undodb._layouts_in(ARRAY[undo_id]);
+  layout_ids bigint[] := undodb._layouts_in(own);
   maps jsonb := undodb._maps(layout_ids);
   differing oid;
 BEGIN
   PERFORM undodb._verify_recorded(jsonb_array_length(maps) = cardinality(layout_ids));
   SELECT relid INTO differing
-  FROM (SELECT relid, side, image COLLATE "C" FROM undodb._images(ARRAY[undo_id], maps)
+  FROM (SELECT relid, side, image COLLATE "C" FROM undodb._images(own, maps)
         UNION ALL
         SELECT relid, side, image FROM pg_temp.undodb_rows WHERE side <> 0) both_ways
   GROUP BY relid HAVING sum(undodb._weight(side, image, seed)) <> 0;
@@ -48,13 +48,14 @@ BEGIN
 END $$;
 
 -- The undo's own recorded effect must cancel that of the actions.
-CREATE OR REPLACE FUNCTION undodb._verify_replay(ids bigint[], undo_id bigint, maps jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._verify_replay(span undodb.span, own undodb.span, maps jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   seed bigint := undodb._random_seed();
 BEGIN
   PERFORM undodb._verify_recorded(maps IS NOT NULL);
-  PERFORM FROM undodb._images(ids || undo_id, maps) GROUP BY relid HAVING sum(undodb._weight(side, image, seed)) <> 0;
+  PERFORM FROM (SELECT relid, side, image FROM undodb._images(span, maps) UNION ALL SELECT relid, side, image FROM undodb._images(own, maps)) both_ways
+  GROUP BY relid HAVING sum(undodb._weight(side, image, seed)) <> 0;
   IF FOUND THEN
     RAISE SQLSTATE 'UDX01';
   END IF;

@@ -99,21 +99,22 @@ BEGIN
 END $$;
 
 -- Writes the inverse in one way. Returns NULL if that was exact; otherwise rolls it back and says why not.
-CREATE OR REPLACE FUNCTION undodb._try(ids bigint[], undo_id bigint, way text) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._try(plan undodb.plan, way text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
+  own undodb.span := undodb._next_writes(plan.undo);
   roots oid[] := ARRAY(SELECT relid FROM pg_temp.undodb_targets);
   reading jsonb := undodb._counters_before(roots);
   context text;
 BEGIN
   IF way = 'unpaired' THEN
-    PERFORM undodb._write_without_constraints(ids);
+    PERFORM undodb._write_without_constraints(plan.span);
   ELSIF undodb._cascades_lend_rights(roots) THEN
     RETURN 'a cascade would run the code of another owner';
   ELSE
     PERFORM undodb._write_inverse(true, way = 'parents first');
   END IF;
-  PERFORM undodb._verify_staged(undo_id);
+  PERFORM undodb._verify_staged(own);
   PERFORM undodb._verify_no_stray_writes(roots, reading);
   RETURN NULL;
 EXCEPTION WHEN OTHERS THEN
@@ -127,13 +128,13 @@ EXCEPTION WHEN OTHERS THEN
               ELSE undodb._old_values_rejected(SQLSTATE) END;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._try_paired(ids bigint[], undo_id bigint) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._try_paired(plan undodb.plan) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-  failure text := undodb._try(ids, undo_id, 'parents first');
+  failure text := undodb._try(plan, 'parents first');
 BEGIN
   IF failure IS NOT NULL AND (SELECT count(DISTINCT owner) FROM pg_temp.undodb_targets) > 1 THEN
-    failure := undodb._try(ids, undo_id, 'children first');
+    failure := undodb._try(plan, 'children first');
   END IF;
   RETURN failure;
 END $$;

@@ -241,7 +241,7 @@ def test_a_migration_that_drops_nothing_is_neither_copied_nor_listed(dsn):
     )
     run(dsn, "DROP TABLE loose")
     assert value(dsn, "SELECT count(*) FROM undodb.history") == 0
-    assert value(dsn, "SELECT count(before) FROM undodb.changes") == 0
+    assert value(dsn, "SELECT count(images) FROM undodb.saved_rows") == 0
     assert undo(dsn, handle)["status"] == "already_undone"
 
 
@@ -374,14 +374,14 @@ def test_only_the_table_that_goes_is_locked_and_copied(dsn):
         reader.execute("SELECT FROM t, child")
         conn.execute("DROP TABLE child.t; CREATE TEMP TABLE t (); DROP TABLE t")
         reader.rollback()
-        inserted = "SELECT pg_stat_get_xact_tuples_inserted('undodb.changes'::regclass)"
+        inserted = "SELECT pg_stat_get_xact_tuples_inserted('undodb.saved_rows'::regclass)"
         for statement in (
             "ALTER TABLE t DROP IF EXISTS x, ALTER id DROP IDENTITY IF EXISTS",
             "DROP RULE IF EXISTS r ON t",
         ):
             [(earlier,)] = conn.execute(inserted)
             conn.execute(statement)
-            assert conn.execute(inserted).fetchone() == (earlier + 1,)  # the step alone
+            assert conn.execute(inserted).fetchone() == (earlier,)
 
 
 def test_a_dump_that_cleans_up_first_has_its_drop_saved(server, dsn):

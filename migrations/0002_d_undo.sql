@@ -1,0 +1,83 @@
+-- Who was behind an action, and how much of it has been undone.
+
+ALTER TABLE undodb.actions
+  ADD left_by bigint,    -- if it is partly undone: the undo whose remainders are what is still in effect
+  ADD role text,         -- NULL unless the session had switched role
+  ADD end_user text,
+  ADD application text;
+
+-- The install makes it again, for one more setting.
+DROP TRIGGER IF EXISTS forget_plans ON undodb.settings;
+
+-- The row changes of an action that an undo left in effect. The columns are those of undodb.changes.
+CREATE TABLE undodb.remainders (
+  action bigint NOT NULL,
+  left_by bigint NOT NULL,
+  id bigint NOT NULL,  -- of the change that the images came from
+  layout bigint NOT NULL,
+  rows int NOT NULL,
+  op text NOT NULL,
+  before text[] COLLATE "C",
+  after text[] COLLATE "C",
+  PRIMARY KEY (action, left_by, id, layout, op)
+);
+ALTER TABLE undodb.remainders ALTER before SET STATISTICS 0, ALTER after SET STATISTICS 0;
+
+CREATE TABLE undodb.remaining_schema_changes (
+  action bigint NOT NULL,
+  left_by bigint NOT NULL,
+  id bigint NOT NULL,
+  is_whole boolean NOT NULL,  -- nothing of it has been undone
+  PRIMARY KEY (action, left_by, id)
+);
+
+-- A reversal now has the action's state on both sides of the undo.
+ALTER TABLE undodb.reversals
+  ADD left_by bigint,
+  ADD was_undone boolean,
+  ADD was_left_by bigint,
+  ADD is_direct boolean;  -- false for an action that is reached through an earlier undo
+UPDATE undodb.reversals r SET was_undone = NOT left_undone, is_direct = NOT EXISTS (
+  SELECT FROM undodb.actions a JOIN undodb.reversals below ON below.undo = a.handle AND below.action = r.action
+  WHERE a.is_undo AND a.handle IN (SELECT action FROM undodb.reversals WHERE undo = r.undo AND action IN (SELECT undo FROM undodb.reversals)));
+ALTER TABLE undodb.reversals ALTER was_undone SET NOT NULL, ALTER is_direct SET NOT NULL;
+
+CREATE TYPE undodb.column_kind AS ENUM ('plain', 'bookkeeping', 'counter');
+COMMENT ON TYPE undodb.column_kind IS 'What a merge does with a column that was changed later.';
+
+CREATE TABLE undodb.column_kinds (
+  table_id uuid NOT NULL,
+  column_name text NOT NULL,
+  column_number int NOT NULL,
+  origin text NOT NULL,  -- the number holds only while this is unchanged
+  kind undodb.column_kind NOT NULL,
+  PRIMARY KEY (table_id, column_name)
+);
+
+CREATE TYPE undodb.span AS (
+  actions bigint[],     -- taken whole
+  remainders bigint[],  -- partly undone actions, of which only what remains is taken
+  left_by bigint[],     -- for each of those, the undo that left it
+  after_id bigint,
+  before_id bigint
+);
+COMMENT ON TYPE undodb.span IS 'A range of the log: the changes of some actions that lie between two ids.';
+
+CREATE TYPE undodb.on_conflict AS ENUM ('fail', 'skip', 'merge', 'merge_or_skip', 'cascade');
+
+CREATE TYPE undodb.selection AS (
+  table_id uuid,
+  columns text[],  -- NULL for all
+  row_key jsonb    -- NULL for all; values as the recorder prints them
+);
+COMMENT ON TYPE undodb.selection IS 'The one table, and perhaps its columns or one row, to which an undo keeps.';
+
+CREATE TYPE undodb.plan AS (
+  handles text[],              -- of the span's actions, since those have no index on their ids
+  span undodb.span,
+  selection undodb.selection,  -- its table_id is NULL for everything
+  on_conflict undodb.on_conflict,
+  undo bigint,                 -- the action that the undo's own writes go to
+  lock_mode text               -- the least table lock, once an attempt has shown that row locks will not do
+);
+COMMENT ON TYPE undodb.plan IS 'What an undo takes back, and how.';

@@ -1,0 +1,17 @@
+-- What every part of an undo asks of its plan.
+
+CREATE OR REPLACE FUNCTION undodb._merges(plan undodb.plan) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT plan.on_conflict IN ('merge', 'merge_or_skip')
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._skips(plan undodb.plan) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT plan.on_conflict IN ('skip', 'merge_or_skip')
+$$;
+
+-- Keeps a schema change, or the rest of one, for a later undo.
+CREATE OR REPLACE FUNCTION undodb._leave_schema_change(plan undodb.plan, change undodb.schema_changes, is_whole boolean)
+RETURNS void LANGUAGE sql AS $$
+  INSERT INTO undodb.remaining_schema_changes VALUES (change.action, plan.undo, change.id, is_whole)
+$$;
