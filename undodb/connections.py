@@ -73,9 +73,9 @@ def _identifier(given: object) -> str:
     return str(given).replace("\0", "").strip().lower()
 
 
-def _keyed(key: str | None) -> dict[str, Any]:
-    """An application's own cursor class need not know the argument until it is used."""
-    return {} if key is None else {"idempotency_key": key}
+def _unless_none(**arguments: object) -> dict[str, Any]:
+    """An application's own cursor class, or an older psycopg, need not know an argument until it is used."""
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _new_guard(actor: str | None, on_action: Any, on_approval: Any) -> Guard:
@@ -125,7 +125,7 @@ class Connection(_Shared[Row], Driver[Row]):
     ) -> Cursor[Row]:
         """As psycopg's. Under a used `idempotency_key`, a write runs nothing and gives its first action."""
         cursor = cast("Cursor[Row]", self.cursor(binary=binary))
-        return cursor.execute(query, params, prepare=prepare, **_keyed(idempotency_key))
+        return cursor.execute(query, params, prepare=prepare, **_unless_none(idempotency_key=idempotency_key))
 
     def call(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ToolResult:
         """Call a function that `undodb.tool` has decorated."""
@@ -164,7 +164,7 @@ class Connection(_Shared[Row], Driver[Row]):
     def wait(self, awaited: Any, /, timeout: float | None = None, **kwargs: Any) -> Any:
         """Return a request once it is answered or has expired, or as it stands after `timeout` seconds."""
         if (flow := self._flow_for(awaited, timeout)) is None:
-            return super().wait(awaited, timeout=timeout, **kwargs)
+            return super().wait(awaited, **_unless_none(timeout=timeout), **kwargs)
         return self._drive(flow) if isinstance(awaited, Generator) else self._run(flow)
 
 
@@ -203,7 +203,9 @@ class AsyncConnection(_Shared[Row], AsyncDriver[Row]):
         idempotency_key: str | None = None,
     ) -> AsyncCursor[Row]:
         cursor = cast("AsyncCursor[Row]", self.cursor(binary=binary))
-        return await cursor.execute(query, params, prepare=prepare, **_keyed(idempotency_key))
+        return await cursor.execute(
+            query, params, prepare=prepare, **_unless_none(idempotency_key=idempotency_key)
+        )
 
     async def call(self, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ToolResult:
         return await self._run(calling.call(self, tool_of(tool), args, kwargs))
@@ -236,7 +238,7 @@ class AsyncConnection(_Shared[Row], AsyncDriver[Row]):
     async def wait(self, gen: PQGen[T], /, timeout: float | None = None, *, interval: float = ...) -> T: ...
     async def wait(self, awaited: Any, /, timeout: float | None = None, **kwargs: Any) -> Any:
         if (flow := self._flow_for(awaited, timeout)) is None:
-            return await super().wait(awaited, timeout=timeout, **kwargs)
+            return await super().wait(awaited, **_unless_none(timeout=timeout), **kwargs)
         return await (self._drive(flow) if isinstance(awaited, Generator) else self._run(flow))
 
 
