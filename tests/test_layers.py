@@ -16,6 +16,7 @@ LAYERS = [
     {"drivers"},
     {"tasks"},
     {"connections", "rules", "files", "judge"},
+    {"shell"},
     {"_shared"},
     {"sqlalchemy", "mcp", "console"},
     {"cli"},

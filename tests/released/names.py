@@ -21,7 +21,15 @@ from undodb.mcp.settings import Settings
 from undodb.mcp.tools import Tools
 
 PINNED = Path(__file__).with_suffix(".txt")
-MODULES = ("undodb", "undodb.rules", "undodb.files", "undodb.judge", "undodb.sqlalchemy", "undodb.console")
+MODULES = (
+    "undodb",
+    "undodb.rules",
+    "undodb.files",
+    "undodb.judge",
+    "undodb.sqlalchemy",
+    "undodb.console",
+    "undodb.shell",
+)
 
 _SQL = """
     SELECT format('sql %s.%s(%s) -> %s', pronamespace::regnamespace, proname, pg_get_function_arguments(oid),
