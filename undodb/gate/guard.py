@@ -72,7 +72,10 @@ class Guard(State):
         record = IdempotencyRecord(digest, call.key, self.journal())
         while (outcome := (yield from idempotency.recall(conn, record))) is None:
             try:
-                return (yield from holds.run_or_hold(self, conn, call, routes.attempt, approval, record))
+                done = yield from holds.run_or_hold(self, conn, call, routes.attempt, approval, record)
+                if record.task:
+                    record.task.on_results(done.results)
+                return done
             except Repeated:
                 continue
             except AnyError:

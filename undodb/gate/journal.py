@@ -1,11 +1,12 @@
 """What a connection knows of the task that it is in."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from undodb.errors import Mismatch, Refused
+from undodb.gate.wire import Result
 from undodb.models import ToolCall
 
 entered: ContextVar["Journal | None"] = ContextVar("entered_task", default=None)
@@ -45,6 +46,8 @@ class Journal:
     """It has run to its end before, so all that is left is to replay it."""
     earlier: list[Entry]
     """Those that have not been made again, oldest first."""
+    on_results: Callable[[Sequence[Result]], None]
+    """Is shown what each of its statements gave."""
     is_ending: bool = False
     cache: dict[Hashable, Any] = field(default_factory=dict)
     """The results of safe tools, since the last change."""

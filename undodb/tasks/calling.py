@@ -16,7 +16,7 @@ from undodb.gate.attempts import Spent
 from undodb.gate.flows import FAILURES, AnyConnection, Aside, Flow, Work, is_async
 from undodb.gate.journal import Entry
 from undodb.models import Action, EffectState, Preview, Request, Tier, ToolResult
-from undodb.tasks import compensating, running, tools, values
+from undodb.tasks import checks, compensating, running, tools, values
 from undodb.tasks.compensating import Toolbox
 from undodb.tasks.executors import Arguments
 from undodb.tasks.leases import Lease
@@ -34,9 +34,14 @@ def call(conn: Guarded[Any], tool: Tool, args: Sequence[Any], kwargs: Mapping[st
     arguments = tool.executor.bind(args, kwargs)
     tier, why = tool.tier_of(arguments)
     if tier is Tier.SAFE:
-        return ToolResult(value=(yield from _call_safely(conn, tool, arguments)), action=None)
-    conn._check_connection_ok()
-    return (yield from _Call(conn, tool, arguments, tier, why).make())
+        yield from checks.require(conn, tool.name, tool.check, arguments)
+        result = ToolResult(value=(yield from _call_safely(conn, tool, arguments)), action=None)
+    else:
+        conn._check_connection_ok()
+        result = yield from _Call(conn, tool, arguments, tier, why).make()
+    if journal := conn._guard.journal():
+        journal.task.note_read(result.value)
+    return result
 
 
 def call_approved(conn: Guarded[Any], request_id: str, identity: dict[str, Any]) -> Flow[ToolResult]:
@@ -108,6 +113,8 @@ class _Call:
             effect = yield scopes.aside(_LOOK_UP, entry.action)
             if effect and not _came_to_nothing(effect):
                 return (yield from self._repeat(effect))
+        if self.tier is Tier.IRREVERSIBLE:  # nobody should be asked about a call that cannot be made
+            yield from self._check()
         if self.tool.hold is None:
             return (yield from self._run(self._start))
         effect = yield from self._approved(partial(self._start, None))
@@ -190,6 +197,9 @@ class _Call:
                 tools.asked.pop(approval or "", None)
                 return effect
 
+    def _check(self) -> Flow[None]:
+        return checks.require(self.conn, self.tool.name, self.tool.check, self.arguments)
+
     def _admit(self) -> None:
         if self._task:
             self._task.admit(self.tool.name, is_new=self._is_new)
@@ -204,6 +214,7 @@ class _Call:
         return {"lease": lease_id, "approval": approval} | (self._task.options if self._task else {})
 
     def _start(self, lease_id: str | None, approval: str | None) -> Flow[Journaled]:
+        yield from self._check()
         tool, saved = self.tool, None
         if tool.save:
             saving = Work(partial(tools.with_its_arguments, tool.save, self.arguments), is_async(tool.save))

@@ -28,18 +28,22 @@ def tool(
     cache: bool = False,
     save: Callable[..., object] | None = None,
     name: str | None = None,
+    check: str | Mapping[str, str] | None = None,
 ) -> Callable[[F], F]:
     """Make a function a tool. It keeps its signature and its docstring.
 
     `tier` may be a function of the arguments. `compensate` takes a call back. `hold` keeps a call waiting,
     cancellable, before a worker makes it. `volatile` names arguments that differ between tries of one call.
     `cache` lets a task reuse a safe call's result. `save` first notes what a call's compensation will need.
+    `check` is SQL that must give true before a call, and again before a held call is sent.
     """
     names = frozenset([volatile] if isinstance(volatile, str) else volatile)
 
     def decorate(function: F) -> F:
         called = getattr(function, "__name__", "") if name is None else name
-        defined = Tool(PythonFunction(function, called), called, tier, compensate, hold, names, cache, save)
+        defined = Tool(
+            PythonFunction(function, called), called, tier, compensate, hold, names, cache, save, check
+        )
         wrapper = functools.wraps(function)(
             _async_wrapper(defined) if is_async(function) else _wrapper(defined)
         )

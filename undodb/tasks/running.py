@@ -15,7 +15,7 @@ from undodb.errors import Conflict, Refused
 from undodb.gate import journal, scopes
 from undodb.gate.flows import Aside, Flow, Sleep, Work, Worked, is_async
 from undodb.models import EffectState, Tier, ToolCall
-from undodb.tasks import doubts, values
+from undodb.tasks import checks, doubts, values
 from undodb.tasks.executors import Arguments
 from undodb.tasks.leases import Lease
 from undodb.tasks.tools import Tool
@@ -60,9 +60,19 @@ def first_attempt(lease: Lease, tool: Tool, effect: Journaled, arguments: Argume
 def later_attempt(lease: Lease, made: Made, effect: Journaled, *, waits: bool) -> Flow[Attempt]:
     """From the journal. It is no part of whatever task the calling code is in."""
     try:
-        step = _step_for(made, effect)
+        arguments = made.tool.unpack(effect["args"], effect["volatile_args"])
+        step = _step_for(made, effect, arguments)
+        # A call that may have gone through is carried through, whatever the database now says.
+        if effect["state"] == EffectState.RUNNING and not effect["is_uncertain"] and made.tool.check:
+            yield Aside(lambda side: checks.require(side, made.tool.name, made.tool.check, arguments))
     except Exception as error:
-        return (yield from record(lease, _outcome(effect, Worked(None, error), may_retry=False), waits=waits))
+        failure = {
+            "error": described(error),
+            "is_conflict": isinstance(error, Conflict),
+            "may_retry": isinstance(error, psycopg.OperationalError),
+        }
+        unmade = Attempt(effect["handle"], effect["tool"], None, None, error, (None, failure))
+        return (yield from record(lease, unmade, waits=waits))
     with lease.in_a_call():
         outer = journal.entered.set(None)
         worked = yield step
@@ -75,9 +85,8 @@ def later_attempt(lease: Lease, made: Made, effect: Journaled, *, waits: bool) -
     return attempt
 
 
-def _step_for(made: Made, effect: Journaled) -> Work:
+def _step_for(made: Made, effect: Journaled, arguments: Arguments) -> Work:
     tool = made.tool
-    arguments = tool.unpack(effect["args"], effect["volatile_args"])
     if effect["state"] == EffectState.COMPENSATING:
         if tool.compensate is None:
             raise Refused(f"{tool.name} has no compensation here. Run a worker with the code that has one.")
@@ -99,6 +108,11 @@ def _sending(tool: Tool, effect: Journaled, arguments: Arguments) -> Work:
         partial(_within, call, partial(tool.executor.run, arguments, effect["handle"])),
         tool.executor.is_async,
     )
+
+
+def as_tool_call(tool: Tool, effect: Journaled) -> ToolCall:
+    arguments = tool.unpack(effect["args"], effect["volatile_args"])
+    return _tool_call(effect, arguments, effect["handle"], tool.read_result(effect["result"]))
 
 
 def _tool_call(effect: Journaled, arguments: Arguments, key: str, result: Any) -> ToolCall:

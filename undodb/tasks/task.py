@@ -1,5 +1,6 @@
 """A task from its beginning to its verdict."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -20,12 +21,16 @@ from undodb.models import TaskState, ToolResult
 from undodb.tasks import calling, compensating, tools, verifier
 from undodb.tasks.compensating import Toolbox
 from undodb.tasks.leases import Lease
+from undodb.tasks.reading import Reading
 from undodb.tasks.running import described
 from undodb.tasks.tools import Tool
 from undodb.tasks.verifier import Judge, Rule
 
 _BEGIN = b"SELECT undodb._begin_task($1, $2, $3, $4, $5)"
 _KEEP = b"SELECT NULL FROM undodb._keep_task($1, $2)"
+_ASK = b"SELECT NULL FROM undodb._ask_about_task($1, $2, $3)"
+_KEEP_REVIEWED = b"SELECT NULL FROM undodb.keep_task($1::pg_catalog.text)"
+_REJECT_REVIEWED = b"SELECT pg_catalog.to_jsonb(undodb._reject_reviewed_task($1, $2, $3))"
 _REJECT = b"SELECT NULL FROM undodb._reject_task($1, $2, $3)"
 _PROGRESS = b"""SELECT pg_catalog.jsonb_build_array(state, reasons, remaining) FROM undodb.tasks
     WHERE handle OPERATOR(pg_catalog.=) $1"""
@@ -34,6 +39,7 @@ _FIRE_TRIGGERS = b"SELECT NULL FROM undodb._fire_deferred('{t}')"
 _NOTHING = Command(b"SELECT", prepare=False)
 # The server takes a moment to notice that a killed process has gone.
 _PATIENCE_SECONDS = 3
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 DriverT = TypeVar("DriverT", Driver[Any], AsyncDriver[Any])
 
@@ -55,14 +61,24 @@ class _Task(Generic[DriverT]):
         self.key = checked_key(key)
         self.state = TaskState.OPEN
         self.reasons: list[str] = []
-        """Why it was rolled back."""
+        """Why it was rolled back, or put to a person."""
         self.remaining: list[str] = []
         """What is left for a worker or a person to do."""
         self._conn: DriverT = conn
-        self._rules, self._judge, self._is_staged = list(rules), judge, bool(staged)
+        self._rules, self._judge, self._is_staged = verifier.flattened(rules), judge, bool(staged)
+        self._reading = Reading()
         self._journal: Journal | None = None
         if not all(map(verifier.is_rule, self._rules)) or not (judge is None or callable(judge)):
             raise TypeError("A rule or a judge is a function of a TaskReport. See undodb.rules for some.")
+
+    def note_read(self, value: object) -> None:
+        """Tell the verifier of text or data that the agent read other than by this task's SQL and tools."""
+        if self._rules:
+            self._reading.note(value)
+
+    def _note_results(self, results: Sequence[wire.Result]) -> None:
+        if self._rules:
+            self._reading.note_results(results, self._conn._encoding)
 
     @property
     def _is_running(self) -> bool:
@@ -113,6 +129,7 @@ class _Task(Generic[DriverT]):
             self._is_staged,
             found["way"] == "replay",
             earlier,
+            self._note_results,
         )
         self.state = TaskState.KEPT if self._journal.is_kept else TaskState.OPEN
         self._was_autocommit, conn._autocommit = conn._autocommit, True
@@ -167,7 +184,6 @@ class _Task(Generic[DriverT]):
             if reasons:
                 yield from self._end(journal, reasons)
                 raise self._rejection(self.reasons or reasons)
-            self.state = TaskState.KEPT
             with suppress(psycopg.Error):  # an error now would pass for the task's own
                 yield from self._end(journal, [])
 
@@ -179,14 +195,52 @@ class _Task(Generic[DriverT]):
         if not scopes.is_idle(conn):
             # The verifier must see what deferred triggers write.
             yield wire.ask(conn, _FIRE_TRIGGERS) if journal.is_staged else wire.exchange(conn, commit)
-        if reasons := (yield from verifier.objections(conn, journal, self._rules, self._judge)):
-            return reasons
-        yield scopes.ask(conn, _KEEP, journal.handle, journal.lease)
+        found = yield from verifier.objections(conn, journal, self._reading, self._rules, self._judge)
+        if found.rejections:
+            return found.rejections
+        if found.questions:
+            yield scopes.ask(conn, _ASK, journal.handle, journal.lease, self._sendable(found.questions))
+        else:
+            yield scopes.ask(conn, _KEEP, journal.handle, journal.lease)
         if not scopes.is_idle(conn):
             yield wire.exchange(conn, commit)
+        self.state, self.reasons = TaskState.IN_REVIEW if found.questions else TaskState.KEPT, found.questions
         return []
 
+    def _keep(self) -> Flow[None]:
+        if self.state is not TaskState.IN_REVIEW:
+            raise Refused(
+                f"The task is {self.state}, and waits for no answer. End an open one with finish()."
+            )
+        yield scopes.aside(_KEEP_REVIEWED, self.handle)
+        yield from self._learn_state()
+
+    def _wait(self, timeout: float | None) -> Flow[TaskState]:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while self.state is TaskState.IN_REVIEW:
+            yield from self._end_review(None)
+            if self.state is not TaskState.IN_REVIEW or time.monotonic() >= deadline:
+                break
+            yield Sleep(min(_SECONDS_BETWEEN_LOOKS, max(deadline - time.monotonic(), 0)))
+        return self.state
+
+    def _end_review(self, reason: str | None) -> Flow[None]:
+        """Roll back for this reason, or if its time is up, and run the compensations that are due."""
+        assert self._journal
+        lease, known = Lease(self._conn), Toolbox.of(self._journal)
+
+        def work() -> Flow[None]:
+            if (yield scopes.aside(_REJECT_REVIEWED, self.handle, lease.id, reason)):
+                yield from compensating.roll_back(self.handle, lease, known)
+            yield from compensating.compensate_all(lease, known, self.handle)
+
+        yield from lease.held_for(work)
+        yield from self._learn_state()
+
     def _roll_back(self, reason: str) -> Flow[None]:
+        if self.state is TaskState.IN_REVIEW:
+            yield from self._end_review(_sendable(reason, self._conn._encoding))
+            return
         with self._ending() as journal:
             yield from self._end(journal, [reason])
 
@@ -218,13 +272,18 @@ class _Task(Generic[DriverT]):
                 )
         self._conn._guard.task = None  # what a compensation writes is no step of the task
         if reasons:
-            sendable = [_sendable(reason, self._conn.pgconn._encoding) for reason in reasons]
-            yield scopes.aside(_REJECT, journal.handle, journal.lease, wire.array(sendable))
+            yield scopes.aside(_REJECT, journal.handle, journal.lease, self._sendable(reasons))
             yield from compensating.roll_back(journal.handle, self._lease, Toolbox.of(journal))
-        if progress := (yield scopes.aside(_PROGRESS, journal.handle)):
+        yield from self._learn_state()
+        yield Aside(self._lease.release)
+
+    def _learn_state(self) -> Flow[None]:
+        if progress := (yield scopes.aside(_PROGRESS, self.handle)):
             state, self.reasons, self.remaining = progress
             self.state = TaskState(state)
-        yield Aside(self._lease.release)
+
+    def _sendable(self, reasons: Sequence[str]) -> str:
+        return wire.array([_sendable(reason, self._conn._encoding) for reason in reasons])
 
     def _detach(self) -> None:
         self._lease.stop()
@@ -264,11 +323,19 @@ class Task(_Task[Driver[Any]]):
         self._conn._run(self._begin())
 
     def finish(self) -> None:
-        """Verify the task and keep it, or roll it back and raise `TaskRejected`."""
+        """Verify the task. It is kept, or is `in_review`, or is rolled back and raises `TaskRejected`."""
         self._conn._run(self._finish())
 
     def roll_back(self, reason: str = "it was given up") -> None:
         self._conn._run(self._roll_back(reason))
+
+    def wait(self, timeout: float | None = None) -> TaskState:
+        """The task's state once its review has ended, or as it stands after `timeout` seconds."""
+        return self._conn._run(self._wait(timeout))
+
+    def keep(self) -> None:
+        """Pass on a person's word to keep a task that is in review. Only an operator's connection may."""
+        self._conn._run(self._keep())
 
     def __enter__(self) -> Self:
         self.begin()
@@ -298,6 +365,12 @@ class AsyncTask(_Task[AsyncDriver[Any]]):
 
     async def roll_back(self, reason: str = "it was given up") -> None:
         await self._conn._run(self._roll_back(reason))
+
+    async def wait(self, timeout: float | None = None) -> TaskState:  # noqa: ASYNC109
+        return await self._conn._run(self._wait(timeout))
+
+    async def keep(self) -> None:
+        await self._conn._run(self._keep())
 
     async def __aenter__(self) -> Self:
         await self.begin()

@@ -8,8 +8,8 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from undodb.models import Tier, ToolCall
-from undodb.tasks import values
+from undodb.models import FileChange, Tier, ToolCall
+from undodb.tasks import checks, values
 from undodb.tasks.executors import Arguments, Executor, place_of
 
 MARK = "_undodb_tool"
@@ -41,6 +41,9 @@ class Tool:
     volatile: frozenset[str] = frozenset()
     cache: bool = False
     save: Callable[..., object] | None = None
+    check: checks.Check | None = None
+    file_changes: Callable[[ToolCall], Iterable[FileChange]] | None = None
+    """Tells the verifier what a call did to files."""
     compensates_at_once: bool = False
     """`conn.undo` runs its compensation there and then."""
     is_repeatable: bool = True
@@ -65,6 +68,8 @@ class Tool:
             return "give hold= a timedelta from zero to ten years"
         if not all(each is None or callable(each) for each in (self.compensate, self.save)):
             return "give compensate= and save= functions"
+        if self.check is not None and (problem := checks.problem(self.check)):
+            return problem
         if self.tier == Tier.COMPENSABLE and not self._can_be_taken_back:
             return "nothing would take it back, so give it compensate= or hold=, or call it irreversible"
         if self.tier == Tier.SAFE and self._can_be_taken_back:

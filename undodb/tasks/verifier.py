@@ -1,37 +1,22 @@
 """Shows a task's rules and its judge what it did, and collects their objections."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import psycopg
 from psycopg.abc import Params, Query
 from psycopg.rows import tuple_row
 
 from undodb.drivers.psycopg import cursors
 from undodb.drivers.psycopg.driver import AsyncDriver, Driver
-from undodb.gate import scopes, wire
 from undodb.gate.flows import Flow, Work, is_async
 from undodb.gate.journal import Journal
-from undodb.models import Effect, TaskReport, Verdict
+from undodb.models import TaskReport, Verdict
+from undodb.tasks.evidence import Evidence, gather
+from undodb.tasks.reading import Reading
 from undodb.tasks.running import described
-
-_REPORT = b"SELECT undodb._task_report($1, $2)"
-_TABLES = b"SELECT pg_catalog.to_jsonb(undodb._tables_meant($1, $2))"
-_EFFECTS = b"""SELECT coalesce(pg_catalog.json_agg(e), '[]') FROM undodb.effects e
-    WHERE handle OPERATOR(pg_catalog.=) ANY ($2::pg_catalog.text[]) OR task OPERATOR(pg_catalog.=) $1
-      AND state OPERATOR(pg_catalog.=) ANY ('{held,running,done,unknown,compensating}')"""
-
-
-class BeyondRows(NamedTuple):
-    """What a task did that no count of rows shows: see `undodb._beyond_rows`."""
-
-    reshaped: list[str]
-    uncounted: list[str]
-    unplaced: list[str]
-
-    def changed_tables(self, report: TaskReport) -> list[str]:
-        return sorted({*(each.table for each in report.tables), *self.reshaped, *self.uncounted})
 
 
 @dataclass(frozen=True)
@@ -44,51 +29,88 @@ class Invariant:
 
 
 @dataclass(frozen=True)
-class TableRule:
-    """A rule that is also given the tables that its names mean: in any schema, with partitions."""
+class Inspection:
+    """One of undodb's own rules. It is given more than the report, and may be a flow that looks things up."""
 
-    names: Sequence[str]
-    check: Callable[[TaskReport, BeyondRows, set[str]], str | None]
+    name: str
+    check: Callable[[Evidence], Flow[str | None] | str | None]
 
 
-Rule: TypeAlias = Callable[[TaskReport], object] | Invariant | TableRule
+@dataclass(frozen=True)
+class Asked:
+    """A rule whose objection goes to a person."""
+
+    rule: "Rule"
+
+
+Rule: TypeAlias = Callable[[TaskReport], object] | Invariant | Inspection | Asked | Sequence["Rule"]
 Judge: TypeAlias = Callable[[TaskReport], Verdict | bool | Awaitable[Verdict | bool]]
 AnyDriver: TypeAlias = Driver[Any] | AsyncDriver[Any]
 
-
-def is_rule(given: object) -> bool:
-    return callable(given) or isinstance(given, Invariant | TableRule)
+_KEEP = Verdict(keep=True)
 
 
-def objections(conn: AnyDriver, task: Journal, rules: Sequence[Rule], judge: Judge | None) -> Flow[list[str]]:
-    """Why the task may not be kept. The judge is asked only if every rule has passed."""
+class Objections(NamedTuple):
+    rejections: list[str]
+    questions: list[str]
+    """For a person, if there are no rejections."""
+
+
+def flattened(rules: Iterable[Rule]) -> list[Rule]:
+    return [
+        each for rule in rules for each in (flattened(rule) if isinstance(rule, list | tuple) else [rule])
+    ]
+
+
+def is_rule(given: Any) -> bool:
+    kinds = Invariant | Inspection | Asked
+    return all(callable(each) or isinstance(each, kinds) for each in flattened([given]))
+
+
+def objections(
+    conn: AnyDriver, task: Journal, reading: Reading, rules: Sequence[Rule], judge: Judge | None
+) -> Flow[Objections]:
+    """The rules that only ask, and then the judge, are spared if another has rejected the task."""
+    found = Objections([], [])
     if not rules and judge is None:
-        return []
-    facts = yield scopes.ask(conn, _REPORT, task.handle, task.lease)
-    beyond = BeyondRows(**facts.pop("beyond_rows"))
-    effects = yield from _effects(conn, task, facts.pop("undone"))
-    report = TaskReport(**facts, rows=sum(table["rows"] for table in facts["tables"]), effects=effects)
-    found = []
-    for rule in rules:
-        if isinstance(rule, TableRule):
-            changed = wire.array(beyond.changed_tables(report))
-            tables = yield scopes.ask(conn, _TABLES, wire.array(rule.names), changed)
-            found.append(rule.check(report, beyond, set(tables)))
-        elif isinstance(rule, Invariant):
-            found.append((yield from _check_invariant(conn, rule)))
-        else:
-            found.append((yield from _check_rule(rule, report)))
-    if judge is not None and not any(found):
-        found.append((yield from _ask_judge(judge, report)))
-    return [reason for reason in found if reason]
+        return found
+    evidence = yield from gather(conn, task, reading)
+
+    def note(verdict: Verdict) -> None:
+        reasons = found.questions if verdict.ask else found.rejections
+        if not verdict.keep and verdict.reason not in reasons:
+            reasons.append(verdict.reason)
+
+    for rule in sorted(rules, key=lambda rule: isinstance(rule, Asked)):
+        if not (found.rejections and isinstance(rule, Asked)):
+            note((yield from _check(conn, rule, evidence)))
+    if judge is not None and not found.rejections:
+        note((yield from _ask_judge(judge, evidence.report)))
+    return found
 
 
-def _effects(conn: AnyDriver, task: Journal, undone: list[str]) -> Flow[list[Effect]]:
-    query = (_EFFECTS, task.handle, wire.array(undone))
-    # A staged task's snapshot may be older than the calls that it journaled on the side.
-    rows = (yield scopes.aside(*query)) if task.is_staged else []
-    effects = {row["handle"]: Effect(**row) for row in [*rows, *(yield scopes.ask(conn, *query))]}
-    return sorted(effects.values(), key=lambda effect: effect.created_at)
+def _check(conn: AnyDriver, rule: Any, evidence: Evidence) -> Flow[Verdict]:
+    if isinstance(rule, Asked):
+        return (yield from _check(conn, rule.rule, evidence)).model_copy(update={"ask": True})
+    if isinstance(rule, Inspection):
+        return _objection((yield from _inspect(conn, rule, evidence)))
+    if isinstance(rule, Invariant):
+        return _objection((yield from _check_invariant(conn, rule)))
+    return (yield from _check_function(rule, evidence.report))
+
+
+def _objection(reason: str | None, *, ask: bool = False) -> Verdict:
+    return Verdict(keep=False, reason=reason, ask=ask) if reason else _KEEP
+
+
+def _inspect(conn: AnyDriver, rule: Inspection, evidence: Evidence) -> Flow[str | None]:
+    try:
+        found = rule.check(evidence)
+        return (yield from found) if isinstance(found, Generator) else found
+    except Exception as error:
+        if conn.closed and isinstance(error, psycopg.Error):
+            raise
+        return f"the rule {rule.name} could not be checked: {described(error)}"
 
 
 def _check_invariant(conn: AnyDriver, rule: Invariant) -> Flow[str | None]:
@@ -111,23 +133,28 @@ def _answer(function: Callable[[TaskReport], Any], report: TaskReport) -> Flow[t
     return answer, error
 
 
-def _check_rule(rule: Callable[[TaskReport], object], report: TaskReport) -> Flow[str | None]:
+def _check_function(rule: Callable[[TaskReport], object], report: TaskReport) -> Flow[Verdict]:
     name = getattr(rule, "__name__", type(rule).__name__)
     answer, error = yield from _answer(rule, report)
     if error:
-        return f"the rule {name} raised {described(error)}"
+        return _objection(f"the rule {name} raised {described(error)}")
+    ask = isinstance(answer, Verdict) and answer.ask
     if isinstance(answer, Verdict):
         answer = answer.keep or answer.reason
     if answer is None or answer is True:
-        return None
-    return answer if answer and isinstance(answer, str) else f"the rule {name} gave {answer!r:.80}"
+        return _KEEP
+    reason = answer if answer and isinstance(answer, str) else f"the rule {name} gave {answer!r:.80}"
+    return _objection(reason, ask=ask)
 
 
-def _ask_judge(judge: Judge, report: TaskReport) -> Flow[str | None]:
+def _ask_judge(judge: Judge, report: TaskReport) -> Flow[Verdict]:
     answer, error = yield from _answer(judge, report)
     if error:
-        return f"the judge failed: {described(error)}"
+        return _objection(f"the judge failed: {described(error)}")
     verdict = Verdict(keep=answer) if isinstance(answer, bool) else answer
     if not isinstance(verdict, Verdict):
-        return f"the judge gave {answer!r:.80}, which is no Verdict"
-    return None if verdict.keep else f"the judge rejected it: {verdict.reason or 'it gave no reason'}"
+        return _objection(f"the judge gave {answer!r:.80}, which is no Verdict")
+    reason = (
+        f"the judge {'has doubts' if verdict.ask else 'rejected it'}: {verdict.reason or 'it gave no reason'}"
+    )
+    return _KEEP if verdict.keep else _objection(reason, ask=verdict.ask)

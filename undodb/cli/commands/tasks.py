@@ -92,7 +92,7 @@ def show_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
         "key": task["key"],
         "began": times.shown(task["created_at"]),
         "ended": task["ended_at"] and times.shown(task["ended_at"]),
-        "reviewed by": task.get("reviewed_by"),
+        "reviewed by": task["reviewed_by"],
         "resolved by": task["resolved_by"],
     }
     lines = [*facts.items(), *(("because", each) for each in task["reasons"])]
@@ -105,7 +105,7 @@ def show_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
     if effects:
         say()
         render.tool_calls(effects)
-    if task["state"] == "in_review":
+    if task["state"] == TaskState.IN_REVIEW:
         say()
         say(f"To see its rows: undodb show {task['handle']}")
         say(f"To answer: undodb task keep {task['handle']}, or undodb task roll-back {task['handle']}")
