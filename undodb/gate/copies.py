@@ -1,5 +1,8 @@
 """A COPY whose data passes only once. The driver runs it between its action's opening and verdict."""
 
+from itertools import dropwhile, takewhile
+
+from undodb.classify.lexer import tokens
 from undodb.gate import approvals, attempts, holds, verdicts, wire
 from undodb.gate.assessments import Assessment
 from undodb.gate.attempts import Held
@@ -7,6 +10,7 @@ from undodb.gate.calls import Call
 from undodb.gate.flows import AnyConnection, Flow
 from undodb.gate.idempotency import IdempotencyRecord
 from undodb.gate.state import State
+from undodb.gate.wire import Command
 from undodb.gate.writes import Approval, Write
 from undodb.models import Action, RequestStatus
 
@@ -42,6 +46,21 @@ def _open(
     write = Write(conn, call, assessment, state.actor, approval, record)
     yield write.send(write.opening())
     return write
+
+
+def command(conn: AnyConnection, call: Call) -> Command:
+    """The COPY to send. FREEZE is switched off: it only saves time, and fails inside the gate's savepoint."""
+    sent = call.sent[0]
+    text = sent.query.decode(conn._encoding)
+    tail = dropwhile(lambda token: token.text != "stdin", tokens(text))
+    options = list(takewhile(lambda token: token.text != "where", tail))
+    for at, token in enumerate(options):
+        if token.text == "freeze":
+            is_listed = options[at - 1].text in ("(", ",")
+            has_value = is_listed and options[at + 1].text not in (",", ")")
+            text = text[: token.start] + "FREEZE false" * is_listed + text[options[at + has_value].end :]
+            return sent._replace(query=text.encode(conn._encoding))
+    return sent
 
 
 def finish(state: State, write: Write) -> Flow[Action | None]:

@@ -212,7 +212,7 @@ class _Guarded(BaseCursor[Any, Row]):
             )
         write: Write | None = yield from copies.begin(self._conn._guard, self._conn, call)
         try:
-            yield Native(self._start_copy_gen(call.sent[0].query))
+            yield Native(self._start_copy_gen(copies.command(self._conn, call).query))
         except psycopg.Error as error:
             yield from self._abandon_copy(write, error)
             raise

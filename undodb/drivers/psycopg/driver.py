@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import psycopg
 from psycopg import BaseConnection, pq
+from psycopg._encodings import pg2pyenc
 from psycopg.abc import PQGen
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import Row
@@ -24,6 +25,11 @@ from undodb.gate.guard import Guard
 _FORMAT = b"SELECT undodb._format_version()"
 _IDLE = pq.TransactionStatus.IDLE
 _UNLOCKED = (Callback, Sleep, Work)
+
+
+def python_encoding(name: bytes) -> str:
+    """Python's name for one of Postgres's encodings. Raises `NotSupportedError` if it has none."""
+    return pg2pyenc(name)
 
 
 class Guarded(BaseConnection[Row]):

@@ -1,0 +1,165 @@
+"""Runs a client's statements through the gate, within the transactions that Postgres would give them."""
+
+from contextlib import suppress
+from typing import cast
+
+from undodb._postgres import AnyError
+from undodb.classify import Kind, Name
+from undodb.drivers.proxy import copying, messages
+from undodb.drivers.proxy.output import Output, Result
+from undodb.drivers.proxy.portals import Description, Portal, Statement
+from undodb.drivers.proxy.runner import Runner
+from undodb.errors import Unreadable
+from undodb.gate import copies, scopes, wire
+from undodb.gate.calls import Call
+from undodb.gate.guard import ENDS_TRANSACTION, Guard
+from undodb.gate.routes import Done
+from undodb.gate.wire import Command, Dialogue, Exchange
+from undodb.models import Action
+
+_READ_ONLY = Command(b"SET LOCAL transaction_read_only = on")
+_SET_LAST_HANDLE = b"SELECT NULL FROM pg_catalog.set_config('undodb.last_handle', $1, false)"
+_CURRENT_HANDLE = Name("undodb", "current_handle")
+_ALREADY_IN_TRANSACTION = b"C25001\0"
+
+
+class Statements:
+    def __init__(self, runner: Runner, guard: Guard) -> None:
+        self._run, self._backend, self._guard = runner.run, runner.backend, guard
+        self._is_implicit = False
+        """The open transaction is ours. It stands for the one that lasts until the client's next Sync."""
+        self._last_handle = ""
+
+    def read(self, command: Command) -> Call:
+        """Bad syntax is reported in the server's own words, where it agrees."""
+        try:
+            return Call.of(self._backend, [command])
+        except Unreadable:
+            try:
+                self._run(self._describing(Statement(command.query)))
+            except AnyError as error:
+                if messages.POSITION in messages.fields_of(error, "ascii") or error.sqlstate == "22021":
+                    raise error from None
+            raise
+
+    def describe(self, subject: Statement | bytes) -> Result:
+        """Parse a statement on the server, or look up a cursor by its name."""
+        if isinstance(subject, bytes) or not self.read(Command(subject.text)).shape.body:
+            [result] = self._backend.exchange(Exchange([Command(b"", origin=Description(subject))]))
+            return result
+        return cast(Result, self._run(self._describing(subject)))
+
+    def _describing(self, statement: Statement) -> Dialogue[wire.Result]:
+        """Parsing can run code, such as a domain's check for an array literal, so it is done read-only."""
+        scope = scopes.TRANSACTION if self._backend._is_idle else scopes.SAVEPOINT
+        asking = Command(b"", origin=Description(statement))
+        try:
+            results = yield Exchange([scope.opening, _READ_ONLY, asking, *scope.discarding])
+        except AnyError as error:
+            yield from scopes.recover(self._backend, scope, error)
+            raise
+        return results[2]
+
+    def run(self, call: Call, output: Output, *, is_last: bool) -> list[Result]:
+        """`is_last` says that the client's Sync, or the end of its query, comes next."""
+        backend, statements = self._backend, call.shape.script.statements
+        has_control = any(each.kind is Kind.CONTROL for each in statements)
+        was_idle = backend._is_idle
+        if was_idle:
+            self._guard.note_new_transaction()
+            if not (is_last or has_control or any(each.outside_transaction for each in statements)):
+                backend.exchange(Exchange([scopes.TRANSACTION.opening]))
+                self._is_implicit = True
+        elif self._is_implicit and has_control:
+            self._meet_control(call, output)
+        backend.output = output
+        try:
+            done = self._judged(call, output)
+        except AnyError:
+            self._last_handle = ""
+            # A cancel can hit the gate's own rollback.
+            self._is_implicit |= was_idle and not has_control
+            raise
+        finally:
+            backend.output = None
+        if call.shape.is_write or done.make_action or (has_control and call.shape.rolls_back):
+            self._last_handle = ""
+        if done.make_action:
+            self._announce(done.make_action(), output)
+        return cast("list[Result]", done.results)
+
+    def _meet_control(self, call: Call, output: Output) -> None:
+        """BEGIN makes the implicit transaction a block, COMMIT ends it, and a savepoint is an error in it."""
+        first = next(each.command for each in call.shape.script.statements if each.kind is Kind.CONTROL)
+        if first == "BEGIN" or first in ENDS_TRANSACTION:
+            self._is_implicit, output.muted = False, _ALREADY_IN_TRANSACTION
+        else:
+            self.fail()
+
+    def _judged(self, call: Call, output: Output) -> Done:
+        backend, shape = self._backend, call.shape
+        if shape.copies_with_client and shape.body[0].command == "COPY FROM":
+            return self._copy_in(call, output)
+        if not (self._last_handle and _CURRENT_HANDLE in shape.facts.functions and backend._is_idle):
+            return self._run(self._guard.execute(backend, call))
+        self._run(wire.ask(backend, _SET_LAST_HANDLE, "" if shape.is_write else self._last_handle))
+        try:
+            return self._run(self._guard.execute(backend, call))
+        finally:
+            if not backend._is_aborted:
+                self._run(wire.ask(backend, _SET_LAST_HANDLE, ""))
+
+    def _copy_in(self, call: Call, output: Output) -> Done:
+        backend = self._backend
+        write = self._run(copies.begin(self._guard, backend, call))
+        assert write
+        try:
+            result = copying.copy_in(output.client, backend, copies.command(backend, call))
+        except AnyError as error:
+            self._run(scopes.recover(backend, write.scope, error))
+            raise
+        action = self._run(copies.finish(self._guard, write))
+        return Done([result], (lambda: action) if action else None)
+
+    def _announce(self, action: Action, output: Output) -> None:
+        self._last_handle = handle = action.handle
+        advice = (
+            f"To take it back: SELECT undodb.undo('{handle}')"
+            if action.undo_until
+            else "It cannot be undone."
+        )
+        changes = len(action.preview.schema_changes)
+        counts = {"row": action.rows, "schema change": changes} if changes else {"row": action.rows}
+        extent = " and ".join(
+            f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n or not changes
+        )
+        output.notices.append(messages.notice(f"undodb handle {handle}: {extent}. {advice}", "ascii"))
+
+    def fetch(self, portal: Portal, output: Output) -> None:
+        """More rows from the server's own portal, which only a plain read gets."""
+        backend = self._backend
+        backend.server.start_sending(messages.execute(portal.server_name, portal.most_rows) + messages.SYNC)
+        backend.output, portal.wants_description = output, False
+        try:
+            output.send(*backend.results([Command(b"", origin=portal)], only_reads=True))
+        finally:
+            backend.output = None
+
+    def sync(self) -> None:
+        """Commit the implicit transaction, if one is open."""
+        if self._is_implicit:
+            self._backend.exchange(Exchange([scopes.TRANSACTION.keeping]))
+            self._is_implicit = False
+
+    def fail(self) -> None:
+        """After any error, the gate's too, a transaction can only roll back: clients count on that."""
+        backend = self._backend
+        self._last_handle = ""
+        while not backend._is_idle and (self._is_implicit or not backend._is_aborted):
+            with suppress(AnyError):  # a late cancel
+                self._run(
+                    scopes.discard(backend, scopes.TRANSACTION)
+                    if self._is_implicit
+                    else scopes.abort(backend)
+                )
+        self._is_implicit = False
