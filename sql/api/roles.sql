@@ -45,21 +45,17 @@ BEGIN
   END IF;
 END $$;
 
--- All triggers are written anew, with a WHEN clause or without. Their locks also make each session hear of the
--- change before its next write.
 CREATE OR REPLACE FUNCTION undodb._set_exempt(role_name text, wanted boolean) RETURNS void
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql SET jit = off SET enable_seqscan = off /* pinned settings */ AS $$
 DECLARE
   tables oid[];
 BEGIN
   PERFORM undodb._require_operator('change which roles are recorded');
   LOCK TABLE undodb.roles IN SHARE ROW EXCLUSIVE MODE;
   IF undodb._set_kind(role_name, 'exempt', wanted) THEN
-    tables := ARRAY(SELECT oid FROM undodb._user_tables()
-                    WHERE undodb._recording_mode(oid, '{A,O,R,D}') IS NOT NULL AND undodb._why_untrackable(oid) IS NULL ORDER BY oid);
-    PERFORM undodb._lock_for_triggers(tables, 'SHARE ROW EXCLUSIVE');
-    PERFORM undodb._attach(rel, undodb._recording_mode(rel, '{A,O,R,D}'), undodb._table_id(rel)) FROM unnest(tables) rel;
-    PERFORM undodb._note_gap(rel) FROM unnest(tables) rel WHERE NOT wanted;
+    tables := undodb._tables_with_triggers();
+    PERFORM undodb._reattach(tables);
+    PERFORM undodb._note_gap(rel) FROM unnest(tables) rel WHERE NOT wanted AND undodb._table_id(rel) IS NOT NULL;
   END IF;
 END $$;
 

@@ -18,21 +18,27 @@ LANGUAGE sql STABLE AS $$
   WHERE o.object_names[1] <> 'undodb' ORDER BY 1
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._require_no_dependents() RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._fail('2BP01', format('These depend on undodb: %s. Drop or change them, then uninstall.', string_agg(name, ', ')))
+  FROM undodb._dependents() name HAVING count(*) > 0
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._tables_with_triggers() RETURNS oid[]
+LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(SELECT DISTINCT tgrelid FROM pg_trigger WHERE tgfoid = ANY (undodb._recorders()) ORDER BY 1)
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._prepare_uninstall() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  dependents text;
   bare regprocedure;
 BEGIN
   PERFORM undodb._require_installer('uninstall undodb');
-  SELECT string_agg(name, ', ') INTO dependents FROM undodb._dependents() name;
-  IF dependents IS NOT NULL THEN
-    PERFORM undodb._fail('2BP01', format('These depend on undodb: %s. Drop or change them, then uninstall.', dependents));
-  END IF;
-  PERFORM undodb._lock_for_triggers(ARRAY(SELECT DISTINCT tgrelid FROM pg_trigger WHERE tgfoid = ANY (undodb._recorders())),
-                                    'ACCESS EXCLUSIVE');
+  PERFORM undodb._require_no_dependents();
+  PERFORM undodb._lock_for_triggers(undodb._tables_with_triggers(), 'ACCESS EXCLUSIVE');
+  PERFORM set_config('undodb.own_ddl', 'on', true);  -- lets the drops past undodb's own event triggers
   FOR bare IN SELECT function_id FROM undodb._bare_undos() WHERE is_ours LOOP
     EXECUTE format('DROP FUNCTION %s', bare);
   END LOOP;
-  PERFORM set_config('undodb.own_ddl', 'on', true);  -- lets the drop past undodb's own event triggers
 END $$;

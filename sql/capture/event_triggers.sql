@@ -7,7 +7,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION undodb._saves_drops() RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT count(*) = 3 FROM pg_event_trigger
+  SELECT count(*) = 3 AND NOT undodb._skips_event_triggers(coalesce(nullif(current_setting('role'), 'none'), session_user)::name)
+  FROM pg_event_trigger
   WHERE evtfoid IN ('undodb._around_ddl'::regproc, 'undodb._after_drop'::regproc) AND evtenabled IN ('A', 'O')
 $$;
 

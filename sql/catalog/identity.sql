@@ -63,7 +63,7 @@ BEGIN
           FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) AND tgenabled = ANY (firing));
 END $$;
 
--- Whether every write to the table's rows is recorded, through whichever parent it comes.
+-- Whether every write to the table's rows meets the recorder, through whichever parent it comes.
 CREATE OR REPLACE FUNCTION undodb._is_recorded(rel oid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -80,6 +80,17 @@ BEGIN
       SELECT bool_and(undodb._recording_mode(c.oid) IS NOT DISTINCT FROM 'row')
       FROM undodb._with_partitions(rel) part JOIN pg_class c ON c.oid = part WHERE c.relkind = 'r'), false)
   END;
+END $$;
+
+-- Whether the application's own writes to the table, or through one of its parents, are left unrecorded on purpose.
+CREATE OR REPLACE FUNCTION undodb._is_agents_only(rel oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM undodb.agents_only) THEN
+    RETURN false;
+  END IF;
+  RETURN EXISTS (SELECT FROM undodb.agents_only WHERE table_id = ANY (ARRAY(
+    SELECT undodb._table_id(relid) FROM undodb._with_ancestors(rel))));
 END $$;
 
 -- The table that an id names today, or NULL. The OID is tried first, which spares a scan and tells a table
@@ -134,5 +145,5 @@ END $$;
 -- A transition table shows an inheritance child's rows cut down to the parent's columns.
 CREATE OR REPLACE FUNCTION undodb._has_children(rel oid) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT EXISTS (SELECT FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhparent WHERE c.oid = rel AND c.relkind = 'r')
+  SELECT EXISTS (SELECT FROM pg_class WHERE oid = rel AND relkind = 'r') AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = rel)
 $$;

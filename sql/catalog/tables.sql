@@ -140,10 +140,11 @@ LANGUAGE sql STABLE AS $$
   SELECT EXISTS (SELECT FROM undodb.allowances WHERE kind = allowed_kind AND name = allowed_name)
 $$;
 
--- Whether writes to the table, or to one that it is part of, were declared harmless.
+-- Whether writes to the table, or to one that it is part of, are known to be harmless.
 CREATE OR REPLACE FUNCTION undodb._is_allowed_table(rel oid) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT EXISTS (SELECT FROM undodb._with_ancestors(rel) WHERE undodb._is_allowed('table', undodb._table_name(relid)))
+      OR undodb._is_repack_table(rel)
 $$;
 
 -- Postgres 14 marks a partition's copy of a user's trigger internal, like those that enforce constraints.

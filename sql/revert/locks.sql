@@ -21,11 +21,6 @@ EXCEPTION WHEN lock_not_available THEN
   RAISE lock_not_available USING HINT = lock_mode;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._deadlock_timeout_ms() RETURNS int
-LANGUAGE sql STABLE AS $$
-  SELECT (extract(epoch FROM current_setting('deadlock_timeout')::interval) * 1000)::int
-$$;
-
 -- Puts the attempt off if a waiting session will look for a deadlock within this time, or is doing so now.
 CREATE OR REPLACE FUNCTION undodb._avoid_deadlock_checks(within interval) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -37,26 +32,6 @@ BEGIN
                 AND bool_or(database = (SELECT oid FROM pg_database WHERE datname = current_database()))) THEN
     RAISE lock_not_available;
   END IF;
-END $$;
-
--- Autovacuum yields only to a session that has waited out deadlock_timeout. This lock is the one that it holds
--- itself, so the wait holds up no reader or writer.
-CREATE OR REPLACE FUNCTION undodb._displace_autovacuum(tables oid[]) RETURNS void
-LANGUAGE plpgsql STRICT SET lock_timeout = 0 AS $$
-DECLARE
-  rel oid;
-BEGIN
-  FOR rel IN
-    SELECT relation FROM pg_locks l
-    WHERE mode = 'ShareUpdateExclusiveLock' AND granted
-      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-      AND relation IN (SELECT undodb._with_partitions(root) FROM unnest(tables) root)
-  LOOP
-    PERFORM pg_stat_clear_snapshot();
-    CONTINUE WHEN NOT EXISTS (SELECT FROM pg_locks l JOIN pg_stat_activity a USING (pid) WHERE l.relation = rel AND a.usesysid IS NULL);
-    PERFORM set_config('lock_timeout', (2 * undodb._deadlock_timeout_ms())::text, true);
-    PERFORM undodb._lock(rel, 'SHARE UPDATE EXCLUSIVE');
-  END LOOP;
 END $$;
 
 -- The strongest mode that each table needs. With a least mode given, the tables that refer to these need it too.
@@ -76,21 +51,39 @@ BEGIN
         ) needs (rel, mode) GROUP BY rel) strongest;
 END $$;
 
+-- Puts the attempt off while a transaction that is open now holds one of the tables against its mode.
+CREATE OR REPLACE FUNCTION undodb._await_open_transactions(roots oid[], modes text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  tables oid[];
+BEGIN
+  SELECT array_agg(part), array_agg(mode) INTO tables, modes
+  FROM unnest(roots, modes) wanted (root, mode), undodb._with_partitions(root) part WHERE mode <> 'ROW EXCLUSIVE';
+  IF tables IS NOT NULL THEN
+    PERFORM undodb._displace_autovacuum(tables);
+    IF NOT undodb._outlast_holders(tables, modes, undodb._deadlock_timeout_ms() * interval '0.25 ms') THEN
+      RAISE lock_not_available;
+    END IF;
+  END IF;
+END $$;
+
+-- Writers wait behind a request for a strong lock, so it is made only when it is likely to be granted, and briefly.
 CREATE OR REPLACE FUNCTION undodb._lock_tables(tables oid[], at_least text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   needed record := undodb._needed_locks(tables, at_least);
-  budget_ms int := undodb._deadlock_timeout_ms() / 4;
+  budget_ms int := least(undodb._deadlock_timeout_ms() / 4, 50);
+  deadline timestamptz;
 BEGIN
-  PERFORM undodb._displace_autovacuum(array_agg(rel)) FROM unnest(needed.rels, needed.lock_modes) locks (rel, mode)
-  WHERE mode <> 'ROW EXCLUSIVE';
+  PERFORM undodb._await_open_transactions(needed.rels, needed.lock_modes);
   PERFORM undodb._avoid_deadlock_checks(budget_ms * interval '1.2 ms');
+  deadline := clock_timestamp() + budget_ms * interval '1 ms';
   FOR n IN 1 .. cardinality(needed.rels) LOOP
-    PERFORM set_config('lock_timeout', greatest(budget_ms / cardinality(needed.rels), 1)::text, true);
+    PERFORM set_config('lock_timeout', greatest(extract(epoch FROM deadline - clock_timestamp()) * 1000, 1)::int::text, true);
     PERFORM undodb._lock(needed.rels[n], needed.lock_modes[n]);
   END LOOP;
   -- Behind table locks no writer can hold a row, and what is left are brief waits such as for a file to grow.
-  PERFORM set_config('lock_timeout', CASE WHEN at_least IS NULL THEN 1 ELSE greatest(budget_ms / 10, 1) END::text, true);
+  PERFORM set_config('lock_timeout', CASE WHEN at_least IS NULL THEN 1 ELSE greatest(budget_ms / 2, 1) END::text, true);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._progress(message text) RETURNS void

@@ -10,21 +10,47 @@ BEGIN
     SELECT tgname FROM pg_trigger
     WHERE tgrelid = rel AND CASE WHEN tgfoid = ANY (undodb._recorders()) THEN undodb._trigger_id(tgargs) IS DISTINCT FROM spared_id END
   LOOP
-    EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, rel::regclass);
+    PERFORM undodb._own_ddl(format('DROP TRIGGER %I ON %s', trigger_name, rel::regclass));
   END LOOP;
 END $$;
 
--- NULL while no role is exempt, since any WHEN clause costs every statement something.
-CREATE OR REPLACE FUNCTION undodb._exemption_sql() RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT 'WHEN (undodb._is_recorded_session())' WHERE EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt')
+-- Whether the action was announced: by the gate, by begin_action, or as an undo.
+CREATE OR REPLACE FUNCTION undodb._is_announced(action undodb.actions) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT action.counts_rows OR action.via_gate
 $$;
+
+-- The WHEN clause of a table that records only agents. Volatile, to see an action that this statement has begun.
+CREATE OR REPLACE FUNCTION undodb._is_agents_write() RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+BEGIN
+  IF (session_user = ANY (undodb._planned_agents())) IS NOT FALSE THEN
+    IF undodb._has_kind(session_user, 'agent') THEN
+      RETURN true;
+    END IF;
+  END IF;
+  IF undodb._action_address() IS NULL THEN
+    RETURN false;
+  END IF;
+  RETURN EXISTS (SELECT FROM undodb.actions a
+                 WHERE a.ctid = undodb._action_address() AND a.xid = pg_current_xact_id() AND undodb._is_announced(a));
+END $$;
+
+-- NULL where every write is recorded, since any WHEN clause costs every statement something.
+CREATE OR REPLACE FUNCTION undodb._condition_sql(rel oid, id uuid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN CASE
+    WHEN EXISTS (SELECT FROM undodb.agents_only WHERE table_id = id) OR undodb._is_agents_only(rel)
+      THEN 'WHEN (undodb._is_agents_write())'
+    WHEN EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') THEN 'WHEN (undodb._is_recorded_session())' END;
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid, known_path text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   path text := coalesce(known_path, undodb._search_path(rel));
-  exemption text := undodb._exemption_sql();
+  condition text := undodb._condition_sql(rel, table_id);
   suffix text;
   creations text;
   enablings text;
@@ -39,7 +65,7 @@ BEGIN
     suffix := CASE WHEN undodb._is_restoring() THEN '_' || left(table_id::text, 8) ELSE '' END;
   END IF;
   SELECT string_agg(format('CREATE OR REPLACE TRIGGER %I %s ON %s %s %s EXECUTE FUNCTION undodb.%I(%L, %L);',
-                           name || suffix, event, rel::regclass, scope, exemption, recorder, table_id, path), ' '),
+                           name || suffix, event, rel::regclass, scope, condition, recorder, table_id, path), ' '),
          string_agg(format('ENABLE ALWAYS TRIGGER %I', name || suffix), ', ')
   INTO creations, enablings
   FROM (VALUES
@@ -51,4 +77,19 @@ BEGIN
     (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
   ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode;
   PERFORM undodb._own_ddl(format('%s ALTER TABLE ONLY %s %s', creations, rel::regclass, enablings));
+  -- A partition keeps its clause when it is detached, and so needs its own entry.
+  IF undodb._is_agents_only(rel) THEN
+    INSERT INTO undodb.agents_only VALUES (_attach.table_id) ON CONFLICT DO NOTHING;
+  END IF;
+END $$;
+
+-- Writes the tables' triggers anew, for a change of their WHEN clause. The locks also make each session hear of the
+-- change before its next write.
+CREATE OR REPLACE FUNCTION undodb._reattach(tables oid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  tables := ARRAY(SELECT rel FROM unnest(tables) rel
+                  WHERE undodb._recording_mode(rel, '{A,O,R,D}') IS NOT NULL AND undodb._why_untrackable(rel) IS NULL ORDER BY rel);
+  PERFORM undodb._lock_for_triggers(tables, 'SHARE ROW EXCLUSIVE');
+  PERFORM undodb._refit(rel, undodb._recording_mode(rel, '{A,O,R,D}')) FROM unnest(tables) rel;
 END $$;

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 from psycopg import sql
 
-from undodb._shared.database import connect, rows, value
+from undodb._shared.database import Row, connect, rows, value
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import say, table
+from undodb.cli.warnings import collect_warnings, warn
 
 Tables = Annotated[list[str], typer.Argument(metavar="TABLE...", help="Names as in SQL.")]
 Column = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="Names as in SQL; the schema may lead.")]
@@ -20,6 +21,11 @@ class Kind(StrEnum):
     FUNCTION = "function"
     TABLE = "table"
     TRIGGER = "trigger"
+
+
+class Switch(StrEnum):
+    ON = "on"
+    OFF = "off"
 
 
 def policy(
@@ -32,8 +38,10 @@ def policy(
 ) -> None:
     """List the settings, print one, or change one."""
     with connect(dsn) as conn:
+        warnings = collect_warnings(conn)
         if words:
             conn.execute("SELECT undodb.set_policy(%s, %s)", [name, " ".join(words)])
+        warn(warnings)
         settings = {setting["name"]: setting for setting in rows(conn, "SELECT * FROM undodb.policy()")}
     if name is not None and name not in settings:
         raise Failure(f"There is no setting '{name}'. The settings are: {', '.join(settings)}.")
@@ -48,11 +56,29 @@ def policy(
         say(f"{name} is now " if words else "", settings[name]["value"])
 
 
-def track(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
+def track(
+    tables: Tables,
+    dsn: Dsn = None,
+    as_json: Json = False,
+    agents_only: Annotated[
+        bool,
+        typer.Option(
+            "--agents-only",
+            help="Record only agent roles, the gate, and transactions that call begin_action.",
+        ),
+    ] = False,
+) -> None:
     """Record the writes to these tables."""
     with connect(dsn) as conn:
-        conn.execute("SELECT undodb.track(name::regclass) FROM unnest(%s::text[]) name", [tables])
-    answer(as_json, {"tables": tables, "tracked": True}, f"Tracking {', '.join(tables)}.")
+        conn.execute(
+            "SELECT undodb.track(name::regclass, %s) FROM unnest(%s::text[]) name", [agents_only, tables]
+        )
+    done: Row = {"tables": tables, "tracked": True}
+    if agents_only:
+        text = f"Tracking only agents' writes to {', '.join(tables)}. Other writes there cannot be undone."
+        answer(as_json, done | {"agents_only": True}, text)
+    else:
+        answer(as_json, done, f"Tracking {', '.join(tables)}.")
 
 
 def untrack(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
@@ -64,6 +90,22 @@ def untrack(tables: Tables, dsn: Dsn = None, as_json: Json = False) -> None:
         {"tables": tables, "tracked": False},
         f"Not tracking {', '.join(tables)}. Writes there cannot be undone.",
     )
+
+
+def event_triggers(
+    switch: Annotated[Switch, typer.Argument(metavar="on|off")], dsn: Dsn = None, as_json: Json = False
+) -> None:
+    """Drop the event triggers, as some providers ask for a major upgrade, or bring them back."""
+    wanted = switch is Switch.ON
+    with connect(dsn) as conn:
+        conn.execute("SELECT undodb.set_event_triggers(%s)", [wanted])
+    text = (
+        "Event triggers are on."
+        if wanted
+        else "Event triggers are off. Other clients' schema changes and new tables are not recorded "
+        "until: undodb event-triggers on"
+    )
+    answer(as_json, {"event_triggers": wanted}, text)
 
 
 def allow(
