@@ -44,7 +44,7 @@ BEGIN
                ELSE NOT undodb._is_recorded(c.oid) OR (SELECT relkind = 'f' FROM pg_class WHERE oid = part) END);
 END $$;
 
--- The privileges, by any grant, that let the role change something with no record of it.
+-- The privileges, by any grant, that let the role change something with no record of it, and that nobody has allowed.
 CREATE OR REPLACE FUNCTION undodb._open_doors(role_name text) RETURNS TABLE (rel oid, privilege text)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -62,7 +62,9 @@ BEGIN
           ELSE has_table_privilege(r, c.oid, p) END)
     GROUP BY c.oid, c.relkind)
   SELECT h.oid, p FROM held h, undodb._is_safe_to_write(h.oid) is_safe, unnest(h.privileges) p
-  WHERE h.relkind = 'S' OR p = 'TRIGGER' OR NOT is_safe
+  WHERE CASE WHEN h.relkind = 'S' THEN NOT undodb._is_allowed_table(h.oid)
+             WHEN p = 'TRIGGER' THEN undodb._can_act_as_owner(h.oid) OR NOT undodb._is_allowed_table(h.oid)
+             ELSE NOT is_safe END
   ORDER BY 1, 2;
 END $$;
 
@@ -126,11 +128,46 @@ BEGIN
   END LOOP;
 END $$;
 
+-- Why the role can still write unrecorded, with the commands that would end that, or NULL. What a provider grants to
+-- everyone does not count, since nobody else can take it back.
+CREATE OR REPLACE FUNCTION undodb._why_unconfined(role_name text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('it has %s on %s, through PUBLIC or another role, and so could write unrecorded. ', privileges, rel::regclass)
+         || CASE WHEN undodb._can_act_as_owner(rel) THEN 'Revoke that' ELSE format('Have %s revoke that', c.relowner::regrole) END
+         || CASE WHEN privileges ~ 'TRIGGER' AND undodb._can_act_as_owner(rel) THEN '' ELSE concat(
+              ', or run: undodb ', CASE WHEN undodb._why_untrackable(rel) IS NULL THEN 'track ' ELSE 'allow table ' END, rel::regclass) END
+  FROM (SELECT rel, string_agg(privilege, ', ') AS privileges FROM undodb._open_doors(role_name)
+        WHERE NOT undodb._is_providers(rel) GROUP BY rel ORDER BY rel LIMIT 1) door JOIN pg_class c ON c.oid = rel
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._providers_doors_warning(role_name text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT format('The agent role %I can write unrecorded to %s, which the provider opens to everyone. To accept that, run '
+                'undodb allow table on each.', role_name, string_agg(DISTINCT rel::regclass::text, ', '))
+  FROM undodb._open_doors(role_name) WHERE undodb._is_providers(rel) HAVING count(*) > 0
+$$;
+
+-- A policy for PUBLIC usually tests a claim of the application's users, which the agent lacks.
+CREATE OR REPLACE FUNCTION undodb._row_security_warning(role_name text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  WITH hidden AS (
+    SELECT t.oid::regclass::text AS name FROM undodb._user_tables() t JOIN pg_roles r ON r.rolname::text = role_name
+    WHERE t.relrowsecurity AND NOT r.rolbypassrls AND has_any_column_privilege(r.oid, t.oid, 'SELECT') AND NOT EXISTS (
+      SELECT FROM pg_policy p, unnest(p.polroles) grantee
+      WHERE p.polrelid = t.oid AND p.polpermissive AND p.polcmd IN ('r', '*') AND CASE grantee
+        WHEN 0 THEN pg_get_expr(p.polqual, p.polrelid) = 'true' ELSE pg_has_role(r.oid, grantee, 'USAGE') END))
+  SELECT format('Row security is on for %s%s, with no policy for %I, so it may see no rows there. Give it one, such as: '
+                'CREATE POLICY agent ON %s TO %3$I USING (true)', array_to_string((array_agg(name ORDER BY name))[:5], ', '),
+                CASE WHEN count(*) > 5 THEN format(' and %s more', count(*) - 5) END, role_name, min(name))
+  FROM hidden HAVING count(*) > 0
+$$;
+
 -- With "grant_tables" NULL, a role that has no table privileges yet gets them, and any other keeps its own.
 CREATE OR REPLACE FUNCTION undodb.add_agent(role_name text, grant_tables boolean DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
   obstacle text;
+  warning text;
 BEGIN
   PERFORM undodb._require_installer('add an agent role');
   PERFORM undodb._set_kind(role_name, 'agent', true);
@@ -142,11 +179,13 @@ BEGIN
     PERFORM undodb._grant_recorded(role_name);
   END IF;
   PERFORM undodb._close_doors(role_name);
-  SELECT format('%s on %s', privilege, rel::regclass) INTO obstacle FROM undodb._open_doors(role_name) LIMIT 1;
-  IF FOUND THEN
-    PERFORM undodb._fail('UD005', format('%I cannot be confined: it has %s, through PUBLIC or another role, and so could write unrecorded. '
-                                         'Revoke that, or run undodb track or undodb allow table.', role_name, obstacle));
+  obstacle := undodb._why_unconfined(role_name);
+  IF obstacle IS NOT NULL THEN
+    PERFORM undodb._fail('UD005', format('%I cannot be confined: %s', role_name, obstacle));
   END IF;
+  FOREACH warning IN ARRAY array_remove(ARRAY[undodb._providers_doors_warning(role_name), undodb._row_security_warning(role_name)], NULL) LOOP
+    RAISE WARNING '%', warning;
+  END LOOP;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.remove_agent(role_name text) RETURNS void

@@ -16,43 +16,12 @@ BEGIN
   END;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._warnings() RETURNS SETOF text
-LANGUAGE sql STABLE AS $$
-  SELECT 'Event triggers need a superuser, so a new table is not recorded until undodb install runs, or the wrapper writes to it.'
-  WHERE NOT undodb._follows_ddl()
-  UNION ALL
-  SELECT 'Without event triggers, a table or column that another client drops is not saved, and guard_drops has no effect.'
-  WHERE NOT undodb._saves_drops()
-  UNION ALL
-  SELECT 'track_counts is off, so a person is asked about every statement that may write to an unrecorded table.'
-  WHERE NOT current_setting('track_counts')::boolean
-  UNION ALL
-  SELECT format('The bare undo() is missing: %s. Call undodb.undo(handle) instead.', why)
-  FROM undodb._why_no_bare_undo() why WHERE why IS NOT NULL
-  UNION ALL
-  SELECT format('Writes by the exempt role %I are not recorded.', name) FROM undodb.roles WHERE kind = 'exempt'
-  UNION ALL
-  SELECT format('The agent role %I is not confined: %s. Run: undodb agent add %1$I', name, obstacle)
-  FROM undodb.roles, LATERAL (SELECT coalesce(undodb._why_unconfinable(name), (
-    SELECT format('it has %s on %s', privilege, rel::regclass) FROM undodb._open_doors(name) LIMIT 1))) found (obstacle)
-  WHERE kind = 'agent' AND obstacle IS NOT NULL
-  UNION ALL
-  SELECT format('The agent role %I may create functions, which others might run. Run: REVOKE CREATE ON %s FROM PUBLIC, %1$I', name, place)
-  FROM undodb.roles, undodb._may_create_in(name) place WHERE kind = 'agent' AND place IS NOT NULL
-  UNION ALL
-  SELECT format('The %s role %I has been dropped or renamed. Remove it, and add it again under any new name.', kind, name)
-  FROM undodb.roles WHERE NOT EXISTS (SELECT FROM pg_roles WHERE rolname::text = name)
-  UNION ALL
-  SELECT format('The agent role %I cannot log in, and only sessions that log in as it are confined. Run: ALTER ROLE %1$I LOGIN', name)
-  FROM undodb.roles JOIN pg_roles ON rolname::text = name WHERE kind = 'agent' AND NOT rolcanlogin
-$$;
-
 CREATE OR REPLACE FUNCTION undodb._operator_status() RETURNS jsonb
 LANGUAGE sql STABLE AS $$
   SELECT jsonb_build_object(
-    'history', (SELECT jsonb_build_object('actions', count(*), 'oldest', min(created_at),
-                  'bytes', (SELECT sum(pg_total_relation_size(oid)) FROM pg_class
-                            WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) FROM undodb.actions),
+    'history', (SELECT jsonb_build_object('actions', count(*), 'oldest', min(created_at), 'bytes', undodb._history_file_bytes(),
+                                          'max_bytes', undodb._max_history_bytes(), 'is_near_limit', undodb._history_is_near_limit())
+                FROM undodb.actions),
     'operators', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'operator' ORDER BY 1),
     'agents', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'agent' ORDER BY 1),
     'exempt', ARRAY(SELECT name FROM undodb.roles WHERE kind = 'exempt' ORDER BY 1),
@@ -63,11 +32,17 @@ $$;
 
 CREATE OR REPLACE FUNCTION undodb.status() RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
-  WITH tables AS MATERIALIZED (SELECT undodb._table_name(oid) AS "table", undodb._why_unprotected(oid) AS reason FROM undodb._user_tables())
+  WITH tables AS MATERIALIZED (
+    SELECT oid, undodb._table_name(oid) AS name, undodb._why_unprotected(oid) AS reason, undodb._is_providers(oid) AS is_providers
+    FROM undodb._user_tables() WHERE NOT undodb._is_repack_table(oid))
   SELECT jsonb_build_object(
     'version', undodb._version(), 'format', undodb._format_version(), 'installer', pg_get_userbyid(undodb._installer()),
-    'tracked', ARRAY(SELECT "table" FROM tables WHERE reason IS NULL ORDER BY 1),
-    'unprotected', ARRAY(SELECT to_jsonb(t) FROM tables t WHERE reason IS NOT NULL ORDER BY "table"),
+    'tracked', ARRAY(SELECT name FROM tables WHERE reason IS NULL ORDER BY 1),
+    'agents_only', ARRAY(SELECT name FROM tables WHERE reason IS NULL AND undodb._is_agents_only(oid) ORDER BY 1),
+    'unprotected', ARRAY(SELECT jsonb_build_object('table', name, 'reason', reason) FROM tables
+                         WHERE reason IS NOT NULL AND NOT is_providers ORDER BY name),
+    'provider_tables', ARRAY(SELECT name FROM tables WHERE is_providers ORDER BY 1),
+    'event_triggers', undodb._follows_ddl(),
     'warnings', ARRAY(SELECT undodb._warnings()))
     || CASE WHEN undodb._caller_is_operator() THEN undodb._operator_status() ELSE '{}' END
 $$;

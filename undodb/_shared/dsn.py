@@ -12,6 +12,8 @@ from undodb._shared.text import sentence
 
 _URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(.*)", re.DOTALL)
 _CONNECT_SECONDS = 10
+_ROUTING = ("sslmode", "sslrootcert", "sslnegotiation", "channel_binding", "options")
+_OWN_ROLE = re.compile(r"(?:^|\s)(?:-c\s*|--)(?:role|session[_-]authorization)=(?:\\.|\S)*")
 
 
 def _source(given: str | None) -> tuple[str, str]:
@@ -59,11 +61,17 @@ def unreachable(given: str | None, error: psycopg.Error) -> Unreachable:
     return Unreachable(f"Cannot connect: {sentence(reason)}", step)
 
 
-def url_for(info: psycopg.ConnectionInfo, user: str, password: str) -> str:
-    """A URL for another role on this connection's database. It takes none of this role's credentials."""
-    kept = {
-        name: value for name, value in info.get_parameters().items() if name in ("sslmode", "sslrootcert")
-    }
+def url_for(info: psycopg.ConnectionInfo, user: str, password: str, *, login_role: str) -> str:
+    """A URL for another role on this connection's database. It takes none of this role's credentials.
+
+    `login_role` is this role as the server knows it. A pooler may route by what the user's name adds to that,
+    as in `postgres.tenant`, or by `options`.
+    """
+    kept = {name: value for name, value in info.get_parameters().items() if name in _ROUTING}
+    if options := _OWN_ROLE.sub("", kept.pop("options", "")).strip():
+        kept["options"] = options
+    if re.match(f"{re.escape(login_role)}[.@|]", info.user):
+        user += info.user.removeprefix(login_role)
     host = f"[{info.host}]" if ":" in info.host else quote(info.host, safe="")
     login = f"{quote(user, safe='')}:{quote(password, safe='')}"
     query = f"?{urlencode(kept, quote_via=quote)}" if kept else ""

@@ -13,6 +13,7 @@ from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json, Role
 from undodb.cli.terminal import say
+from undodb.cli.warnings import collect_warnings, warn
 
 Actor = Annotated[str, typer.Argument(metavar="ACTOR", help="An actor's name, or a login role's.")]
 
@@ -32,15 +33,19 @@ def add_agent(
     """Confine a role. One that does not exist is created, and its DSN printed."""
     with connect(dsn) as conn, conn.transaction():
         exists = value(conn, "SELECT EXISTS (SELECT FROM pg_roles WHERE rolname::text = %s)", [role])
-        url = None if exists else url_for(conn.info, role, _create_role(conn, role))
+        login_role = value(conn, "SELECT session_user")
+        url = None if exists else url_for(conn.info, role, _create_role(conn, role), login_role=login_role)
+        warnings = collect_warnings(conn)
         conn.execute("SELECT undodb.add_agent(%s, %s)", [role, grant])
     if as_json:
-        emit({"role": role, "agent": True, "created": not exists, "dsn": url})
-    elif url:
+        emit({"role": role, "agent": True, "created": not exists, "dsn": url, "warnings": warnings})
+        return
+    if url:
         say(f"Created the agent role {role}. Its password is shown only this once:")
         say((url, "cyan"))
     else:
         say(f"{role} is now an agent role.")
+    warn(warnings)
 
 
 def _create_role(conn: Connection, role: str) -> str:
