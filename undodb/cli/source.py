@@ -1,6 +1,6 @@
 """Reads SQL from an argument, standard input or a file, however an editor saved it."""
 
-import codecs
+import json
 import re
 import sys
 from pathlib import Path
@@ -9,20 +9,6 @@ from typing import BinaryIO
 from undodb.classify.limits import MAX_BYTES
 from undodb.cli.failures import Failure, Status
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-# SQL starts with an ASCII character, so with no mark the zero bytes around it give the encoding away.
-_ZEROS = {
-    rb"[^\0]\0\0\0": "utf-32-le",
-    rb"\0\0\0[^\0]": "utf-32-be",
-    rb"[^\0]\0": "utf-16-le",
-    rb"\0[^\0]": "utf-16-be",
-}
 _NOTHING = re.compile(r"(?:[\s;]++|--[^\r\n]*+|/\*(?:[^*/]|\*(?!/)|/(?!\*))*+\*/)*+")
 
 
@@ -59,25 +45,19 @@ def _read(stream: BinaryIO, name: str) -> str:
         raise Failure(
             f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB. Split it into smaller pieces."
         )
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)  # SQL, like JSON, starts with a mark or an ASCII character.
     binary = Failure(f"{name} is not text. Give plain SQL, not an archive or a dump in a binary format.")
     try:
         # From bytes, so that a CRLF inside a string literal stays one.
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        if encoding == "utf-8" and b"\0" in data:
+        if error.encoding == "utf-8" and b"\0" in data:
             raise binary from None
         # Legacy encodings cannot be told apart, and a wrong guess would write wrong data.
-        line = data[: error.start].decode(encoding).count("\n") + 1
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise Failure(
-            f"{name} is not valid {encoding.upper()} text at line {line}. Save it as UTF-8."
+            f"{name} is not valid {error.encoding.upper()} text at line {line}. Save it as UTF-8."
         ) from None
     if "\0" in text:
         raise binary
     return text
-
-
-def _encoding(data: bytes) -> str:
-    marked = (encoding for mark, encoding in _MARKS.items() if data.startswith(mark))
-    guessed = (encoding for pattern, encoding in _ZEROS.items() if re.match(pattern, data))
-    return next(marked, None) or next(guessed, "utf-8")
