@@ -1,7 +1,7 @@
 -- Installing and uninstalling a few tables at a time. The client commits after each step, so no writer waits long
 -- and the lock table does not fill. The catalog shows what is left, so a run that was cut short is simply run again.
 
-CREATE OR REPLACE FUNCTION undodb._begin_step(deed text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._begin_installers_work(deed text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM undodb._require_installer(deed);
@@ -14,7 +14,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   is_first boolean := NOT EXISTS (SELECT FROM undodb.layouts);
 BEGIN
-  PERFORM undodb._begin_step('install undodb');
+  PERFORM undodb._begin_installers_work('install undodb');
   RETURN jsonb_build_object('tables', undodb._survey_tables()::bigint[], 'is_first', is_first,
                             'patience', extract(epoch FROM undodb._lock_patience()));
 END $$;
@@ -23,14 +23,14 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._plan_uninstall() RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM undodb._begin_step('uninstall undodb');
+  PERFORM undodb._begin_installers_work('uninstall undodb');
   PERFORM undodb._require_no_dependents();
   PERFORM undodb._drop_event_triggers() WHERE NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb');
   RETURN jsonb_build_object('tables', undodb._tables_with_triggers()::bigint[], 'patience', extract(epoch FROM undodb._lock_patience()));
 END $$;
 
 -- Attaches or detaches the first few of these tables, and returns how many. 0 means that the first is busy.
-CREATE OR REPLACE FUNCTION undodb._take_step(tables oid[], is_uninstall boolean) RETURNS int
+CREATE OR REPLACE FUNCTION undodb._change_next_triggers(tables oid[], is_uninstall boolean) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off
 /* pinned settings */ AS $$
 DECLARE
@@ -39,7 +39,7 @@ DECLARE
   rel oid;
   done int := 0;
 BEGIN
-  PERFORM undodb._begin_step(CASE WHEN is_uninstall THEN 'uninstall undodb' ELSE 'install undodb' END);
+  PERFORM undodb._begin_installers_work(CASE WHEN is_uninstall THEN 'uninstall undodb' ELSE 'install undodb' END);
   FOREACH rel IN ARRAY tables LOOP
     IF undodb._can_change_triggers(rel) THEN
       EXIT WHEN NOT (CASE WHEN deadline IS NULL THEN undodb._try_lock_patiently(rel, mode) ELSE undodb._try_lock(rel, mode, 1) END);
@@ -76,13 +76,13 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._finish_install(is_first boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM undodb._begin_step('install undodb');
+  PERFORM undodb._begin_installers_work('install undodb');
   -- A layout's id is the time at which it was stored, which is when its table got its triggers.
   PERFORM undodb._distrust_actions_before((SELECT to_timestamp(max(id) / 1e9) FROM undodb.layouts)) WHERE is_first;
   PERFORM undodb._own_ddl('SELECT undodb._forget_planned_layouts()');
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._give_up_steps(busy oid[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._fail_on_busy_tables(busy oid[]) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT undodb._require_installer('change a table''s triggers');
   SELECT undodb._fail_as_busy(busy[1], CASE WHEN cardinality(busy) = 1 THEN 'The other tables are done.'

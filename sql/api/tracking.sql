@@ -79,7 +79,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   trigger_name name;
 BEGIN
-  PERFORM undodb._begin_step('switch the event triggers');
+  PERFORM undodb._begin_installers_work('switch the event triggers');
   IF wanted IS NULL THEN
     PERFORM undodb._fail('22023', 'Pass true to switch the event triggers on, or false to switch them off.');
   END IF;

@@ -17,8 +17,8 @@ RENAME = "UPDATE products SET name = 'Cup'"
 
 
 @pytest.fixture
-def shop(empty_dsn):
-    return prepare(empty_dsn, SHOP)
+def shop(installed):
+    return installed(SHOP)
 
 
 @pytest.fixture
@@ -235,23 +235,31 @@ def test_an_exempt_role_is_not_recorded_but_still_conflicts(shop, new_role):
     assert act(app, "DELETE FROM later") is not None
 
 
-def test_a_transaction_that_switches_the_recorder_off_is_irreversible(shop):
-    handle = act(
-        shop,
-        """ALTER TABLE products DISABLE TRIGGER USER; DELETE FROM products;
-           ALTER TABLE products ENABLE TRIGGER USER; ALTER TABLE products DROP name""",
+@pytest.mark.parametrize("which", ["ALL", "USER", "undodb_delete"])
+def test_recording_goes_on_through_disabled_triggers(shop, which):
+    """As Rails loads fixtures: everything is switched off, emptied, filled and switched on again."""
+    run(shop, "CREATE TABLE lines (product int REFERENCES products); INSERT INTO lines VALUES (1)")
+    run(shop, "INSERT INTO events VALUES (1, 1)")
+    switch = "".join(f"ALTER TABLE {name} {{0}} TRIGGER {which};" for name in ("lines", "products", "events"))
+    load = "DELETE FROM lines; DELETE FROM products; TRUNCATE events; INSERT INTO products VALUES (7, 'Fixture');"
+    assert_undoes(shop, switch.format("DISABLE") + load + switch.format("ENABLE"))
+    run(shop, switch.format("DISABLE"))
+    assert unprotected(shop) == {}
+    assert_undoes(shop, load)
+    run(shop, switch.format("ENABLE"))
+    assert_undoes(shop, "SET LOCAL session_replication_role = replica; DELETE FROM lines")
+
+
+def test_a_drop_beside_triggers_that_cannot_be_kept_on_can_be_rescued(shop):
+    run(shop, "CREATE TABLE spare AS SELECT 1 AS n")
+    run(
+        shop, "CREATE SCHEMA _timescaledb_catalog CREATE TABLE hypertable (schema_name name, table_name name)"
     )
+    run(shop, "INSERT INTO _timescaledb_catalog.hypertable VALUES ('public', 'products')")
+    handle = act(shop, "ALTER TABLE products DISABLE TRIGGER USER; DROP TABLE spare")
     with pytest.raises(errors.NotUndoable, match="switched off on"):
         undo(shop, handle)
-    assert_undoes(shop, "SET LOCAL session_replication_role = replica; INSERT INTO products VALUES (9)")
-
-
-def test_a_drop_beside_unrecorded_writes_can_be_rescued(shop):
-    run(shop, "CREATE TABLE spare AS SELECT 1 AS n")
-    switch = "ALTER TABLE products {} TRIGGER USER"
-    handle = act(shop, f"{switch.format('DISABLE')}; {switch.format('ENABLE')}; DROP TABLE spare")
-    [skipped] = undo(shop, handle, "skip")["skipped"]
-    assert "switched off" in skipped["reason"]
+    assert any("switched off" in skipped["reason"] for skipped in undo(shop, handle, "skip")["skipped"])
     assert value(shop, "TABLE spare") == 1
 
 
