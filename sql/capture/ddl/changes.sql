@@ -210,3 +210,17 @@ LANGUAGE sql STABLE AS $$
                         FROM (SELECT detail FROM undodb.schema_changes WHERE action = action_id AND NOT is_noted
                               ORDER BY id) steps))
 $$;
+
+-- Why the action's schema changes cannot be taken back.
+CREATE OR REPLACE FUNCTION undodb._schema_obstacles(action_id bigint) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT jsonb_array_elements_text(detail -> 'obstacles') FROM undodb.schema_changes WHERE action = action_id AND NOT is_noted
+$$;
+
+-- The tables whose definitions the action changed.
+CREATE OR REPLACE FUNCTION undodb._reshaped_tables(action_id bigint) RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._root_name(part) FROM undodb.schema_changes, undodb._each_difference(detail -> 'differences')
+  WHERE action = action_id AND NOT is_noted AND (part ->> 'class')::oid = 'pg_class'::regclass
+    AND (kind = 'table' OR EXISTS (SELECT FROM pg_class WHERE oid = (part ->> 'root_oid')::oid AND relkind IN ('r', 'p', 'f')))
+$$;
