@@ -53,7 +53,7 @@ def _leads_to(url: str, real: Upstream) -> bool:
 
 
 def _reveals(name: str, value: str, real: Upstream) -> bool:
-    """A weak password may also be the role's name or part of a path, so it counts only in a password's place."""
+    """A weak password may also be a role's name or part of a path, so its place counts too."""
     if not (password := os.fsdecode(real.password)):
         return False
     if value.strip() == password:
