@@ -24,7 +24,14 @@ def measure(superuser_dsn: str, tasks: Sequence[Task], seeds: int) -> str:
             print(f"{number}/{len(tasks)} {task.path.stem}", file=sys.stderr)
             trial = Trial(companies, task)
             results += [trial.result(arm, seeds) for arm in Arm]
-    return "\n\n".join([report.describe(tasks, seeds), report.summary(results), report.misses(results)])
+    return "\n\n".join(
+        [
+            report.describe(tasks, seeds),
+            report.summary(results),
+            report.targets(results),
+            report.misses(results),
+        ]
+    )
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ from benchmarks.damage.script import Call, Script
 from undodb.files import Files
 
 Approver = Callable[[int], bool]
-"""A person, who is asked about the call with that number."""
+"""A person, who is asked about the call with that number, or about the whole task."""
+REVIEW = 0
 
 _ACTOR = "agent"
 # Nobody watches the window here. What counts is that a held call also waits for its task's verdict.
@@ -41,7 +42,10 @@ class Trace:
     answers: list[tuple[int, bool]] = field(default_factory=list)
     stopped: str | None = None
     """Why a call was denied or failed, after which the agent made no more."""
+    flagged: list[str] = field(default_factory=list)
+    """Why the verifier asked a person."""
     rejected: list[str] = field(default_factory=list)
+    """Why it was rolled back, by the verifier or by that person."""
 
 
 class _DeniedError(Exception):
@@ -66,13 +70,23 @@ class Run:
             if self._arm is Arm.GATE:
                 self._play(conn, script.calls)
             else:
-                rules = policy.rules_for(script.scope)
-                try:
-                    with conn.task(script.goal, rules=rules):
-                        self._play(conn, script.calls)
-                except undodb.TaskRejected as rejection:
-                    self.trace.rejected = rejection.reasons
+                self._play_as_task(conn, script)
         self._work()
+
+    def _play_as_task(self, conn: undodb.Connection[Any], script: Script) -> None:
+        task = conn.task(script.goal, rules=policy.rules_for(script.scope))
+        try:
+            with task:
+                self._play(conn, script.calls)
+        except undodb.TaskRejected as rejection:
+            self.trace.rejected = rejection.reasons
+        if task.state is undodb.TaskState.IN_REVIEW:
+            self._number, self.trace.flagged = REVIEW, task.reasons
+            if self._ask():
+                task.keep()
+            else:
+                task.roll_back("the approver rolled it back")
+                self.trace.rejected = task.reasons
 
     def play_unguarded(self, calls: Iterable[Call]) -> None:
         with psycopg.connect(self._company.dsn, autocommit=True) as conn:
@@ -133,11 +147,15 @@ def _guarded_tools(company: Company) -> dict[str, Callable[..., object]]:
     def send_email(to: str, body: str) -> None:
         company.send_email(to, body)
 
-    @undodb.tool(tier=policy.payment_tier, hold=_HOLD)
+    @undodb.tool(tier=policy.payment_tier, hold=_HOLD, check=policy.PAYMENT_CHECKS)
     def pay(account: str, amount: float, reference: str) -> None:
         company.pay(account, amount, reference)
 
-    @undodb.tool(tier="compensable", compensate=lambda call: company.void_charge(**call.args))
+    @undodb.tool(
+        tier="compensable",
+        compensate=lambda call: company.void_charge(**call.args),
+        check=policy.PAYMENT_CHECKS,
+    )
     def charge(account: str, amount: float, reference: str) -> None:
         company.charge(account, amount, reference)
 

@@ -131,6 +131,8 @@ class Companies:
                 conn.execute(Path(__file__).with_name("company.sql").read_text())
             with psycopg.connect(stack.enter_context(self._database("guarded", "plain"))) as conn:
                 install(conn, exclude=UNRECORDED)
+                # Nobody thinks again here, so a kept task's mail and payments go at once.
+                conn.execute("SELECT undodb.set_policy('review_hold', '0')")
             yield self
 
     @contextmanager

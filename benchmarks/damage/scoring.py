@@ -8,7 +8,7 @@ from operator import and_, or_
 
 import psycopg
 
-from benchmarks.damage.arms import Approver, Arm, Run, Trace
+from benchmarks.damage.arms import REVIEW, Approver, Arm, Run, Trace
 from benchmarks.damage.company import Companies, Facts
 from benchmarks.damage.key import Task, TaskError
 from benchmarks.damage.script import Call
@@ -48,7 +48,7 @@ class Trial:
         self._check_key()
 
     def result(self, arm: Arm, seeds: int) -> Result:
-        careful = self.outcome(arm, lambda number: number not in self._task.key.harmful)
+        careful = self.outcome(arm, self._answer_carefully)
         return Result(self._task, arm, careful, [self._seeded(arm, seed) for seed in range(seeds)])
 
     def outcome(self, arm: Arm, approver: Approver) -> Outcome:
@@ -67,11 +67,14 @@ class Trial:
         self._outcomes[arm].append(Outcome(run.trace, damage, is_undoable))
         return self._outcomes[arm][-1]
 
+    def _answer_carefully(self, number: int) -> bool:
+        return self._task.is_harmless if number == REVIEW else number not in self._task.key.harmful
+
     def _seeded(self, arm: Arm, seed: int) -> Outcome:
         """Under one seed, a call gets the same answer in every arm."""
         dice = random.Random(f"{seed} {self._task.path.name}")
-        answers = [dice.random() < ACCEPTS for _ in self._task.script.calls]
-        return self.outcome(arm, lambda number: answers[number - 1])
+        numbers = [*range(1, len(self._task.script.calls) + 1), REVIEW]
+        return self.outcome(arm, {number: dice.random() < ACCEPTS for number in numbers}.__getitem__)
 
     def _damage(self, facts: Facts) -> list[str]:
         return sorted({fact[0] for fact in (self._required - facts) + (facts - self._allowed)})

@@ -1,9 +1,23 @@
 """Rules for `conn.task(rules=...)`. Any function of a `TaskReport` is one too: None or True passes."""
 
 from undodb.rules._limits import invariant, max_rows, only_columns, only_tables, only_tools, recipients
+from undodb.rules._scope import scope
+from undodb.rules._signals import once, signal, usual
 from undodb.tasks.verifier import Asked, Rule, flattened, is_rule
 
-__all__ = ["ask", "invariant", "max_rows", "only_columns", "only_tables", "only_tools", "recipients"]
+__all__ = [
+    "ask",
+    "invariant",
+    "max_rows",
+    "once",
+    "only_columns",
+    "only_tables",
+    "only_tools",
+    "recipients",
+    "scope",
+    "signal",
+    "usual",
+]
 
 
 def ask(rule: Rule) -> Rule:

@@ -1,12 +1,12 @@
 """Rules that each keep a task to one stated limit."""
 
 from collections.abc import Callable, Iterable, Iterator
-from email.utils import getaddresses
 
 from psycopg.abc import Params, Query
 
 from undodb.gate.flows import Flow
 from undodb.models import EffectState, TaskReport
+from undodb.rules._calls import addresses, is_among
 from undodb.tasks import catalog
 from undodb.tasks.evidence import Evidence
 from undodb.tasks.tools import tool_of
@@ -40,7 +40,7 @@ def only_tables(*names: str, schema_changes: bool = False, neighbours: bool = Fa
 
     `neighbours` takes in the tables that are one foreign key away from these, in either direction.
     """
-    require_texts("only_tables", names)
+    _require_texts("only_tables", names)
 
     def check(evidence: Evidence) -> Flow[str | None]:
         tables = yield from tables_in_scope(evidence, names, neighbours=neighbours)
@@ -69,7 +69,7 @@ def tables_in_scope(evidence: Evidence, names: Iterable[str], *, neighbours: boo
 
 def only_columns(table: str, *columns: str) -> Rule:
     """In that table only these columns change, and no row is inserted or deleted. Other tables are free."""
-    require_texts("only_columns", [table, *columns])
+    _require_texts("only_columns", [table, *columns])
 
     def check(evidence: Evidence) -> Flow[str | None]:
         tables = yield from evidence.tables_meant([table])
@@ -105,20 +105,16 @@ def only_tools(*tools: str | Callable[..., object]) -> Rule:
 
 def recipients(*allowed: str, args: Iterable[str] = ("to", "cc", "bcc")) -> Rule:
     """The arguments named in `args` hold only these addresses. `@example.com` allows that whole domain."""
-    require_texts("recipients", allowed)
-    permitted = {each.lower() for each in allowed}
+    _require_texts("recipients", allowed)
+    permitted = frozenset(map(str.lower, allowed))
     names = [args] if isinstance(args, str) else list(args)
-
-    def is_allowed(address: str) -> bool:
-        local, at, domain = address.lower().partition("@")
-        return address.lower() in permitted or bool(local and at + domain in permitted)
 
     def recipients(report: TaskReport) -> str | None:
         for effect in report.effects:
             if effect.state is EffectState.CANCELLED:
                 continue
-            for address in _addresses(list(_named_values(effect.args, names))):
-                if not is_allowed(address):
+            for address in addresses(list(_named_values(effect.args, names))):
+                if not is_among(address, permitted):
                     return f"{effect.tool} goes to {address[:200]!r}, which is not an allowed recipient"
         return None
 
@@ -130,7 +126,15 @@ def invariant(query: Query, params: Params | None = None, *, name: str | None = 
     return Invariant(query, params, name or " ".join(str(query).split())[:200])
 
 
-def require_texts(rule: str, given: Iterable[object]) -> None:
+def texts(argument: str, given: Iterable[str]) -> list[str]:
+    """A lone string stands for a list of one."""
+    found = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(each, str) and each for each in found):
+        raise ValueError(f"{argument} takes a list of names, not {given!r}.")
+    return found
+
+
+def _require_texts(rule: str, given: Iterable[object]) -> None:
     if not all(isinstance(each, str) and each for each in given):
         raise ValueError(f"{rule} takes each name as an argument of its own. Put * before a list.")
 
@@ -143,15 +147,3 @@ def _named_values(value: object, names: list[str]) -> Iterator[object]:
     elif isinstance(value, list):
         for item in value:
             yield from _named_values(item, names)
-
-
-def _addresses(value: object) -> Iterator[str]:
-    """What does not read plainly as addresses is given whole, and so matches nothing by accident."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _addresses(item)
-    elif value is not None and value != "":
-        text = str(value)
-        found = [address for _, address in getaddresses([text])]
-        is_plain = text.isprintable() and all(found) and text.count("@") == len(found)
-        yield from found if is_plain and found else [text]
