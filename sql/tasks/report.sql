@@ -39,19 +39,14 @@ $$;
 --   unplaced    whatever else was irreversible, in the words that its approver read
 CREATE OR REPLACE FUNCTION undodb._beyond_rows(task_handle text, steps undodb.actions[]) RETURNS jsonb
 LANGUAGE sql AS $$
-  WITH reshapings AS MATERIALIZED (
-    SELECT c.action, c.detail FROM unnest(steps) a JOIN undodb.schema_changes c ON c.action = a.id AND NOT c.is_noted
-  ), reasons AS MATERIALIZED (
+  WITH reasons AS MATERIALIZED (
     -- A reason in any other words counts as unplaced.
     SELECT reason, substring(reason FROM '^(?:it changes|a foreign key changed) rows of (.*), which is not recorded$') AS "table",
            (SELECT c.outcome -> 'verdict' -> 'unrecorded' FROM undodb.task_calls c WHERE c.task = task_handle AND c.action = a.handle) AS counted
     FROM unnest(steps) a, unnest(a.reasons) reason
-    WHERE NOT a.is_undo AND NOT EXISTS (SELECT FROM reshapings r WHERE r.action = a.id AND r.detail -> 'obstacles' ? reason))
+    WHERE NOT a.is_undo AND reason NOT IN (SELECT undodb._schema_obstacles(a.id)))
   SELECT jsonb_build_object(
-    'reshaped', ARRAY(
-      SELECT DISTINCT undodb._root_name(part) FROM reshapings, undodb._each_difference(detail -> 'differences')
-      WHERE (part ->> 'class')::oid = 'pg_class'::regclass
-        AND (kind = 'table' OR EXISTS (SELECT FROM pg_class WHERE oid = (part ->> 'root_oid')::oid AND relkind IN ('r', 'p', 'f')))),
+    'reshaped', ARRAY(SELECT DISTINCT undodb._reshaped_tables(id) FROM unnest(steps)),
     'uncounted', ARRAY(SELECT DISTINCT "table" FROM reasons WHERE "table" IS NOT NULL AND (counted ? "table") IS NOT TRUE),
     'unplaced', ARRAY(
       SELECT reason FROM reasons WHERE "table" IS NULL
