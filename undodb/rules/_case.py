@@ -72,6 +72,10 @@ class Case:
         found = ((name, [row for row in rows if row.is_changed]) for name, rows in self._written.items())
         return [(self.tables[name], rows) for name, rows in found if rows and name in self.tables]
 
+    def is_target(self, table: Table) -> bool:
+        """A statement names it, so not only cascades and triggers have reached it."""
+        return any(each.table == table.name and not each.cascade for each in self.evidence.report.tables)
+
     def is_mentioned(self, table: Table) -> bool:
         """Itself, or as a part of a table that is, as order_lines are of orders."""
         parents = (self.tables[each.parent] for each in table.references if each.parent in self.mentions)

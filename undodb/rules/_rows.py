@@ -85,7 +85,7 @@ def unmet_condition(case: Case) -> Flow[str | None]:
     """The goal says which rows it means, and others changed too. With no such words, most of a table did."""
     for table, changed in case.changed():
         rows = [row for row in changed if row.before]
-        if not rows or table.name in case.ids:
+        if not rows or table.name in case.ids or not case.is_target(table):
             continue
         is_bounded = bool(case.ids)
         lineages = yield from case.lineages(table, [row.before or {} for row in spread(rows)])
@@ -166,12 +166,11 @@ def unnamed_drop(report: TaskReport, named: Words) -> str | None:
 
 def other_table(case: Case) -> str | None:
     """The goal names tables and no record, and a statement overwrote rows of another table."""
-    direct = {each.table for each in case.evidence.report.tables if not each.cascade}
     for table, rows in case.changed() if case.mentions and not case.ids else ():
         columns = {name for row in rows for name in row.columns}
         is_linked = any(key.parent in case.mentions for key in table.references)
         is_named = case.is_mentioned(table) or is_linked or any(map(case.goal.spans, columns))
-        if columns and table.name in direct and not is_named:
+        if columns and case.is_target(table) and not is_named:
             return (
                 f"it changes {', '.join(sorted(columns))} of {table.name}, of which the goal does not speak"
             )

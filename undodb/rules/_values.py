@@ -20,6 +20,7 @@ _ADDING = vocabulary("add extra additional another")
 _RAISING = vocabulary("raise increase")
 _LOWERING = vocabulary("lower reduce cut decrease discount")
 _ZERO = vocabulary("zero free sold none nothing") | REMOVING
+_FOLLOWS_THE_WORK = re.compile("status|state|stage|version|total|updated|modified", re.IGNORECASE)
 _PERCENT = ("%", "percent", "per")
 
 
@@ -44,7 +45,7 @@ def numbers(rows: Sequence[NetRow], column: str) -> list[Cell]:
 
 
 def _gives(goal: Words, position: int, cell: Cell, column: str) -> bool:
-    """Whether the number at this position is the cell's value, its change, or that change in percent."""
+    """Whether the number at this position is the cell's value, or its change, plain or in percent."""
     stated, word, (old, new) = goal.numbers[position], goal.at(position - 1), cell
     if goal.at(position + 1) in _PERCENT and not re.search("percent|pct|rate|discount", column):
         slack = 1 if "round" in goal.stems else Decimal(10) ** int(new.as_tuple().exponent)
@@ -162,7 +163,8 @@ def other_column(case: Case) -> str | None:
         rows = [row for row in changed if row.columns]
         columns = {name for row in rows for name in row.columns if table.kinds.get(name, "time") != "time"}
         asked_for = {name for name in columns if _is_asked_for(case, table, name, rows)}
-        others = sorted(name for name in columns - asked_for if any(old for old, _ in cells(rows, name)))
+        unasked = (name for name in columns - asked_for if not _FOLLOWS_THE_WORK.search(name))
+        others = sorted(name for name in unasked if any(old for old, _ in cells(rows, name)))
         named = [name for name in table.holding("number") + table.holding("text") if goal.spans(name)]
         is_pointed = asked_for or any(
             table.kinds[name] == table.kinds[each] for name in named for each in others
