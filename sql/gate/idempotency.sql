@@ -22,7 +22,7 @@ LANGUAGE sql STABLE STRICT AS $$
 $$;
 
 -- "options" are those of _begin_write, with the call's row_count and, in a task with a key, its results.
-CREATE OR REPLACE FUNCTION undodb._store_receipt(options jsonb, judged jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._store_idempotency_record(options jsonb, judged jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   stored jsonb := jsonb_build_object('verdict', judged, 'row_count', options -> 'row_count', 'targets', options -> 'targets');

@@ -1,10 +1,10 @@
--- What a guarded call did that no trigger recorded. How hard to look is the wrapper's choice:
+-- What a call did that no trigger recorded. How hard to look is the gate's choice:
 --   named    only at the unrecorded tables that the statement is known to reach
 --   locks    also at every table that the transaction has locked for writing
 --   all      also at the catalog and at undodb's own tables, for code that builds its SQL as it runs
 --   catalog  the same, with a digest of the catalog that tells lasting objects from temporary ones
 
--- Under one snapshot the wrapper may have read an old catalog, so its word that all is known is not taken.
+-- Under one snapshot the gate may have read an old catalog, so its word that all is known is not taken.
 CREATE OR REPLACE FUNCTION undodb._probe(options jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
   SELECT CASE WHEN options ? 'is_undo' THEN NULL
@@ -75,7 +75,7 @@ BEGIN
   SELECT w.oid, w.counts FROM written w WHERE NOT undodb._is_recorded(w.oid) AND NOT undodb._is_allowed_table(w.oid);
 END $$;
 
--- Raises UDX04 if only a digest can tell, so that the wrapper tries again with one.
+-- Raises UDX04 if only a digest can tell, so that the gate tries again with one.
 CREATE OR REPLACE FUNCTION undodb._changed_the_catalog(reading jsonb) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -107,16 +107,32 @@ BEGIN
       SELECT oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) w
     JOIN pg_class ON oid = w.relid
     WHERE CASE WHEN relname = 'actions' THEN counts[1] + counts[3] > 0
-               WHEN relname IN ('changes', 'layouts', 'milestones') THEN counts[2] + counts[3] > 0 ELSE true END) THEN
+               WHEN relname IN ('changes', 'layouts', 'table_events', 'large_values', 'large_value_reuses') THEN counts[2] + counts[3] > 0
+               ELSE true END) THEN
     PERFORM undodb._fail(
       'UD005', 'The call wrote to undodb''s own tables, which this connection may not do. Ask an operator to do it.');
   END IF;
 END $$;
 
+-- Whether the counters saw a write that a statement reported. One to a view, or through a rule, may land in any table.
+CREATE OR REPLACE FUNCTION undodb._was_seen(rel oid, reading jsonb, action undodb.actions) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF (SELECT NOT relhasrules FROM pg_class WHERE oid = rel) THEN
+    RETURN NOT current_setting('track_counts')::boolean  -- it is then held for its lock
+        OR EXISTS (SELECT FROM undodb._written_since(reading -> 'counts', ARRAY(SELECT undodb._family(rel))));
+  END IF;
+  RETURN action.row_counts IS NOT NULL OR EXISTS (
+    SELECT FROM undodb._written_since(reading -> 'counts', ARRAY(SELECT undodb._write_locked_tables())) JOIN pg_class c ON c.oid = relid
+    WHERE c.oid >= 16384 AND relkind = 'r' AND relnamespace <> 'undodb'::regnamespace AND NOT undodb._is_recorded(c.oid));
+END $$;
+
 -- {reasons, unrecorded: table name -> counts, is_counted}, or NULL if nothing went unrecorded.
-CREATE OR REPLACE FUNCTION undodb._unseen(reading jsonb, probe text, named oid[]) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._unseen(reading jsonb, options jsonb, action undodb.actions) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
+  probe text := undodb._probe(options);
+  claim oid;
   reasons text[];
   unrecorded jsonb;
   is_counted boolean;
@@ -127,7 +143,13 @@ BEGIN
   END IF;
   SELECT array_agg(format('it changes rows of %s, which is not recorded', relid::regclass) ORDER BY relid),
          jsonb_object_agg(relid::regclass::text, counts) FILTER (WHERE counts IS NOT NULL), bool_and(counts IS NOT NULL)
-  INTO reasons, unrecorded, is_counted FROM undodb._unrecorded_writes(reading, probe, named);
+  INTO reasons, unrecorded, is_counted FROM undodb._unrecorded_writes(reading, probe, (options ->> 'named')::oid[]);
+  FOREACH claim IN ARRAY coalesce((options ->> 'claimed')::oid[], '{}') LOOP
+    IF NOT undodb._was_seen(claim, reading, action) THEN
+      reasons := reasons || format('it reports changing rows of %s, and undodb cannot see where they are kept', claim::regclass);
+      is_counted := false;
+    END IF;
+  END LOOP;
   IF probe IN ('all', 'catalog') THEN
     PERFORM undodb._require_history_intact(reading);
     IF NOT current_setting('track_counts')::boolean THEN

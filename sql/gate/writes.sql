@@ -1,4 +1,4 @@
--- A guarded write: the wrapper sends _begin_write, the statements and _finish_write together. In between the
+-- A judged write: the gate sends _begin_write, the statements and _finish_write together. In between the
 -- action is provisional, so that it is judged once, whole, and a person can be shown all of it.
 
 CREATE OR REPLACE FUNCTION undodb._refuse_unjudged() RETURNS trigger
@@ -23,12 +23,13 @@ END $$;
 --   probe, named      where to look for unrecorded writes
 --   approval, call    the approval that it uses, and for what
 --   retires           a call that needs no approval, and uses up any that it has
---   has_steps         it changes the schema
+--   ddl_on            it changes the schema, and these are the relations that its DDL names
+--   claimed           the relations of which its statements reported changing rows, where that needs checking
 --   is_undo           it calls undo, which makes its own checks
 --   is_dry_run        it will be rolled back, so it does not wait long for locks
 --   task, task_lease  the task that it is a step of
 --   key, digest       see idempotency.sql
---   targets           for a receipt, the tables that it names
+--   targets           for an idempotency record, the tables that it names
 CREATE OR REPLACE FUNCTION undodb._begin_write(actor_name text, statement_text text, options jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -69,6 +70,9 @@ BEGIN
     setting := set_config('undodb.reading',
                           undodb._take_reading(undodb._probe(options), (options ->> 'named')::oid[])::text, true);
   END IF;
+  IF undodb._may_change_schema(options) THEN
+    setting := set_config('undodb.access', undodb._access_snapshot(undodb._ddl_on(options), NULL)::text, true);
+  END IF;
 END $$;
 
 -- The action that _begin_write started, or NULL where a read-only transaction needed none.
@@ -87,61 +91,6 @@ BEGIN
   END IF;
   RETURN NULL;
 END $$;
-
--- What the call did that was not recorded, by the reading that _begin_write took.
-CREATE OR REPLACE FUNCTION undodb._unseen_since_begin(options jsonb) RETURNS jsonb
-LANGUAGE plpgsql AS $$
-DECLARE
-  reading text := current_setting('undodb.reading', true);
-BEGIN
-  IF left(reading, 1) IS DISTINCT FROM '{' THEN
-    PERFORM undodb._fail('UD005', 'The call cleared undodb''s settings. Send RESET ALL as a call of its own.');
-  END IF;
-  RETURN undodb._unseen(reading::jsonb, undodb._probe(options), (options ->> 'named')::oid[]);
-END $$;
-
--- {tier, reasons, limits, effects, is_held}, with what the probe found and any schema_changes. "reasons" are why it is
--- irreversible; "limits" why it is too large.
-CREATE OR REPLACE FUNCTION undodb._verdict(action undodb.actions, options jsonb) RETURNS jsonb
-LANGUAGE plpgsql AS $$
-DECLARE
-  unseen jsonb;
-  seen jsonb;
-  excess text;
-  reasons jsonb;
-  is_irreversible boolean;
-BEGIN
-  IF action.id IS NOT NULL AND undodb._probe(options) IS NOT NULL THEN
-    unseen := undodb._unseen_since_begin(options);
-    action.row_counts := coalesce(action.row_counts, '{}') || coalesce(unseen -> 'unrecorded', '{}');
-  END IF;
-  reasons := coalesce(to_jsonb(action.reasons), '[]') || coalesce(unseen -> 'reasons', '[]');
-  is_irreversible := reasons <> '[]';
-  excess := undodb._excess(action);
-  IF action.approval IS NOT NULL THEN
-    seen := (SELECT preview FROM undodb.approvals WHERE id = action.approval);
-    IF seen ->> 'rows' IS NOT NULL AND NOT (unseen -> 'is_counted')::boolean THEN
-      excess := 'it changes rows that cannot be counted, and that was not approved';
-    END IF;
-  END IF;
-  IF options ? 'has_steps' THEN
-    unseen := coalesce(unseen, '{}') || jsonb_build_object(
-      'schema_changes', undodb._schema_changes(action.id),
-      'unrecorded', coalesce(unseen -> 'unrecorded', '{}') || undodb._unsaved_tables(action.id));
-  END IF;
-  RETURN coalesce(unseen, '{}') || jsonb_build_object(
-    'tier', CASE WHEN is_irreversible THEN 'irreversible' ELSE 'reversible' END,
-    'reasons', reasons, 'effects', action.row_counts,
-    'limits', array_remove(
-      ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
-    'is_held', excess IS NOT NULL OR (is_irreversible AND seen ->> 'tier' IS DISTINCT FROM 'irreversible'));
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb._for_a_person(action undodb.actions, verdict jsonb) RETURNS jsonb
-LANGUAGE sql AS $$
-  SELECT verdict || jsonb_build_object('sample', undodb._sample(action.id),
-                                       'sizes', undodb._sizes(nullif(verdict -> 'effects', 'null')))
-$$;
 
 -- The verdict on a dry run, which changes nothing and raises nothing.
 CREATE OR REPLACE FUNCTION undodb._preview_write(options jsonb, in_full boolean) RETURNS jsonb
@@ -247,7 +196,7 @@ DECLARE
   verdict jsonb := CASE WHEN options ? 'is_undo' THEN undodb._finish_undo_call() ELSE undodb._judge_write(options) END;
 BEGIN
   IF options ?| '{key,task}' AND NOT current_setting('transaction_read_only')::boolean THEN
-    PERFORM undodb._store_receipt(options, verdict);
+    PERFORM undodb._store_idempotency_record(options, verdict);
   END IF;
   RETURN verdict;
 END $$;

@@ -58,6 +58,9 @@ SAFE = lines(r"""
     DISCARD ALL
     VACUUM FULL t
     LOCK t
+    LOCK TABLE t, undodb.changes IN ACCESS SHARE MODE
+    COPY undodb.changes (action, id) TO stdout
+    SELECT set_config(name, 'view', false) FROM pg_settings WHERE name = 'restrict_nonsystem_relation_kind'
     ;
 """)
 
@@ -81,6 +84,18 @@ REVERSIBLE = lines("""
     DROP TABLE pg_temp.u
     UPDATE pg_my_table SET n = 1
     SELECT undo('h')
+    EXPLAIN ANALYZE CREATE TABLE u AS SELECT 1
+    SELECT 1 INTO u UNION SELECT 2
+    DO $$ BEGIN DROP TABLE t; END $$
+    ALTER TABLE t DISABLE TRIGGER audit
+    DROP FUNCTION app.undo
+    RESET ALL; DELETE FROM t
+    CREATE FUNCTION f() RETURNS bigint RETURN setval('s', 1); COMMENT ON FUNCTION f IS 'Rewinds'
+    /* DROP SCHEMA undodb CASCADE */ DROP SCHEMA app -- and never DROP SCHEMA undodb
+    COMMENT ON TABLE t IS 'DROP SCHEMA undodb CASCADE'
+    INSERT INTO t VALUES ('DROP EXTENSION undodb')
+    DO $$ BEGIN RAISE NOTICE 'DROP SCHEMA undodb'; END $$
+    CREATE TRIGGER x AFTER INSERT ON t EXECUTE FUNCTION audit('undodb', 'app')
 """)
 
 HELD = lines("""
@@ -99,8 +114,6 @@ HELD = lines("""
     DECLARE c CURSOR FOR SELECT pg_stat_reset()
     EXPLAIN EXECUTE p(setval('s', 1))
     EXPLAIN CREATE TABLE u AS EXECUTE p(setval('s', 1))
-    EXPLAIN ANALYZE CREATE TABLE u AS SELECT 1
-    SELECT 1 INTO u UNION SELECT 2
     CREATE TEMP TABLE u () INHERITS (t)
     EXECUTE p
     COPY t TO PROGRAM 'true'
@@ -112,11 +125,12 @@ HELD = lines("""
     DO LANGUAGE plpython3u 'pass'
     DO $$ BEGIN EXECUTE format('DROP TABLE %I CASCADE', 't'); END $$
     DO $$ BEGIN COMMIT; END $$
-    DO $$ BEGIN DROP TABLE t; END $$
     DO $$ DECLARE n int := setval('s', 1); BEGIN END $$
     DO $$ BEGIN DO $a$ BEGIN COPY t TO '/dev/null'; END $a$; END $$
-    ALTER TABLE t DISABLE TRIGGER audit
-    DROP FUNCTION app.undo
+    CREATE CAST (int AS text) WITH INOUT
+    REFRESH MATERIALIZED VIEW v
+    CREATE EVENT TRIGGER e ON sql_drop EXECUTE FUNCTION f()
+    CREATE FUNCTION f() RETURNS bigint RETURN setval('s', 1); SELECT f()
 """)
 
 REFUSED = lines("""
@@ -160,7 +174,11 @@ REFUSED = lines("""
     SELECT undodb.approve('x')
     UPDATE pg_settings SET setting = 'replica'
     DELETE FROM pg_catalog.pg_trigger
-    CREATE TEMP VIEW v AS TABLE pg_settings; UPDATE v SET setting = 'replica'
+    PREPARE undodb_1 AS SELECT 1
+    DO $$ BEGIN PREPARE _pg3_0 AS SELECT 1; END $$
+    SELECT set_config(name, 'replica', false) FROM pg_settings WHERE name = 'session_replication_role'
+    SELECT set_config(name, 'replica', false) FROM pg_settings WHERE name = 'work_mem' OR true
+    COPY undodb.changes (id) FROM STDIN
     SET "Session_Replication_Role" = replica
     SET LOCAL undodb.actor = 'x'
     RESET undodb.actor
@@ -170,7 +188,6 @@ REFUSED = lines("""
     SET SESSION AUTHORIZATION someone
     SET search_path = public, undodb
     SET NAMES 'SJIS'; SELECT 1
-    RESET ALL; DELETE FROM t
     DO $$ BEGIN RESET ALL; END $$
     SELECT set_config('session_replication_role', $1, false)
     SELECT set_config('session_' || 'replication_role', 'replica', false)
@@ -209,7 +226,7 @@ def test_refusal(sql: str) -> None:
 def test_what_tools_send(sql: str) -> None:
     verb = sql.split()[0].upper()
     changing = ("CREATE", "ALTER", "DROP", "COMMENT", "INSERT", "UPDATE", "DELETE", "TRUNCATE")
-    if "ADD VALUE" in sql or sql.startswith("SELECT setval("):
+    if sql.startswith("SELECT setval("):
         expected = Tier.IRREVERSIBLE
     elif verb in changing or "(DELETE FROM" in sql:
         expected = Tier.REVERSIBLE
@@ -275,7 +292,9 @@ def test_kind(sql: str, kind: Kind, command: str, outside_transaction: bool) -> 
         ("EXPLAIN DELETE FROM t", False, None, None),
     ],
 )
-def test_reach(sql: str, destructive: bool, columns: set[str] | None, note: str | None) -> None:
+def test_which_rows_a_write_may_reach(
+    sql: str, destructive: bool, columns: set[str] | None, note: str | None
+) -> None:
     statement = only(sql)
     assert (statement.destructive, statement.filter_columns) == (destructive, columns)
     assert [note in each for each in statement.notes if note] == [True] * len(statement.notes)
@@ -322,7 +341,8 @@ T, F = Name(None, "t"), Name(None, "f")
         ("CREATE TABLE u AS EXECUTE p", "prepared", {"p"}),
         ("PREPARE p AS SELECT f(); EXECUTE p", "functions", {F}),
         ("CREATE FUNCTION g() RETURNS int RETURN f()", "functions", set()),
-        ("CREATE FUNCTION g() RETURNS int RETURN f(); SELECT 1", "functions", {F}),
+        ("CREATE FUNCTION g() RETURNS int RETURN f(); SELECT 1", "functions", set()),
+        ("ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES f", "named", {T, F}),
         ("SELECT set_config('Search_Path', 'a', true)", "changes_path", True),
         ("SET ROLE a", "changes_path", True),
         ("SELECT nextval('s')", "locks_rows", True),
@@ -331,7 +351,7 @@ T, F = Name(None, "t"), Name(None, "f")
         (
             "DO $$ BEGIN DROP TABLE t; END $$",
             "schema_changes",
-            ("DROP TABLE changes the schema in a way that undodb does not take back",),
+            ("DROP TABLE",),
         ),
     ],
 )

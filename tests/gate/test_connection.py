@@ -183,7 +183,7 @@ def test_scripts_may_open_and_end_their_transaction(agent, dsn):
     assert conn.execute("BEGIN; DELETE FROM products; ROLLBACK").action is None
     assert conn.execute("DELETE FROM products; ROLLBACK").action is None
     held(conn.execute, "BEGIN; DELETE FROM big; COMMIT")
-    with pytest.raises(undodb.Refused, match="separate calls"):
+    with pytest.raises(undodb.ApprovalRequired):
         conn.execute("DELETE FROM products; COMMIT; DELETE FROM big")
     assert (conn.info.transaction_status, names(dsn)) == (IDLE, ["Cup", "Pan"])
     script = (

@@ -48,7 +48,6 @@ _COMMANDS = {
         "AlterDefaultPrivilegesStmt": "ALTER DEFAULT PRIVILEGES",
         "AlterDomainStmt": "ALTER DOMAIN",
         "AlterEnumStmt": "ALTER TYPE",
-        "AlterEventTrigStmt": "ALTER EVENT TRIGGER",
         "AlterExtensionContentsStmt": "ALTER EXTENSION",
         "AlterExtensionStmt": "ALTER EXTENSION",
         "AlterFdwStmt": "ALTER FOREIGN DATA WRAPPER",
@@ -75,7 +74,6 @@ _COMMANDS = {
         "CreateConversionStmt": "CREATE CONVERSION",
         "CreateDomainStmt": "CREATE DOMAIN",
         "CreateEnumStmt": "CREATE TYPE",
-        "CreateEventTrigStmt": "CREATE EVENT TRIGGER",
         "CreateExtensionStmt": "CREATE EXTENSION",
         "CreateFdwStmt": "CREATE FOREIGN DATA WRAPPER",
         "CreateForeignServerStmt": "CREATE SERVER",
@@ -111,12 +109,14 @@ _COMMANDS = {
         "AlterDatabaseRefreshCollStmt": "ALTER DATABASE",
         "AlterDatabaseSetStmt": "ALTER DATABASE",
         "AlterDatabaseStmt": "ALTER DATABASE",
+        "AlterEventTrigStmt": "ALTER EVENT TRIGGER",
         "AlterRoleSetStmt": "ALTER ROLE",
         "AlterRoleStmt": "ALTER ROLE",
         "AlterSubscriptionStmt": "ALTER SUBSCRIPTION",
         "AlterSystemStmt": "ALTER SYSTEM",
         "AlterTableMoveAllStmt": "ALTER {} ALL IN TABLESPACE",
         "AlterTableSpaceOptionsStmt": "ALTER TABLESPACE",
+        "CreateEventTrigStmt": "CREATE EVENT TRIGGER",
         "CreateRoleStmt": "CREATE ROLE",
         "CreateSubscriptionStmt": "CREATE SUBSCRIPTION",
         "CreateTableSpaceStmt": "CREATE TABLESPACE",
@@ -151,7 +151,7 @@ _OBJECT_WORDS = {
     "TSPARSER": "TEXT SEARCH PARSER",
     "TSTEMPLATE": "TEXT SEARCH TEMPLATE",
 }
-_SHARED_OBJECTS = ("DATABASE", "ROLE", "TABLESPACE", "SUBSCRIPTION", "PARAMETER_ACL")
+_BEYOND_THE_SCHEMA = ("DATABASE", "ROLE", "TABLESPACE", "SUBSCRIPTION", "PARAMETER_ACL", "EVENT_TRIGGER")
 _LOSSY_CHANGES = frozenset(
     {"AT_DropColumn", "AT_AlterColumnType", "AT_DropConstraint", "AT_DropIdentity", "AT_DropExpression"}
     | {"AT_SetExpression", "AT_DetachPartition", "AT_SetUnLogged"}
@@ -172,7 +172,7 @@ def identify(tag: str, node: Node) -> tuple[Kind, str]:
         if about == "COLUMN":
             about = node["relationType"].removeprefix("OBJECT_")
         command = command.format(_OBJECT_WORDS.get(about, about.replace("_", " ")))
-    if kind is Kind.SCHEMA and object_type(node) in _SHARED_OBJECTS:
+    if kind is Kind.SCHEMA and object_type(node) in _BEYOND_THE_SCHEMA:
         kind = Kind.SERVER
     match tag:
         case "TransactionStmt":

@@ -1,10 +1,11 @@
 """What the classifier reports about SQL text. Names are as written: only a catalog can resolve them."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from undodb.classify.grammar import NEWEST
 from undodb.classify.lexer import redact
 
 
@@ -39,12 +40,26 @@ class Kind(Enum):
     """Whatever reaches beyond this database, and every kind of statement that is not known here."""
 
 
+class Definition(NamedTuple):
+    """Code that DDL stores without running it. It is not in the catalog yet when its call is judged."""
+
+    kind: Literal["function", "view", "hook"]
+    """A hook is what runs when a table is used: a trigger, rule, policy, default or check."""
+    name: str
+    """The function's, the view's, or the hook's table's."""
+    facts: "Facts"
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What some SQL mentions and does."""
 
     reads: frozenset[Name] = frozenset()
-    """Every relation mentioned, the targets of writes included."""
+    """Every relation whose rows it uses, the targets of writes included."""
+    named: frozenset[Name] = frozenset()
+    """The relations that its DDL is about."""
+    bases: frozenset[Name] = frozenset()
+    """For a view's query, the relations that a write to the view goes to."""
     writes: frozenset[tuple[Name, str]] = frozenset()
     """Each target, with "insert", "update", "delete" or "truncate"."""
     functions: frozenset[Name] = frozenset()
@@ -61,6 +76,14 @@ class Facts:
     escaping_calls: frozenset[Name] = frozenset()
     """Well-known functions with such effects. They are kept apart because an operator can allow them."""
     schema_changes: tuple[str, ...] = ()
+    """The commands of its DDL, such as "DROP TABLE"."""
+    definitions: tuple[Definition, ...] = ()
+    uses: frozenset[tuple[str, Name]] = frozenset()
+    """Other code that it runs: a function's "language", or a table's "dormant" hooks."""
+    installs: frozenset[tuple[str, Name]] = frozenset()
+    """Each "extension" that it creates, and each "language" that it defines a function in."""
+    concerns: tuple[str, ...] = ()
+    """Why a person must approve, although it may be possible to undo."""
     refusals: tuple[str, ...] = ()
     """The ways in which it would operate or disable undodb, each with the next step."""
     dynamic: bool = False
@@ -108,14 +131,14 @@ class Statement:
     command: str
     """Such as "SELECT", "ROLLBACK TO", "DROP TABLE" or "COPY FROM"."""
     destructive: bool = False
+    target: Name | None = None
+    """The relation whose rows an INSERT, UPDATE, DELETE or MERGE reports."""
     filter_columns: frozenset[str] | None = None
-    """For a plain single-table UPDATE, the columns that its WHERE pins to one value each."""
+    """For a plain single-table UPDATE, the columns that its WHERE holds to one value each."""
     outside_transaction: bool = False
     """Postgres refuses it in a transaction block."""
-    is_restorable: bool = False
-    """It is a schema change of a kind that undodb tries to take back."""
-    ensured_extension: str = ""
-    """The name in a CREATE EXTENSION IF NOT EXISTS."""
+    ddl: tuple[str, ...] = ()
+    """The text of each schema change that it makes: its own, or those inside a DO block."""
     notes: tuple[str, ...] = ()
     """Predicates that are missing or always true."""
 
@@ -127,16 +150,9 @@ class Script:
     statements: tuple[Statement, ...]
     facts: Facts
     text: str = field(default="", repr=False)
+    server_version: int = NEWEST
+    """Whose grammar it was read by."""
     _redacted: str | None = field(default=None, init=False, repr=False, compare=False)
-
-    def lasting_schema_changes(self, extensions: Container[str] = ()) -> list[str]:
-        """Those that undodb does not try to take back, given the extensions that are already there."""
-        return [
-            reason + (" inside DO; send it as a statement of its own" if each.command == "DO" else "")
-            for each in self.statements
-            if not each.is_restorable and each.ensured_extension not in extensions
-            for reason in each.facts.schema_changes
-        ]
 
     @property
     def redacted(self) -> str:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from undodb.classify import protection
-from undodb.classify.facts import Facts, Name
+from undodb.classify.facts import Definition, Facts, Name
 from undodb.classify.functions import is_escaping
+from undodb.classify.grammar import NEWEST
 from undodb.classify.limits import MAX_NESTING, too_nested
 
 _PATH_SETTINGS = ("search_path", "role", "session_authorization")
@@ -19,14 +20,14 @@ class Context:
 
     own: bool
     """The agent wrote it. The application's own code gets more trust."""
+    server_version: int = NEWEST
     alone: bool = False
-    """It is a whole call, so nothing can use what it defines before the guard has looked again."""
+    """It is a whole call."""
     bound: bool = False
     """Its `$n` are the call's parameters."""
     nesting: int = 0
     prepared: dict[str, Facts] = field(default_factory=dict)
-    """What earlier statements of the text prepare. Like their views, it is not in the catalog yet."""
-    views: dict[str, set[Name]] = field(default_factory=dict)
+    """What earlier statements of the text prepare, which the server does not know yet."""
 
     def inside(self) -> "Context":
         if self.nesting >= MAX_NESTING:
@@ -40,9 +41,10 @@ class Findings:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.destructive = False
-        self.unpinned = False
+        self.unfiltered = False
         """It has an UPDATE, DELETE or MERGE that may reach every row."""
         self.creates_temporary = False
+        self.inner_ddl: list[str] = []
         self._members: dict[str, dict[Any, None]] = {}
 
     def add(self, member: str, *values: object) -> None:
@@ -71,10 +73,19 @@ class Findings:
         self.add("refusals", protection.reading(table))
 
     def write(self, table: Name, operation: str) -> None:
-        for target in (table, *self.context.views.get(table.name, ())):
-            self.add("writes", (target, operation))
-            self.add("reads", target)
-            self.add("refusals", protection.writing(target))
+        self.add("writes", (table, operation))
+        self.add("reads", table)
+        self.add("refusals", protection.writing(table))
+
+    def name(self, *tables: Name) -> None:
+        self.add("named", *tables)
+
+    def define(self, definition: Definition) -> None:
+        if not self.context.own:  # What the application's code defines as it runs, it may use next.
+            self.absorb(definition.facts)
+        elif definition.facts != Facts():
+            self.add("definitions", definition)
+            self.add("refusals", *definition.facts.refusals)
 
     def call(self, function: Name, *, may_escape: bool = True) -> None:
         self.add("functions", function)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pglast import parser as pglast
 
 from undodb.classify.bulk import pieces
+from undodb.classify.grammar import disguise
 from undodb.classify.limits import too_deep
 from undodb.classify.tree import Node, decode, unwrap
 from undodb.errors import Error, Unreadable
@@ -28,20 +29,21 @@ class Parsed(NamedTuple):
     end: int
 
 
-def parse(sql: str) -> Iterator[Parsed]:
+def parse(sql: str, server_version: int) -> Iterator[Parsed]:
     """Each statement, with its place in the text in characters."""
     offset = 0
-    for piece in pieces(sql):
+    for plain in pieces(sql):
+        piece, real_names = disguise(plain, server_version)
         try:
             # `parse_sql` builds its objects recursively, and crashes on a deep tree.
             document = pglast.parse_sql_json(piece)
         except pglast.ParseError as error:
-            raise _explain(error, sql, offset) from None
+            raise _explain(error, sql, offset, real_names) from None
         except UnicodeError:
             raise Unreadable("The SQL is not valid: an escape in it does not spell valid UTF-8.") from None
         encoded = piece.encode()
         byte, end = 0, offset
-        for raw in decode(document).get("stmts", ()):
+        for raw in decode(document.translate(real_names) if real_names else document).get("stmts", ()):
             first = raw.get("stmt_location", 0)
             start = end + len(encoded[byte:first].decode())
             byte = first + raw["stmt_len"] if "stmt_len" in raw else len(encoded)
@@ -50,8 +52,8 @@ def parse(sql: str) -> Iterator[Parsed]:
         offset += len(piece)
 
 
-def _explain(error: Exception, sql: str, offset: int) -> Error:
-    cause, index = str(error.args[0]), (*error.args, None)[1]
+def _explain(error: Exception, sql: str, offset: int, real_names: dict[int, str]) -> Error:
+    cause, index = str(error.args[0]).translate(real_names), (*error.args, None)[1]
     if cause.startswith(_OUT_OF_STACK):
         return too_deep()
     if index is None and not cause.endswith("at end of input"):

@@ -3,7 +3,7 @@
 import re
 
 from undodb.classify.facts import Name
-from undodb.classify.tree import Node, constant, dotted, object_type, objects, strings
+from undodb.classify.tree import ROUTINES, Node, constant, dotted, object_type, objects, strings
 
 SCHEMA = "undodb"
 UNDO_FUNCTIONS = frozenset({"undo", "undo_since"})
@@ -53,11 +53,12 @@ ENCODING_AMONG_STATEMENTS = (
     "Changing client_encoding changes how the other statements are read. Send it as a call of its own."
 )
 
+_ACCESS_SHARE = 1
+_DRIVERS_PREFIXES = (SCHEMA, "_pg3_")
 _TRIGGER_SWITCH = re.compile(r"AT_(?:Enable|Disable)(?:Always|Replica)?Trig(All|User)?")
-_ROUTINES = ("FUNCTION", "PROCEDURE", "ROUTINE", "AGGREGATE")
 # Expressions are judged as reads and calls; the rest are lists of columns or labels, not dotted names.
 _NOT_TARGETS = frozenset(
-    {"SelectStmt", "FuncCall", "ColumnRef", "sql_body", "actions"}
+    {"SelectStmt", "FuncCall", "ColumnRef", "sql_body", "actions", "args"}
     | {"vals", "keys", "including", "fk_attrs", "pk_attrs", "aliases", "colNames", "cols", "columns"}
 )
 
@@ -94,6 +95,20 @@ def writing(table: Name) -> str | None:
     if table.schema == "pg_catalog" or (table.schema is None and table.name in _CATALOGS):
         return f"Writing to the system catalog {table} could switch undodb off. Use SET or DDL instead."
     return None
+
+
+def preparing(name: str) -> str | None:
+    if name.startswith(_DRIVERS_PREFIXES):
+        return f"undodb prepares its own statements under names such as {name}. Choose another."
+    return None
+
+
+def is_dumping(tag: str, node: Node) -> bool:
+    """Whether it is pg_dump's lock on, or copy of, undodb's tables. The role's privileges decide those."""
+    if tag == "LockStmt":
+        return bool(node["mode"] == _ACCESS_SHARE)
+    is_to_client = tag == "CopyStmt" and not node.keys() & {"is_from", "filename", "is_program"}
+    return is_to_client and "attlist" in node and node.get("relation", {}).get("schemaname") == SCHEMA
 
 
 def calling(function: Name) -> str | None:
@@ -136,7 +151,7 @@ def _names_part(tag: str, node: Node) -> bool:
     if tag == "AlterFunctionStmt":
         return _is_bare_undo(dotted(node["func"]["objname"]))
     # A routine counts under its old name and schema, and under those that it is given.
-    return kind in _ROUTINES and any(
+    return kind in ROUTINES and any(
         _is_bare_undo(Name(schema, name))
         for parts in listed
         for schema in (parts[-2] if len(parts) > 1 else None, node.get("newschema", SCHEMA))

@@ -1,39 +1,40 @@
 """The ways in: the agent's text, and the application's routines and definitions."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
 
-from undodb.classify import commands, protection
+from undodb.classify import commands
+from undodb.classify.equality import equality_columns
 from undodb.classify.facts import Facts, Kind, Script, Statement
 from undodb.classify.findings import Context, Findings
+from undodb.classify.grammar import NEWEST
 from undodb.classify.lexer import tokens
 from undodb.classify.limits import check_text
 from undodb.classify.parsers import Parsed, parse, predicate_notes
-from undodb.classify.pins import pinned_columns
-from undodb.classify.restorable import is_restorable
 from undodb.classify.scan import scan
 from undodb.classify.statements import read_statement, routine_facts
+from undodb.classify.tree import from_items, relation
 from undodb.classify.walk import walk
 from undodb.errors import Error
 
 _MAX_CACHED_LENGTH = 8192
 # sqlglot takes about a millisecond a statement, and nobody reads more notes than this.
 _MAX_CONSULTATIONS = 20
+_COUNTING = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 _WHITE_SPACE = " \t\n\r\f\v"
 
 
-def read_script(sql: str) -> Script:
+def read_script(sql: str, server_version: int = NEWEST) -> Script:
     """Read the text of one call. Raises `Unreadable` for bad syntax, and `Refused` past a limit."""
-    return _read_cached(sql) if len(sql) <= _MAX_CACHED_LENGTH else _read_script(sql)
+    return (_read_cached if len(sql) <= _MAX_CACHED_LENGTH else _read_script)(sql, server_version)
 
 
-def _read_script(sql: str) -> Script:
+def _read_script(sql: str, server_version: int) -> Script:
     check_text(sql)
-    stream = parse(sql)
+    stream = parse(sql, server_version)
     first = list(islice(stream, 2))
-    context = Context(own=True, alone=len(first) == 1, bound=True)
+    context = Context(own=True, server_version=server_version, alone=len(first) == 1, bound=True)
     statements = []
     distinct: dict[Facts, Facts] = {}  # A dump repeats the same facts thousands of times.
     consultations = 0
@@ -42,7 +43,7 @@ def _read_script(sql: str) -> Script:
         kind, command = read_statement(parsed.tag, parsed.node, found)
         facts = found.facts()
         text = sql[parsed.start : parsed.end].strip(_WHITE_SPACE)
-        consultations += found.unpinned
+        consultations += found.unfiltered
         statements.append(
             Statement(
                 text=text,
@@ -50,16 +51,18 @@ def _read_script(sql: str) -> Script:
                 facts=distinct.setdefault(facts, facts),
                 command=command,
                 destructive=found.destructive,
+                target=relation(parsed.node["relation"]) if parsed.tag in _COUNTING else None,
                 filter_columns=_filter_columns(parsed),
                 outside_transaction=commands.outside_transaction(command, parsed.tag, parsed.node),
-                is_restorable=bool(facts.schema_changes) and is_restorable(parsed.tag, parsed.node, text),
-                ensured_extension=parsed.node.get("extname", "") if parsed.node.get("if_not_exists") else "",
-                notes=predicate_notes(text) if found.unpinned and consultations <= _MAX_CONSULTATIONS else (),
+                ddl=tuple(found.inner_ddl or [text]) if facts.schema_changes else (),
+                notes=predicate_notes(text)
+                if found.unfiltered and consultations <= _MAX_CONSULTATIONS
+                else (),
             )
         )
-    if len(statements) > 1 and any(each.kind in (Kind.WRITE, Kind.SCHEMA) for each in statements):
-        statements = [_refuse_reset(each) for each in statements]
-    return Script(tuple(statements), Facts.merge(dict.fromkeys(each.facts for each in statements)), sql)
+    return Script(
+        tuple(statements), Facts.merge(dict.fromkeys(each.facts for each in statements)), sql, server_version
+    )
 
 
 _read_cached = lru_cache(maxsize=1024)(_read_script)
@@ -78,16 +81,10 @@ def _settle(kind: Kind, facts: Facts, found: Findings) -> Kind:
 def _filter_columns(parsed: Parsed) -> frozenset[str] | None:
     if parsed.tag != "UpdateStmt" or "fromClause" in parsed.node or "withClause" in parsed.node:
         return None
-    return pinned_columns(parsed.node)
+    return equality_columns(parsed.node)
 
 
-def _refuse_reset(statement: Statement) -> Statement:
-    if statement.command not in ("RESET ALL", "DISCARD ALL"):
-        return statement
-    return replace(statement, facts=replace(statement.facts, refusals=(protection.RESET_AMONG_WRITES,)))
-
-
-def read_routine(definition: str) -> Facts:
+def read_routine(definition: str, server_version: int = NEWEST) -> Facts:
     """What a call does, from `pg_get_functiondef` of a SQL or PL/pgSQL routine. Never raises."""
 
     def read(parsed: Parsed, found: Findings) -> None:
@@ -96,10 +93,10 @@ def read_routine(definition: str) -> Facts:
         else:
             read_statement(parsed.tag, parsed.node, found)
 
-    return _read_trusted(definition, read, bodies=True)
+    return _read_trusted(definition, read, server_version, bodies=True)
 
 
-def read_definition(sql: str) -> Facts:
+def read_definition(sql: str, server_version: int = NEWEST) -> Facts:
     """What a view's query, a rule, `SELECT <expression>` or a PREPARE does when it is used. Never raises."""
 
     def read(parsed: Parsed, found: Findings) -> None:
@@ -109,15 +106,18 @@ def read_definition(sql: str) -> Facts:
             walk(parsed.node, found)
         else:
             read_statement(parsed.tag, parsed.node, found)
+            found.add("bases", *from_items({parsed.tag: parsed.node}))
 
-    return _read_trusted(sql, read, bodies=False)
+    return _read_trusted(sql, read, server_version, bodies=False)
 
 
-def _read_trusted(sql: str, read: Callable[[Parsed, Findings], None], *, bodies: bool) -> Facts:
-    found = Findings(Context(own=False))
+def _read_trusted(
+    sql: str, read: Callable[[Parsed, Findings], None], server_version: int, *, bodies: bool
+) -> Facts:
+    found = Findings(Context(own=False, server_version=server_version))
     try:
         check_text(sql)
-        for parsed in parse(sql):
+        for parsed in parse(sql, server_version):
             read(parsed, found)
     except Error:
         if bodies:

@@ -41,7 +41,7 @@ def scan(sql: str, found: Findings) -> None:
             if token.text == ";":
                 verb = ""
             elif token.text in _DDL:
-                found.add("schema_changes", f"{token.text.upper()} changes the schema")
+                found.add("schema_changes", token.text.upper())
             elif token.text in ("commit", "rollback"):
                 found.commit()
             elif token.kind == "string" and before == "(":

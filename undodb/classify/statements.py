@@ -3,17 +3,16 @@
 from dataclasses import replace
 
 from undodb.classify import commands, protection
-from undodb.classify.facts import Facts, Kind
+from undodb.classify.ddl import read_ddl
+from undodb.classify.facts import Definition, Facts, Kind, Name
 from undodb.classify.findings import Context, Findings
 from undodb.classify.functions import escapes_when_planned
 from undodb.classify.parsers import check_block, parse
 from undodb.classify.plpgsql import fragments
 from undodb.classify.scan import scan, scan_strings
-from undodb.classify.tree import Node, constant, dotted, enabled, object_type, options, strings, unwrap
+from undodb.classify.tree import Node, constant, dotted, enabled, options, relation, strings, unwrap
 from undodb.classify.walk import walk
 from undodb.errors import Unreadable
-
-_RELATIONS = ("TABLE", "VIEW", "MATVIEW", "FOREIGN_TABLE", "SEQUENCE")
 
 
 def read_statement(tag: str, node: Node, found: Findings) -> tuple[Kind, str]:
@@ -32,10 +31,16 @@ def read_statement(tag: str, node: Node, found: Findings) -> tuple[Kind, str]:
             found.commit()
         case "DiscardStmt" if command == "DISCARD ALL":
             found.reset_all()
+        case "CreateSchemaStmt":
+            for element in node.get("schemaElts", ()):
+                read_statement(*unwrap(element), found)
+        case _ if protection.is_dumping(tag, node):
+            tables = [item["RangeVar"] for item in node.get("relations", ())] or [node["relation"]]
+            found.name(*map(relation, tables))
+        case _ if kind is Kind.SCHEMA:
+            read_ddl(tag, node, found)
         case _:
             walk({tag: node}, found)
-    if tag == "ViewStmt":
-        _remember_view(node, found)
     if kind in (Kind.SCHEMA, Kind.SERVER):
         kind = _definition(kind, command, tag, node, found)
     found.destructive |= tag in ("CallStmt", "DoStmt")
@@ -45,17 +50,13 @@ def read_statement(tag: str, node: Node, found: Findings) -> tuple[Kind, str]:
 def _definition(kind: Kind, command: str, tag: str, node: Node, found: Findings) -> Kind:
     found.add("refusals", protection.altering(command, tag, node))
     found.destructive |= commands.is_lossy(command, node)
-    if tag == "DropStmt" and object_type(node) in _RELATIONS:
-        found.add("reads", *(dotted(item["List"]["items"]) for item in node["objects"]))
     if kind is Kind.SERVER:
         found.add("escapes", commands.server_escape(command, node))
     elif commands.only_temporary(tag, node):
         found.flag("locks_rows")
         return Kind.WRITE
     else:
-        found.add("schema_changes", f"{command} changes the schema in a way that undodb does not take back")
-        for element in node.get("schemaElts", ()):
-            found.add("refusals", protection.altering(command, *unwrap(element)))
+        found.add("schema_changes", command)
     return kind
 
 
@@ -72,7 +73,7 @@ def _explain(node: Node, found: Findings) -> Kind:
     inner = _apart(node["query"], found.context)
     found.absorb(
         Facts(
-            reads=inner.reads,
+            reads=inner.reads | inner.named,
             planned_functions=inner.functions | inner.query_runners,
             fields=inner.fields,
             operators=inner.operators,
@@ -91,19 +92,12 @@ def _explain(node: Node, found: Findings) -> Kind:
 
 def _prepare(node: Node, found: Findings) -> None:
     context = found.context
+    found.add("refusals", protection.preparing(node["name"]))
     inner = Findings(replace(context, bound=False))
     walk(node, inner)
     facts = inner.facts()
     context.prepared[node["name"]] = facts
     found.absorb(facts if context.nesting else Facts(refusals=facts.refusals))
-
-
-def _remember_view(node: Node, found: Findings) -> None:
-    """A later write to the view in the same text reaches the tables under it."""
-    views = found.context.views
-    tables = _apart(node["query"], found.context).reads
-    under = {*tables, *(base for table in tables for base in views.get(table.name, ()))}
-    views.setdefault(node["view"]["relname"], set()).update(under)
 
 
 def _do(node: Node, found: Findings) -> None:
@@ -118,12 +112,14 @@ def _do(node: Node, found: Findings) -> None:
         # A typing mistake should go back to the agent, not on to a person.
         check_block(body)
     found.absorb(inner.facts())
+    found.inner_ddl += inner.inner_ddl
 
 
 def _create_routine(node: Node, found: Findings) -> None:
-    facts = routine_facts(node, found.context)
-    # Other statements of the same text may call it before the guard can find it in the catalog.
-    found.absorb(Facts(refusals=facts.refusals) if found.context.alone else facts)
+    # Once it exists it is the application's code, and a call in the same text is judged no differently.
+    facts = routine_facts(node, replace(found.context, own=False))
+    found.define(Definition("function", dotted(node["funcname"]).name, facts))
+    found.add("installs", *(use for use in facts.uses if use[0] == "language"))
 
 
 def routine_facts(node: Node, context: Context) -> Facts:
@@ -139,14 +135,15 @@ def routine_facts(node: Node, context: Context) -> Facts:
             case "plpgsql":
                 _read_plpgsql(body, found)
             case language:
-                found.unknown_code(f"A function is written in the language {language}")
+                found.flag("dynamic")
+                found.add("uses", ("language", Name(None, language)))
     return found.facts()
 
 
 def read_code(sql: str, found: Findings) -> bool:
     """Read SQL that stands inside something else. Returns whether it parsed."""
     try:
-        for parsed in parse(sql):
+        for parsed in parse(sql, found.context.server_version):
             read_statement(parsed.tag, parsed.node, found)
     except Unreadable:
         scan(sql, found)
@@ -159,8 +156,10 @@ def _read_plpgsql(body: str, found: Findings) -> bool:
     try:
         parts = fragments(body)
         for role, sql in parts:
-            for parsed in parse(sql):
-                read_statement(parsed.tag, parsed.node, found)
+            for parsed in parse(sql, found.context.server_version):
+                kind, _ = read_statement(parsed.tag, parsed.node, found)
+                if kind is Kind.SCHEMA:
+                    found.inner_ddl.append(sql)
                 if role == "executed":
                     _read_executed(parsed.node, found)
     except Unreadable:

@@ -13,6 +13,7 @@ from undodb.classify.facts import Name
 from undodb.classify.limits import MAX_DEPTH, too_deep
 
 Node = dict[str, Any]
+ROUTINES = ("FUNCTION", "PROCEDURE", "ROUTINE", "AGGREGATE")
 
 # `json.loads` recurses on the C stack, which may be small in a thread.
 _SAFE_DEPTH = 150
@@ -74,6 +75,12 @@ def dotted(items: list[Node]) -> Name:
 
 def relation(range_var: Node) -> Name:
     return Name(range_var.get("schemaname"), range_var["relname"])
+
+
+def from_items(query: Node) -> frozenset[Name]:
+    """The relations that stand by themselves in a SELECT's FROM. A write through a view goes to these."""
+    items = query.get("SelectStmt", {}).get("fromClause", ())
+    return frozenset(relation(item["RangeVar"]) for item in items if "RangeVar" in item)
 
 
 def options(items: list[Node] | None) -> dict[str, Node | None]:

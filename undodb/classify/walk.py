@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from undodb.classify import protection
 from undodb.classify.commands import is_temporary
+from undodb.classify.equality import equality_columns
 from undodb.classify.facts import Name
 from undodb.classify.findings import Findings
 from undodb.classify.functions import QUERY_ARGUMENTS
 from undodb.classify.parsers import parse
-from undodb.classify.pins import pinned_columns
 from undodb.classify.tree import Node, constant, dotted, is_text, relation, strings
 from undodb.errors import Unreadable
 
@@ -38,6 +38,8 @@ def walk(root: Node | list[Node], found: Findings) -> None:
             if "schemaname" in node or not _in_scope(node["relname"], scope):
                 found.read(relation(node))
             continue
+        if "whereClause" in node and "targetList" in node:
+            _name_the_setting(node)
         if "withClause" in node:
             clause = node["withClause"]
             ctes = [item["CommonTableExpr"] for item in clause["ctes"]]
@@ -73,18 +75,18 @@ def _insert(node: Node, found: Findings) -> None:
 
 def _update(node: Node, found: Findings) -> None:
     found.write(relation(node["relation"]), "update")
-    if not pinned_columns(node):
-        found.destructive = found.unpinned = True
+    if not equality_columns(node):
+        found.destructive = found.unfiltered = True
 
 
 def _delete(node: Node, found: Findings) -> None:
     found.write(relation(node["relation"]), "delete")
     found.destructive = True
-    found.unpinned |= not pinned_columns(node)
+    found.unfiltered |= not equality_columns(node)
 
 
 def _merge(node: Node, found: Findings) -> None:
-    found.destructive = found.unpinned = True
+    found.destructive = found.unfiltered = True
     for clause in node["mergeWhenClauses"]:
         if operation := _MERGE_OPERATIONS.get(clause["MergeWhenClause"]["commandType"]):
             found.write(relation(node["relation"]), operation)
@@ -106,7 +108,7 @@ def _select_into(node: Node, found: Findings) -> None:
         found.creates_temporary = True
         found.flag("locks_rows")
     else:
-        found.add("schema_changes", "SELECT INTO changes the schema")
+        found.add("schema_changes", "SELECT INTO")
         found.add("refusals", protection.altering("SELECT INTO", "IntoClause", node))
 
 
@@ -121,7 +123,7 @@ def _call(node: Node, found: Findings) -> None:
     function, arguments = dotted(node["funcname"]), node.get("args", [])
     # Only the two-argument ts_rewrite takes a query.
     may_escape = function.name != "ts_rewrite" or len(arguments) != 3
-    if may_escape and (queries := _constant_queries(function, arguments)):
+    if may_escape and (queries := _constant_queries(function, arguments, found.context.server_version)):
         inner = Findings(found.context.inside())
         walk(queries, inner)
         found.absorb(inner.facts())
@@ -132,7 +134,7 @@ def _call(node: Node, found: Findings) -> None:
         _set_config(arguments[0], arguments[1], found)
 
 
-def _constant_queries(function: Name, arguments: list[Node]) -> list[Node]:
+def _constant_queries(function: Name, arguments: list[Node], server_version: int) -> list[Node]:
     """The SELECTs that a function such as `crosstab` is given. None, unless all of them can be read."""
     queries: list[Node] = []
     for position in QUERY_ARGUMENTS.get(function.name, ()):
@@ -140,13 +142,32 @@ def _constant_queries(function: Name, arguments: list[Node]) -> list[Node]:
         if position >= len(arguments) or "ival" in arguments[position].get("A_Const", {}):
             continue
         try:
-            statements = list(parse(constant(arguments[position]) or ""))
+            statements = list(parse(constant(arguments[position]) or "", server_version))
         except Unreadable:
             return []
         if [each.tag for each in statements] != ["SelectStmt"]:
             return []
         queries.append({"SelectStmt": statements[0].node})
     return queries
+
+
+def _name_the_setting(select: Node) -> None:
+    """In `SELECT set_config(name, ...) FROM pg_settings WHERE name = 'x'`, as pg_dump sends, put in the x."""
+    test = select["whereClause"].get("A_Expr", {})
+    if (
+        test.get("kind") != "AEXPR_OP"
+        or strings(test["name"]) != ["="]
+        or not _is_name(test.get("lexpr", {}))
+    ):
+        return
+    for target in select["targetList"]:
+        call = target["ResTarget"]["val"].get("FuncCall", {})
+        if call.get("args") and dotted(call["funcname"]).name == "set_config" and _is_name(call["args"][0]):
+            call["args"][0] = test["rexpr"] if constant(test["rexpr"]) is not None else call["args"][0]
+
+
+def _is_name(node: Node) -> bool:
+    return strings(node.get("ColumnRef", {}).get("fields", [])) == ["name"]
 
 
 def _set_config(name: Node, value: Node, found: Findings) -> None:

@@ -1,6 +1,7 @@
 """From a call and its footprint to how it will be run, and the cache of those decisions."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,9 +9,10 @@ from typing import Any, Self
 from undodb.classify import Kind, Name, Statement
 from undodb.errors import Refused
 from undodb.gate import wire
-from undodb.gate.calls import Shape
+from undodb.gate.concerns import trace
 from undodb.gate.flows import AnyConnection
-from undodb.gate.footprints import FUNCTIONS, RELATIONS, Answers, Footprint, Lookup, lookup_for, trace
+from undodb.gate.footprints import FUNCTIONS, RELATIONS, Answers, Footprint, Lookup, lookup_for
+from undodb.gate.shapes import Shape
 from undodb.gate.wire import Dialogue
 
 _MAX_KEPT = 512
@@ -21,7 +23,6 @@ _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
     undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, 2),
     ARRAY[undodb._stamp($4, $5, 0), undodb._stamp($4, $5, 1), undodb._stamp($4, $5, 2)],
     pg_catalog.jsonb_build_array(pg_catalog.current_schemas(false), current_user))"""
-_EXTENSIONS = b"SELECT pg_catalog.jsonb_agg(extname) FROM pg_catalog.pg_extension"
 _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 
 
@@ -29,13 +30,15 @@ _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 class Assessment:
     footprint: Footprint
     irreversible: tuple[str, ...]
-    """Why a person must approve before it runs at all, even as a dry run."""
+    """Why it is known beforehand that it cannot be taken back."""
     is_write: bool
     is_destructive: bool
     probe: str | None
     """How hard to look for unrecorded writes: see sql/gate/probes.sql."""
     targets: frozenset[str]
     """The tables that the call itself writes to."""
+    doubted: Mapping[Name, int]
+    """Targets and their OIDs. The rows that a statement reports of one must show in the counters."""
     context: object
     """The search path and role, to which an approval is bound."""
     encoding: str
@@ -50,6 +53,11 @@ class Assessment:
             None if value is None else str(value).encode(self.encoding)
             for value in (*self.watch, self.fingerprint)
         )
+
+    @cached_property
+    def is_held(self) -> bool:
+        """A person must approve before it runs at all, even as a dry run."""
+        return bool(self.irreversible or self.footprint.concerns)
 
     @cached_property
     def is_plain_read(self) -> bool:
@@ -98,11 +106,9 @@ class Assessments:
         if footprint.trackable and not footprint.refusals:
             yield from wire.ask(conn, _COVER, wire.array(sorted(footprint.trackable)))
             footprint, answers, fingerprint, context = yield from _explore(conn, shape)
-        ensures = any(statement.ensured_extension for statement in shape.body)
-        extensions = (yield from wire.ask(conn, _EXTENSIONS)) if ensures else []
-        assessment = _decide(shape, footprint, answers, context, conn._encoding, extensions)
+        assessment = _decide(shape, footprint, answers, context, conn._encoding)
         # A hold is never kept, so an allowance or a mended function counts at once.
-        is_passing = assessment.irreversible or footprint.rests_on_session or footprint.trackable or ensures
+        is_passing = assessment.is_held or footprint.rests_on_session or footprint.trackable
         if fingerprint is not None and not is_passing:
             self._kept[shape.key] = replace(assessment, fingerprint=fingerprint)
             if len(self._kept) > _MAX_KEPT:
@@ -125,7 +131,7 @@ def _names(footprint: Footprint) -> tuple[str, str]:
 def _explore(conn: AnyConnection, shape: Shape) -> Dialogue[tuple[Footprint, Answers, int | None, object]]:
     """Ask until nothing new turns up. No fingerprint is given if the catalog changed meanwhile."""
     answers: dict[Lookup, list[dict[str, Any]]] = {}
-    footprint = trace(shape.facts, answers)
+    footprint = trace(shape.facts, answers, conn._server_version)
     earlier_names, earlier_fingerprint, is_steady = ("{}", "{}"), None, True
     while True:
         missing = [lookup for lookup in footprint.lookups if lookup not in answers]
@@ -136,7 +142,7 @@ def _explore(conn: AnyConnection, shape: Shape) -> Dialogue[tuple[Footprint, Ans
         is_steady &= earlier_fingerprint in (None, again)
         earlier_names, earlier_fingerprint = names, fingerprints[2]
         answers.update(zip(missing, found, strict=True))
-        footprint = trace(shape.facts, answers)
+        footprint = trace(shape.facts, answers, conn._server_version)
         if footprint.lookups.keys() <= answers.keys():
             return footprint, answers, fingerprints[footprint.depth] if is_steady else None, context
 
@@ -147,7 +153,6 @@ def _decide(
     answers: Answers,
     context: object,
     encoding: str,
-    extensions: list[str],
 ) -> Assessment:
     if footprint.refusals:
         raise Refused(footprint.refusals[0])
@@ -163,24 +168,27 @@ def _decide(
     def found(kind: str, name: Name) -> list[dict[str, Any]]:
         return answers.get(lookup_for(kind, name, anywhere=shape.facts.changes_path), [])
 
-    irreversible = [*footprint.escapes, *shape.script.lasting_schema_changes(extensions)]
+    irreversible = list(footprint.escapes)
     if shape.facts.dynamic and not irreversible:
         irreversible.append("it builds SQL as it runs, so its effects cannot be known beforehand")
-    is_destructive = False
+    is_destructive, doubted = False, {}
     for statement in shape.body:
         for name, op in statement.facts.writes:
             relations = found(op, name)
             is_destructive |= not all(_is_keyed(statement, each) for each in relations)
+            if len(relations) == 1 and _is_doubted(relations[0], footprint):
+                doubted[name] = relations[0]["oid"]
             if op == "insert" and len(relations) == 1 and _cannot_be_tried(statement, relations[0]):
                 irreversible.append(f"it changes rows of {relations[0]['qualified']}, which is not recorded")
         # A schema change is rehearsed as part of its one run, since saving a table twice would be slow.
-        is_destructive |= statement.destructive and not statement.is_restorable
+        is_destructive |= statement.destructive and not statement.ddl
     return Assessment(
         footprint,
         irreversible=tuple(dict.fromkeys(irreversible)),
         is_write=is_write,
         is_destructive=is_destructive,
-        probe=_probe(footprint),
+        probe=_probe(footprint) or ("named" if doubted else None),
+        doubted=doubted,
         targets=frozenset(each["qualified"] for name, op in shape.facts.writes for each in found(op, name)),
         context=context,
         encoding=encoding,
@@ -189,8 +197,14 @@ def _decide(
 
 
 def _is_keyed(statement: Statement, relation: dict[str, Any]) -> bool:
-    pinned = statement.filter_columns
-    return pinned is None or any(pinned.issuperset(key) for key in relation.get("keys", ()))
+    held = statement.filter_columns
+    return held is None or any(held.issuperset(key) for key in relation.get("keys", ()))
+
+
+def _is_doubted(relation: dict[str, Any], footprint: Footprint) -> bool:
+    if relation["kind"] == "v":
+        return bool(relation["is_replaced"] or footprint.unrecorded) and not footprint.has_allowance
+    return relation["oid"] in footprint.unrecorded
 
 
 def _cannot_be_tried(statement: Statement, relation: dict[str, Any]) -> bool:

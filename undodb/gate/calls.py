@@ -1,6 +1,5 @@
 """A call: the exact text and parameters that will be sent, and what the text says about them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,99 +12,23 @@ from undodb._postgres import (
     SqlSyntaxError,
     binary_as_text,
 )
-from undodb.classify import Facts, Kind, Script, Statement, protected_setting, read_definition, read_script
+from undodb.classify import protected_setting, read_script
 from undodb.errors import Refused, Unreadable
 from undodb.gate.flows import AnyConnection
+from undodb.gate.shapes import Shape
 from undodb.gate.wire import TEXT, Command
 
-_NEEDS_NO_JUDGING = (Kind.CONTROL, Kind.SESSION, Kind.MAINTENANCE)
-# A rollback does not take these back, so a second run would not be like the first.
-_UNREPEATABLE = frozenset({"PREPARE", "DEALLOCATE", "DEALLOCATE ALL", "FETCH", "MOVE", "CLOSE"})
-_SESSION_LOCK = re.compile(r"pg_(try_)?advisory_(un)?lock(_shared|_all)?")
 _MAX_CACHED_BYTES = 8192
 _MAX_SHOWN_SETS = 1000
 _MAX_SHOWN_LENGTH = 2000
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """A script in three parts: its body is one action, between whatever opens and ends its transaction."""
-
-    script: Script
-    start: int
-    end: int
-    body: tuple[Statement, ...]
-    facts: Facts
-    """The body's."""
-    is_write: bool
-    changes_schema: bool
-    """In ways that undodb tries to take back."""
-    is_repeatable: bool
-    declares_cursor: bool
-    copies_with_client: bool
-    key: object
-    """Equal for calls that get the same assessment, whatever their literals."""
-
-    @property
-    def rolls_back(self) -> bool:
-        return any(each.command.startswith("ROLLBACK") for each in self.script.statements[self.end :])
-
-
-def _shape(script: Script, encoding: str) -> Shape:
-    statements = script.statements
-    if script.facts.refusals:
-        raise Refused(script.facts.refusals[0])
-    judged = [
-        n for n, each in enumerate(statements) if each.kind not in _NEEDS_NO_JUDGING or each.facts.escapes
-    ]
-    # A NOTIFY needs no judging, but only a body can use up an idempotency key.
-    judged = judged or [n for n, each in enumerate(statements) if each.command == "NOTIFY"][-1:]
-    controls = [n for n, each in enumerate(statements) if each.kind is Kind.CONTROL]
-    start = end = len(statements)
-    if judged:
-        if any(judged[0] < n < judged[-1] for n in controls):
-            raise Refused(
-                "One call is one action, so BEGIN, COMMIT, ROLLBACK and savepoints may stand only at its "
-                "start and end. Send the statements between them as separate calls."
-            )
-        start = judged[0] if controls and controls[0] < judged[0] else 0
-        end = next((n for n in controls if n > judged[-1]), end)
-    body = statements[start:end]
-    facts = script.facts if len(body) == len(statements) else Facts.merge(each.facts for each in body)
-    if facts.prepared:
-        facts = Facts.merge(
-            [facts, *(read_definition(each.text) for each in body if each.command == "PREPARE")]
-        )
-    return Shape(
-        script,
-        start,
-        end,
-        body,
-        facts,
-        is_write=any(each.kind in (Kind.WRITE, Kind.SCHEMA, Kind.SERVER) for each in body),
-        changes_schema=any(each.is_restorable for each in body),
-        is_repeatable=not any(each.command in _UNREPEATABLE for each in body)
-        and not any(_SESSION_LOCK.fullmatch(function.name) for function in facts.functions),
-        declares_cursor=any(each.kind is Kind.CURSOR for each in body),
-        copies_with_client=any(each.command.startswith("COPY") and not each.facts.escapes for each in body),
-        key=frozenset(
-            [
-                encoding,
-                *(
-                    (each.kind, each.command, each.facts, each.destructive, each.filter_columns)
-                    for each in body
-                ),
-            ]
-        ),
-    )
-
-
-def _read(query: bytes, encoding: str) -> Shape:
+def _read(query: bytes, encoding: str, server_version: int) -> Shape:
     try:
         text = query.decode(encoding)
     except UnicodeDecodeError as error:
         raise Unreadable(f"The SQL is not valid {encoding} at byte {error.start}. Pass it as str.") from None
-    return _shape(read_script(text), encoding)
+    return Shape.of(read_script(text, server_version), encoding)
 
 
 _read_cached = lru_cache(maxsize=1024)(_read)
@@ -130,7 +53,8 @@ class Call:
                 "With standard_conforming_strings off, the server reads backslashes differently from undodb. "
                 "Run SET standard_conforming_strings = on."
             )
-        shape = (_read_cached if len(first.query) <= _MAX_CACHED_BYTES else _read)(first.query, encoding)
+        read = _read_cached if len(first.query) <= _MAX_CACHED_BYTES else _read
+        shape = read(first.query, encoding, conn._server_version)
         for number in shape.script.facts.setting_parameters:
             for command in sent:
                 _check_setting(command, number, encoding)
@@ -163,7 +87,15 @@ class Call:
 
     @property
     def trailing(self) -> Sequence[Command]:
-        return self.commands[len(self.commands) - len(self.shape.script.statements) + self.shape.end :]
+        return self.commands[self.shape.end : self.shape.rest]
+
+    def reordered(self, positions: Sequence[int]) -> Self:
+        """The script that these of its statements make."""
+        commands = [self.commands[position] for position in positions]
+        return replace(self, shape=self.shape.picking(positions), commands=commands)
+
+    def rest(self) -> Self:
+        return self.reordered(range(self.shape.rest, len(self.commands)))
 
     @property
     def is_script(self) -> bool:
@@ -171,7 +103,9 @@ class Call:
 
     def without_control(self) -> Self:
         statements = len(self.shape.script.statements)
-        return replace(self, commands=self.body, shape=replace(self.shape, start=0, end=statements))
+        return replace(
+            self, commands=self.body, shape=replace(self.shape, start=0, end=statements, rest=statements)
+        )
 
     def identity(self, conn: AnyConnection) -> dict[str, Any]:
         """All that an approval is bound to, as JSON, and the parameters as a person should read them."""

@@ -6,17 +6,16 @@ from typing import Any
 from uuid import uuid4
 
 from undodb._postgres import AnyError, ProgrammingError
-from undodb.errors import Error, Refused
-from undodb.gate import holds, idempotency, previews, routes, scopes, verdicts, wire
+from undodb.errors import Refused
+from undodb.gate import holds, idempotency, previews, routes, scopes, scripts, verdicts, wire
 from undodb.gate.attempts import Repeated
 from undodb.gate.calls import Call
 from undodb.gate.flows import AnyConnection, Aside, Flow
 from undodb.gate.idempotency import IdempotencyRecord
 from undodb.gate.routes import Done
+from undodb.gate.shapes import ENDS_TRANSACTION
 from undodb.gate.state import State
 from undodb.models import Preview, Request
-
-ENDS_TRANSACTION = frozenset({"COMMIT", "ROLLBACK", "PREPARE TRANSACTION"})
 
 
 class Guard(State):
@@ -33,27 +32,10 @@ class Guard(State):
                 return Done((yield wire.exchange(conn, call.commands, only_reads=True)))
             if len(shape.body) == len(shape.script.statements):
                 return (yield from self._run_body(conn, call, approval))
-            return (yield from self._run_with_control(conn, call, approval))
+            return (yield from scripts.run(self, conn, call, self._run_body, approval))
         except AnyError as error:
             yield from scopes.fail_as_postgres(conn, error)
             raise
-
-    def _run_with_control(self, conn: AnyConnection, call: Call, approval: str | None) -> Flow[Done]:
-        was_idle = conn._is_idle
-        leading = yield wire.exchange(conn, call.leading)
-        # Postgres would run the body and what ends it in one transaction.
-        is_implicit = bool(call.trailing) and conn._is_idle
-        if is_implicit:
-            yield wire.exchange(conn, [scopes.TRANSACTION.opening])
-        try:
-            done = yield from self._run_body(conn, call, approval)
-        except AnyError as error:
-            if is_implicit or (was_idle and isinstance(error, Error)):
-                yield scopes.discard(conn, scopes.TRANSACTION)
-            raise
-        trailing = yield wire.exchange(conn, call.trailing)
-        make_action = None if call.shape.rolls_back else done.make_action
-        return done._replace(results=[*leading, *done.results, *trailing], make_action=make_action)
 
     def _run_body(self, conn: AnyConnection, call: Call, approval: str | None) -> Flow[Done]:
         task = self.journal()

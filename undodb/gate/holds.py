@@ -36,13 +36,13 @@ def run_or_hold(
     assessment, preview = state.assessments.kept(shape), None
     while True:
         assessment = assessment or (yield state.assessments.make(conn, shape))
-        if record and (approval or assessment.irreversible):
+        if record and (approval or assessment.is_held):
             record.admit()
         try:
             if approval:
                 used = yield from _use(state, conn, call, assessment, approval)
                 return (yield from attempt(state, conn, call, assessment.with_digest(), used, record))
-            if not assessment.irreversible:
+            if not assessment.is_held:
                 return (yield from attempt(state, conn, call, assessment, None, record))
             preview = verdicts.unrehearsed(shape, assessment)
         except Stale:

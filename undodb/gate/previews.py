@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from undodb.errors import Refused
 from undodb.gate import routes, verdicts, wire
 from undodb.gate.calls import Call
 from undodb.gate.flows import AnyConnection, Flow
@@ -12,12 +13,16 @@ from undodb.models import Preview, Tier
 
 
 def preview(state: State, conn: AnyConnection, call: Call) -> Flow[Preview]:
+    if call.shape.has_more:
+        if not (order := call.shape.order_as_one_transaction()):
+            raise Refused("This script cannot be tried as one transaction. Preview its parts one by one.")
+        call = call.reordered(order)
     call = call.without_control()
     if not call.shape.body:
         return Preview(tier=Tier.SAFE, rows=0)
     yield wire.settle(conn)
     assessment = yield from state.assess(conn, call)
-    if assessment.irreversible:
+    if assessment.is_held:
         return verdicts.unrehearsed(call.shape, assessment)
     if assessment.is_plain_read:
         return Preview(tier=Tier.SAFE, rows=0)

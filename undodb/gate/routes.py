@@ -22,6 +22,8 @@ class Done(NamedTuple):
     """Building the models is a good part of a small write's cost, so it waits until someone asks."""
     replayed_rows: int | None = None
     """The first call's row count, if this one ran nothing."""
+    earlier_actions: tuple[Callable[[], Action], ...] = ()
+    """Those before the last, in a script of several."""
 
 
 def attempt(
@@ -68,7 +70,7 @@ def _judged(write: Write) -> Flow[Done]:
 
 def is_concurrent(call: Call) -> bool:
     [first, *others] = call.shape.body
-    return first.is_restorable and first.outside_transaction and not others
+    return bool(first.ddl) and first.outside_transaction and not others
 
 
 def runs_alone(call: Call, assessment: Assessment) -> bool:

@@ -23,13 +23,13 @@ def open_step(conn: AnyConnection, text: str) -> Command:
     return wire.own(conn, _OPEN, wire.array(words(text)))
 
 
-def in_steps(conn: AnyConnection, call: Call) -> list[Command]:
+def recorded(conn: AnyConnection, call: Call) -> list[Command]:
     """The call's body, with each schema change between the opening and the closing of its step."""
     commands = []
     for position, command in enumerate(call.body):
         statement = call.shape.body[position % len(call.shape.body)]
         commands += (
-            [open_step(conn, statement.text), command, _CLOSE] if statement.is_restorable else [command]
+            [open_step(conn, "\n".join(statement.ddl)), command, _CLOSE] if statement.ddl else [command]
         )
     return commands
 

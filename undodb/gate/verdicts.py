@@ -4,19 +4,20 @@ import json
 from typing import Any
 
 from undodb.gate.assessments import Assessment
-from undodb.gate.calls import Shape
+from undodb.gate.shapes import Shape
 from undodb.models import Action, Preview, TableEffect, Tier
 
 Verdict = dict[str, Any]
 
 _OPS = ("insert", "update", "delete")
+_WHY = ("reasons", "concerns", "limits")
 
 
 def unrehearsed(shape: Shape, assessment: Assessment) -> Preview:
     """The preview of a call that must not even be tried."""
-    return Preview(
-        tier=Tier.IRREVERSIBLE, reasons=_reasons(shape, assessment.irreversible), needs_approval=True
-    )
+    tier = Tier.IRREVERSIBLE if assessment.irreversible else Tier.REVERSIBLE
+    reasons = _reasons(shape, [*assessment.irreversible, *assessment.footprint.concerns])
+    return Preview(tier=tier, reasons=reasons, needs_approval=True)
 
 
 def targets(shape: Shape, assessment: Assessment) -> list[str] | None:
@@ -50,7 +51,7 @@ def _preview(shape: Shape, named: list[str] | None, verdict: Verdict) -> Preview
     )
     return Preview(
         tier=Tier.SAFE if changes_nothing else verdict["tier"],
-        reasons=_reasons(shape, [*verdict.get("reasons", ()), *verdict.get("limits", ())]),
+        reasons=_reasons(shape, [each for key in _WHY for each in verdict.get(key, ())]),
         rows=sum(effect.rows for effect in tables) if verdict.get("is_counted", True) else None,
         tables=tables,
         schema_changes=verdict.get("schema_changes", []),
@@ -74,12 +75,12 @@ def action(shape: Shape, named: list[str] | None, verdict: Verdict) -> Action:
 def plain_action(shape: Shape, assessment: Assessment, report: bytes) -> Action:
     """From what `undodb._finish_plain_write` returns."""
     handle, transaction, undo_until, changes = json.loads(report.decode(assessment.encoding))
-    effects: dict[str, list[int]] = {}
+    row_counts: dict[str, list[int]] = {}
     for table, op, rows in changes:
-        effects.setdefault(table, [0, 0, 0])[_OPS.index(op)] += int(rows)
-    verdict = {"handle": handle, "transaction": transaction, "undo_until": undo_until, "effects": effects}
+        row_counts.setdefault(table, [0, 0, 0])[_OPS.index(op)] += int(rows)
+    verdict = {"handle": handle, "transaction": transaction, "undo_until": undo_until, "effects": row_counts}
     return action(shape, targets(shape, assessment), verdict | {"tier": Tier.REVERSIBLE})
 
 
-def _reasons(shape: Shape, found: list[str] | tuple[str, ...]) -> list[str]:
+def _reasons(shape: Shape, found: list[str]) -> list[str]:
     return list(dict.fromkeys([*found, *(note for statement in shape.body for note in statement.notes)]))

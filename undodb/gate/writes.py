@@ -1,13 +1,12 @@
 """A write that SQL judges, in earnest or as a dry run: see sql/gate/writes.sql."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, NamedTuple
 
-from undodb._postgres import (
-    AnyError,
-)
+from undodb._postgres import AnyError
 from undodb.errors import ApprovalRequired
 from undodb.gate import schema, verdicts, wire
 from undodb.gate.assessments import Assessment
@@ -55,10 +54,9 @@ class Write:
                 "probe": self.assessment.probe,
                 "named": wire.array(sorted(footprint.unrecorded)),
             }
-        # What is held for another reason is irreversible anyway, so nothing is saved for it.
-        self.has_steps = self.call.shape.changes_schema and not self.assessment.irreversible
-        if self.has_steps:
-            self._options["has_steps"] = True
+        self.changes_schema = self.call.shape.changes_schema
+        if self.changes_schema:
+            self._options["ddl_on"] = sorted({name.name for name in self.call.shape.facts.named})
         if self.record:
             self._options |= self.record.options | {
                 "targets": verdicts.targets(self.call.shape, self.assessment)
@@ -82,26 +80,45 @@ class Write:
         return [self.scope.opening, begin]
 
     def _attempt(
-        self, before_judging: list[Command], last: list[Command]
+        self, before_judging: list[Command], judging: Callable[[Sequence[Result]], list[Command]]
     ) -> Dialogue[tuple[list[Result], list[Result]]]:
-        """Open the action and run the body. Returns the body's results, and all of them."""
-        body = schema.in_steps(self.conn, self.call) if self.has_steps else self.call.body
-        rehearsal = [schema.REHEARSE] if self.has_steps else []
-        results = yield from self.send([*self.opening(), *body, *before_judging, *rehearsal, *last])
-        own = results[2 : 2 + len(body)]
-        return schema.callers_results(body, own) if self.has_steps else own, results
+        """Open the action, run the body and judge it. Returns the body's results, and the last exchange's."""
+        body = schema.recorded(self.conn, self.call) if self.changes_schema else self.call.body
+        rehearsal = [schema.REHEARSE] if self.changes_schema or self.assessment.probe == "catalog" else []
+        needs_results = self.assessment.doubted or (self.record and self.record.can_be_replayed)
+        commands = [*self.opening(), *body, *before_judging, *rehearsal]
+        every = yield from self.send(commands if needs_results else [*commands, *judging(())])
+        results = every[2 : 2 + len(body)]
+        if self.changes_schema:
+            results = schema.callers_results(body, results)
+        return results, (yield from self.send(judging(results))) if needs_results else every
 
-    def closing(self, results: Sequence[Result] = ()) -> list[Command]:
+    def _options_given(self, results: Sequence[Result]) -> dict[str, Any]:
         options = self._options
         if results and self.record and self.record.can_be_replayed:
             options = options | self.record.noting(self.conn, self.call, results)
-        finish = [wire.own(self.conn, _FINISH_WRITE, options or None), self.scope.keeping]
+        if doubted := self.assessment.doubted:
+            claimed = {
+                doubted[statement.target]
+                for statement, result in zip(cycle(self.call.shape.body), results, strict=False)
+                if statement.target and statement.target in doubted and result.command_tuples
+            }
+            options = options | {"claimed": wire.array(sorted(claimed))}
+        return options
+
+    def closing(self, results: Sequence[Result] = ()) -> list[Command]:
+        return [*self._deferred_triggers(), *self._finishing(results)]
+
+    def _finishing(self, results: Sequence[Result]) -> list[Command]:
+        return [wire.own(self.conn, _FINISH_WRITE, self._options_given(results) or None), self.scope.keeping]
+
+    def _deferred_triggers(self) -> list[Command]:
         # What a deferred trigger writes belongs to the action, so it is fired in time to be judged.
         if self.scope is TRANSACTION:
-            return [_FIRE_TRIGGERS, *finish] if self._may_defer else finish
+            return [_FIRE_TRIGGERS] if self._may_defer else []
         has_no_dry_run = self.call.shape.copies_with_client or not self.wants_dry_run
         is_unseen = self.assessment.footprint.has_deferred and self.assessment.probe and has_no_dry_run
-        return [_PROBE_TRIGGERS, *finish] if is_unseen else finish
+        return [_PROBE_TRIGGERS] if is_unseen else []
 
     def send(self, commands: Sequence[Command]) -> Dialogue[list[Result]]:
         try:
@@ -126,16 +143,11 @@ class Write:
             is_risky
             and self.call.shape.is_repeatable
             and self.approval is None
-            and not (self.assessment.footprint.undoes or (self.has_steps and self.scope is TRANSACTION))
+            and not (self.assessment.footprint.undoes or (self.changes_schema and self.scope is TRANSACTION))
         )
 
     def run(self) -> Dialogue[Outcome]:
-        closing = self.closing()
-        if self.record and self.record.can_be_replayed:  # its results must commit with it
-            results, _ = yield from self._attempt(closing[:-2], [])
-            every = yield from self.send(self.closing(results)[-2:])
-        else:
-            results, every = yield from self._attempt(closing[:-2], closing[-2:])
+        results, every = yield from self._attempt(self._deferred_triggers(), self._finishing)
         return Outcome(results, self.verdict_in(every))
 
     def run_alone(self) -> Dialogue[Outcome]:
@@ -164,8 +176,10 @@ class Write:
             deferred = [_FIRE_ALL] if only or self._may_defer else []
         else:
             deferred = [_TRY_TRIGGERS] if self.assessment.footprint.has_deferred else []
-        judging = wire.own(self.conn, _PREVIEW_WRITE, self._options, only)
-        results, every = yield from self._attempt(deferred, [judging])
+        results, every = yield from self._attempt(
+            deferred,
+            lambda results: [wire.own(self.conn, _PREVIEW_WRITE, self._options_given(results), only)],
+        )
         verdict = wire.answer(self.conn, every[-1])
         if verdict.get("may_be_approved"):
             self._options["retires"] = identity(self.conn, self.call, self.assessment)

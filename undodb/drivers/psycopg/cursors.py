@@ -100,6 +100,8 @@ def deliver(cursor: AnyCursor, done: Done) -> Flow[None]:
     if done.make_action is None:
         return
     guard = cursor._conn._guard
+    for make_action in done.earlier_actions:
+        yield from guard.announce(make_action())
     action = done.make_action() if guard.on_action else done.make_action
     if isinstance(cursor, _Guarded):
         cursor._action = action

@@ -3,7 +3,7 @@
 from undodb.classify.tree import Node, strings
 
 
-def pinned_columns(update: Node) -> frozenset[str]:
+def equality_columns(update: Node) -> frozenset[str]:
     """The target's columns in `column = value` terms that are joined by AND alone."""
     target = update["relation"]
     qualifiers = [[target["alias"]["aliasname"] if "alias" in target else target["relname"]]]
@@ -11,15 +11,15 @@ def pinned_columns(update: Node) -> frozenset[str]:
         qualifiers.append([target["schemaname"], target["relname"]])
     if "fromClause" not in update:  # With other tables about, a bare column may be theirs.
         qualifiers.append([])
-    pinned = set()
+    held = set()
     terms = [update.get("whereClause", {})]
     while terms:
         term = terms.pop()
         if term.get("BoolExpr", {}).get("boolop") == "AND_EXPR":
             terms += term["BoolExpr"]["args"]
         elif (column := _compared_column(term.get("A_Expr", {}))) and column[:-1] in qualifiers:
-            pinned.add(column[-1])
-    return frozenset(pinned)
+            held.add(column[-1])
+    return frozenset(held)
 
 
 def _compared_column(comparison: Node) -> list[str] | None:

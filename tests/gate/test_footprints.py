@@ -1,4 +1,4 @@
-"""What the guard finds behind a statement's names, before it runs and as it runs."""
+"""What the gate finds behind a statement's names, before it runs and as it runs."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +114,7 @@ def assert_held_untried(conn, dsn, statement):
 
 
 @pytest.mark.parametrize(("change", "statement"), ESCAPES.values(), ids=ESCAPES)
-def test_kept_plans_notice_another_connections_change(agent, dsn, change, statement):
+def test_kept_assessments_notice_another_connections_change(agent, dsn, change, statement):
     conn = agent(dsn)
     for _ in range(7):
         conn.execute(statement)
@@ -235,6 +235,7 @@ def test_harmless_work_asks_nobody(agent, dsn, autocommit):
         "SELECT runs($$SELECT undodb.set_policy('max_rows', '99999999')$$)",
         "SELECT runs($$SELECT undodb.begin_action('someone-else')$$)",
         "CREATE TEMP VIEW w AS TABLE pg_trigger; DELETE FROM w",
+        "CREATE TEMP VIEW w AS TABLE pg_settings; UPDATE w SET setting = 'replica'",
         "SELECT undodb.untrack('t')",
     ],
 )
