@@ -14,12 +14,14 @@ from undodb.cli.commands import (
     history,
     install,
     mcp,
+    proxy,
     roles,
     settings,
     tasks,
     undo,
     worker,
 )
+from undodb.cli.commands import run as running
 from undodb.cli.terminal import say
 
 _Command = Callable[..., None]
@@ -27,6 +29,7 @@ _Command = Callable[..., None]
 _PANELS: dict[str, Sequence[_Command]] = {
     "Start": (demo.demo, install.install, install.status, install.extension, install.uninstall),
     "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo, mcp.mcp),
+    "Any client": (running.run, proxy.proxy),
     "Supervise": (
         console.console,
         approvals.pending,
@@ -99,7 +102,11 @@ def _app() -> typer.Typer:
             app.command(
                 command.__name__.rstrip("_"),
                 rich_help_panel=panel,
-                context_settings={"ignore_unknown_options": takes_sql},
+                context_settings={
+                    "ignore_unknown_options": takes_sql,
+                    # The options after a program's name are that program's.
+                    "allow_interspersed_args": command is not running.run,
+                },
             )(command)
     for name, (panel, summary, verbs) in _GROUPS.items():
         group = typer.Typer(help=summary)
