@@ -10,6 +10,8 @@ LANGUAGE sql IMMUTABLE AS $$
     '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
     '_shown_task_actions', '_task_progress', '_undo_handle', '_undo_period', '_write_locked_tables',
+    -- called around a schema change
+    '_close_concurrent_change', '_close_schema_change', '_open_client_change', '_open_schema_change', '_suspend_concurrent_change',
     -- called by the console and the history command
     '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines',
     '_resolve_effect_as', '_resolve_task_as', '_search_start',
