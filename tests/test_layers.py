@@ -18,7 +18,7 @@ LAYERS = [
     {"connections", "rules", "files", "judge"},
     {"shell"},
     {"_shared"},
-    {"sqlalchemy", "mcp", "console"},
+    {"sqlalchemy", "mcp", "console", "notify"},
     {"cli"},
     {"__main__"},
 ]
@@ -57,6 +57,6 @@ def test_no_import_goes_in_a_circle():
 
 
 def test_the_core_imports_no_extra():
-    extras = "openai mcp sqlalchemy starlette jinja2 uvicorn psycopg_pool"
+    extras = "openai mcp sqlalchemy starlette jinja2 uvicorn psycopg_pool apprise prometheus_client"
     program = f"import sys, undodb.cli.app; print(*set('{extras}'.split()) & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "\n"

@@ -15,6 +15,9 @@ LANGUAGE sql IMMUTABLE AS $$
     -- called by the console and the history command
     '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines',
     '_resolve_effect_as', '_resolve_task_as', '_search_start',
+    '_answer_review_as', '_final_calls', '_pause_as', '_shown_pauses', '_shown_troubles', '_why_not_recorded',
+    -- called by the worker, for its notifications
+    '_claim_notifications', '_finish_notifications', '_queue_notifications',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',

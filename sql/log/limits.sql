@@ -16,7 +16,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._too_many_rows(overwritten bigint) RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT format('the transaction or task deletes or overwrites %s rows, and max_rows is %s', overwritten, max_rows)
+  SELECT format('the transaction or task deletes or overwrites %s %s, and max_rows is %s', overwritten,
+                CASE overwritten WHEN 1 THEN 'row' ELSE 'rows' END, max_rows)
   FROM undodb._policy('max_rows') max_rows WHERE overwritten > max_rows::bigint
 $$;
 
