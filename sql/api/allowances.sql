@@ -8,7 +8,7 @@ LANGUAGE sql STABLE SET quote_all_identifiers = off AS $$
     SELECT format('%I.%I', n.nspname, o.name) AS qualified, array_position(path, n.nspname) AS place
     FROM (SELECT pronamespace, proname FROM pg_proc WHERE kind = 'function'
           UNION
-          SELECT relnamespace, relname FROM pg_class WHERE kind = 'table' AND relkind IN ('r', 'p', 'f', 'v', 'm')) o (namespace, name)
+          SELECT relnamespace, relname FROM pg_class WHERE kind = 'table' AND relkind IN ('r', 'p', 'f', 'v', 'm', 'S')) o (namespace, name)
     JOIN pg_namespace n ON n.oid = o.namespace
     WHERE parts IN (ARRAY[o.name::text], ARRAY[n.nspname::text, o.name::text]) AND n.nspname <> 'undodb')
   SELECT qualified FROM named WHERE place IS NOT NULL OR (SELECT count(*) FROM named) = 1 ORDER BY place LIMIT 1

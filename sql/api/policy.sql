@@ -11,7 +11,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     ('approval_window', 'how long a request or a review may be answered, and then how long an approval may be used'),
     ('review_hold', 'how long the held effects of a task still wait after a person has kept it'),
     ('lock_wait', 'how long an undo keeps trying for its locks'),
-    ('max_saved_size', 'the size of the tables that one schema change may copy into the history'),
+    ('max_saved_size', 'the size of the tables that one schema change or TRUNCATE may copy into the history'),
+    ('max_history_size', 'the size past which purge drops expired actions early; status warns at 80% of it'),
     ('guard_drops', 'on refuses, from any client, a drop that could not be undone'),
     ('end_user_setting', 'the setting that names the end user: a name, or JSON claims with a sub'),
     ('end_users_may_undo', 'on lets the end users behind one login list and undo their own actions'),
@@ -35,6 +36,7 @@ BEGIN
     WHEN 'end_user_setting' THEN CASE WHEN wanted ~ '^[[:alpha:]_][[:alnum:]_$]*([.][[:alpha:]_][[:alnum:]_$]*)+$'
                                        AND NOT EXISTS (SELECT FROM pg_settings WHERE lower(name) = lower(wanted)) THEN wanted END
     WHEN 'max_saved_size' THEN CASE WHEN pg_size_bytes(wanted) >= 0 THEN wanted END
+    WHEN 'max_history_size' THEN CASE WHEN lower(wanted) IN ('off', '0') THEN 'off' WHEN pg_size_bytes(wanted) > 0 THEN wanted END
     -- A bare number would be read as seconds, and a sign depends on each session's IntervalStyle.
     ELSE CASE WHEN wanted ~ '[[:alpha:]:]|^0$' AND wanted !~ '-' AND wanted::interval BETWEEN '0' AND '100 years'
                    AND (setting <> 'lease' OR wanted::interval >= '1 second')
@@ -63,8 +65,12 @@ BEGIN
       WHEN 'end_users_may_undo' THEN 'on or off'
       WHEN 'end_user_setting' THEN 'the name of a setting of your own, such as app.user_id'
       WHEN 'max_saved_size' THEN 'a size such as ''500 MB'''
+      WHEN 'max_history_size' THEN 'a size such as ''20 GB'', or off'
       ELSE format('a length of time with its unit, such as %L, up to 100 years', undodb._policy_default(name)) END));
   END IF;
   INSERT INTO undodb.settings VALUES (name, stored)
   ON CONFLICT ON CONSTRAINT settings_pkey DO UPDATE SET value = stored;
+  IF name = 'guard_drops' AND stored = 'on' AND NOT undodb._follows_ddl() THEN
+    RAISE WARNING 'guard_drops will have no effect, because this database has no event triggers. See: undodb status';
+  END IF;
 END $$;

@@ -18,6 +18,8 @@ LANGUAGE sql IMMUTABLE AS $$
     '_answer_review_as', '_final_calls', '_pause_as', '_shown_pauses', '_shown_troubles', '_why_not_recorded',
     -- called by the worker, for its notifications
     '_claim_notifications', '_finish_notifications', '_queue_notifications',
+    -- the installer's steps, and the WHEN clause of agents-only tables
+    '_change_next_triggers', '_fail_on_busy_tables', '_finish_install', '_is_agents_write', '_plan_install', '_plan_uninstall',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
@@ -115,8 +117,6 @@ BEGIN
     END IF;
     PERFORM undodb.untrack(qualified::regclass);
   END LOOP;
-  PERFORM undodb._cover_all();
-  PERFORM undodb._forget_planned_layouts();
   PERFORM undodb._create_bare_undo();
   IF undodb._why_no_bare_undo() IS NOT NULL THEN
     RAISE NOTICE 'The bare undo() is missing: %. Call undodb.undo(handle) instead.', undodb._why_no_bare_undo();

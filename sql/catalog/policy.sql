@@ -11,6 +11,7 @@ LANGUAGE sql IMMUTABLE AS $$
     WHEN 'review_hold' THEN '10 minutes'
     WHEN 'lock_wait' THEN '10 seconds'
     WHEN 'max_saved_size' THEN '1 GB'
+    WHEN 'max_history_size' THEN 'off'
     WHEN 'guard_drops' THEN 'off'
     WHEN 'end_user_setting' THEN 'request.jwt.claims'
     WHEN 'end_users_may_undo' THEN 'off'

@@ -14,6 +14,7 @@ BEGIN
     RETURN;
   END IF;
   PERFORM undodb._set_up('{}', '{}', '{}');
+  PERFORM undodb._cover_all();
   -- The extension belongs to whoever creates it, who need not be the schema's owner.
   PERFORM set_config('role', outer_settings ->> 'role', true);
   FOR bare IN

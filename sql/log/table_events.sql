@@ -35,7 +35,7 @@ BEGIN
   SELECT min(id), max(id) INTO first_change, last_change FROM undodb._changes_in(span);
   RETURN undodb._is_recorded(root) AND NOT EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') AND NOT EXISTS (
     SELECT FROM undodb._with_partitions(root) part
-    WHERE undodb._last_table_event(part, 'gap') > first_change OR NOT EXISTS (
+    WHERE undodb._is_agents_only(part) OR undodb._last_table_event(part, 'gap') > first_change OR NOT EXISTS (
       SELECT FROM undodb.layouts l WHERE l.table_id = (SELECT undodb._table_id(part)) AND CASE WHEN l.id < last_change THEN
         column_names <@ ARRAY(SELECT new ->> 'name' FROM undodb._column_pairs(l, part) WHERE old IS NOT NULL) END));
 END $$;

@@ -22,7 +22,10 @@ _PAUSE_EVENTS = (
     "IF to_regproc('undodb._drop_event_triggers') IS NOT NULL THEN "
     "PERFORM undodb._drop_event_triggers(); END IF;"
 )
-_FINISH = "DO $$ BEGIN PERFORM undodb._set_privileges(), undodb._create_event_triggers(); END $$;"
+_FINISH = (
+    "DO $$ BEGIN PERFORM undodb._set_privileges(); "
+    "PERFORM undodb._create_event_triggers() WHERE undodb._event_triggers_are_wanted(); END $$;"
+)
 
 
 def _folder(name: str) -> Path:
@@ -80,11 +83,14 @@ def _as_one_statement(parts: Sequence[str]) -> str:
     return f"DO {tag} BEGIN\n\n{body}\n\nEND {tag};\n"
 
 
-def install_script(schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, define: bool = True) -> str:
+def install_script(
+    schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, define: bool = True, cover: bool = True
+) -> str:
     """SQL that installs or upgrades undodb, and is safe to repeat.
 
     It is one statement, so it is atomic whether or not the client opens a transaction. Without `define`, or
-    where undodb is an extension, it only brings the tracked tables up to date.
+    where undodb is an extension, it only brings the tracked tables up to date. Without `cover` it leaves the
+    tables' triggers to `install`, which adds them in short transactions.
     """
     set_up = sql.SQL("PERFORM undodb._set_up({}, {}, current_setting('undodb.path')::name[]);").format(
         sql.Literal(list(schemas)), sql.Literal(list(exclude))
@@ -97,8 +103,9 @@ def install_script(schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, 
         "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
         [_PAUSE_EVENTS, *migrations, *_definitions(), _step("prune"), _FINISH],
     )
+    covering = "PERFORM undodb._cover_all();" if cover else ""
     return _as_one_statement(
-        [_step("begin"), definitions if define else "", set_up.as_string(), _step("end")]
+        [_step("begin"), definitions if define else "", set_up.as_string(), covering, _step("end")]
     )
 
 

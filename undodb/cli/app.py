@@ -39,7 +39,7 @@ _PANELS: dict[str, Sequence[_Command]] = {
         roles.resume,
     ),
     "Tasks and effects": (worker.worker,),
-    "Configure": (settings.policy, settings.track, settings.untrack, settings.allow),
+    "Configure": (settings.policy, settings.track, settings.untrack, settings.allow, settings.event_triggers),
     "History and privacy": (settings.mask, settings.unmask, history.forget, history.purge),
     "Roles": (roles.exempt, roles.unexempt),
 }
@@ -100,7 +100,7 @@ def _app() -> typer.Typer:
             # SQL may start with a comment, which looks like an option.
             takes_sql = command.__module__ == execute.__name__
             app.command(
-                command.__name__.rstrip("_"),
+                command.__name__.rstrip("_").replace("_", "-"),
                 rich_help_panel=panel,
                 context_settings={
                     "ignore_unknown_options": takes_sql,
