@@ -118,16 +118,22 @@ class Backend:
         server = self.server
         while True:
             buffer, start = server.buffer, server.at
-            if start + 5 > len(buffer):
+            if start + 5 > (arrived := len(buffer)):
                 self._wait(result, output)
                 continue
             kind, length = HEADER.unpack_from(buffer, start)
             end = start + 1 + length
             if kind in _ACKNOWLEDGEMENTS:
                 server.at = end
-            elif output and kind in _DATA:
+                continue
+            if output and kind in _DATA:
                 self._relay_data(result, output, end)
-            elif self._take(kind, server.read(1 + length), result, command, output):
+                continue
+            if end <= arrived:
+                whole, server.at = buffer[start:end], end
+            else:
+                whole = server.read(1 + length)
+            if self._take(kind, whole, result, command, output):
                 return
 
     def _wait(self, result: Result, output: Output | None) -> None:

@@ -34,9 +34,8 @@ class Channel:
         self.patience: float | None = None
         """The seconds that one wait may take."""
         self.deadline: float | None = None
-        self._written: list[bytes] = []
-        self._written_size = 0
-        self._unsent: bytes | memoryview = b""
+        self._written = bytearray()
+        self._unsent: bytes | bytearray | memoryview = b""
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
 
@@ -112,6 +111,12 @@ class Channel:
             yield piece
 
     def message(self, longest: int) -> tuple[int, bytes]:
+        buffer, start = self.buffer, self.at + 5
+        if start <= (arrived := len(buffer)):  # The usual case: all of it is here.
+            kind, length = HEADER.unpack_from(buffer, self.at)
+            if start <= (end := start + length - 4) <= arrived and length - 4 <= longest:
+                self.at = end
+                return kind, buffer[start:end]
         kind, size = self.header()
         if size > longest:
             raise Fatal(
@@ -123,19 +128,18 @@ class Channel:
 
     def write(self, data: bytes) -> None:
         """It is sent at the next flush, or once enough has gathered."""
-        self._written.append(data)
-        self._written_size += len(data)
-        if self._written_size > CHUNK:
+        self._written += data
+        if len(self._written) > CHUNK:
             self.flush()
 
     def flush(self) -> None:
         if self._written:
-            data, self._written, self._written_size = b"".join(self._written), [], 0
+            data, self._written = self._written, bytearray()
             self.start_sending(data)
         while self._unsent:
             self.push(heeds_input=False)
 
-    def start_sending(self, data: bytes) -> None:
+    def start_sending(self, data: bytes | bytearray) -> None:
         """What the socket does not take at once goes out during `receive`, `push` or `flush`."""
         self._unsent = bytes(self._unsent) + data if self._unsent else data
         self._send_some()

@@ -6,7 +6,8 @@ then in a temporary file. Only those of a plain read are passed on as they arriv
 
 import os
 import tempfile
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from undodb._postgres import AnyError
@@ -22,14 +23,11 @@ _ROW = ord("D")
 
 
 class Spool:
-    def __init__(self) -> None:
-        self.size = 0
-        self._memory = bytearray()
-        self._file: IO[bytes] | None = None
+    size = 0
+    _file: IO[bytes] | None = None
 
-    def __del__(self) -> None:
-        if self._file:
-            self._file.close()
+    def __init__(self) -> None:
+        self._memory = bytearray()
 
     def add(self, data: bytes) -> None:
         self.size += len(data)
@@ -41,7 +39,9 @@ class Spool:
             limit = f"{MOST_HELD_BYTES:,} bytes"
             raise Fatal("54000", f"A statement that may write can return at most {limit}. {advice}.")
         try:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
             self._file.write(self._memory + data)
             self._file.flush()
         except OSError as error:
@@ -108,27 +108,28 @@ class Result:
 
 
 class Output:
+    streams = False
+    """Whether the statement at hand is passed on as it arrives."""
+    has_failed = False
+    """The server raised an error in one of the client's own statements."""
+    muted = b""
+    """Notices with this in them are left out."""
+    _command: Command | None = None
+    _has_released = False
+
     def __init__(self, client: Channel, *, is_script: bool) -> None:
         self.client = client
         self.spool = Spool()
         self.notices: list[bytes] = []
         """From the gate's own commands, which is where deferred triggers run."""
-        self.streams = False
-        """Whether the statement at hand is passed on as it arrives."""
-        self.has_failed = False
-        """The server raised an error in one of the client's own statements."""
-        self.muted = b""
-        """Notices with this in them are left out."""
         self._is_script = is_script
         self._latest: dict[int, Result] = {}
-        self._query = b""
-        self._has_released = False
 
     def begin(self, command: Command, result: Result, *, only_reads: bool) -> None:
         """A try at one of the client's statements, which replaces any try before it."""
         self.notices.clear()
         self.streams, self.has_failed = self.would_stream(only_reads), False
-        self._latest[id(command)], self._query = result, command.query
+        self._latest[id(command)], self._command = result, command
         result.start = result.end = self.spool.size
 
     def would_stream(self, only_reads: bool) -> bool:
@@ -182,20 +183,20 @@ class Output:
         for notice in self.notices:
             self.client.write(notice)
 
-    def send_up_to_error(self) -> None:
-        """What Postgres would have sent before its error."""
-        if self.has_failed:
-            for result in self._latest.values():
-                if result.is_described:
+    def fail(self, commands: Sequence[Command], error: AnyError, encoding: str) -> None:
+        """Send what Postgres would have sent before this error."""
+        if self.has_failed and (failed := self._command):
+            for command in commands:
+                if (result := self._latest.get(id(command))) and result.is_described:
                     self.send(result)
+                if command is failed:
+                    break
+            # The server saw a script one statement at a time, so the error's position must be moved on.
+            fields, whole = messages.fields_of(error, encoding), failed.origin.statement.text
+            if messages.POSITION in fields and (start := whole.find(failed.query)) > 0:
+                before = len(whole[:start].decode(encoding, "replace"))
+                fields[messages.POSITION] = b"%d" % (int(fields[messages.POSITION]) + before)
         self.send_notices()
-
-    def place(self, error: AnyError, whole: bytes, encoding: str) -> None:
-        """The server saw a script one statement at a time, so an error's position must be moved on."""
-        fields = messages.fields_of(error, encoding)
-        if self.has_failed and messages.POSITION in fields and (start := whole.find(self._query)) > 0:
-            before = len(whole[:start].decode(encoding, "replace"))
-            fields[messages.POSITION] = b"%d" % (int(fields[messages.POSITION]) + before)
 
 
 class Rest:

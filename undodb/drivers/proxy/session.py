@@ -20,6 +20,7 @@ from undodb.gate.wire import Command
 
 _QUERY, _SYNC, _FLUSH, _BIND, _DESCRIBE, _EXECUTE, _FUNCTION_CALL, _TERMINATE = b"QSHBDEFX"
 _ANSWERED_WITH_READY = (_QUERY, _SYNC, _FUNCTION_CALL)
+_STATEMENT = ord("S")
 _COPY_MESSAGES = b"dcf"
 
 
@@ -43,17 +44,17 @@ class Session:
         while True:
             if client.at == len(client.buffer):
                 self._await_client()
-            if client.buffer[client.at] in _COPY_MESSAGES:  # what is left of a COPY that has failed
+            if handle := self._HANDLERS.get(kind := client.buffer[client.at]):
+                _, body = client.message(self._longest_message)
+                if kind == _SYNC or not self._is_skipping:
+                    self._answer(handle, kind, body)
+            elif kind == _TERMINATE:
+                return
+            elif kind in _COPY_MESSAGES:  # what is left of a COPY that has failed
                 for _ in client.pieces(client.header()[1]):
                     pass
-                continue
-            if (handle := self._HANDLERS.get(kind := client.buffer[client.at])) is None:
-                if kind == _TERMINATE:
-                    return
+            else:
                 raise Violation(f"a message of the unknown type {chr(kind)!r}")
-            _, body = client.message(self._longest_message)
-            if kind == _SYNC or not self._is_skipping:
-                self._answer(handle, kind, body)
 
     def _await_client(self) -> None:
         """Notifications are passed on meanwhile."""
@@ -128,20 +129,21 @@ class Session:
         statement = self._statement(statement_name)
         if name and name in self._portals:
             raise error_for("42P03", f"cursor {self._quoted(name)} already exists")
-        self._drop_portal(name)
+        if self._portals:
+            self._drop_portal(name)
         self._portals[name] = Portal(statement, arguments)
         self._client.write(messages.BIND_COMPLETE)
 
     def _describe(self, body: bytes) -> None:
         client, name = self._client, _subject(body)
-        if body[0] == ord("S"):
+        if body[0] == _STATEMENT:
             described = self._describe_statement(self._statement(name))
             client.write(described.parameters + described.description)
         elif (portal := self._portals.get(name)) is None:
             client.write(self._gate.describe(name).description)
         elif portal.description:
             client.write(portal.description)
-        elif client.buffer.startswith(messages.execute(name, 0)[:-4], client.at):
+        elif client.buffer.startswith(b"E", client.at) and client.buffer.startswith(name + b"\0", client.at + 5):
             portal.wants_description = True
         else:
             formats = messages.read_arguments(portal.arguments)[2]
@@ -166,14 +168,14 @@ class Session:
         try:
             results = self._deallocate(call, portal) or self._gate.run(call, output, is_last=is_last)
         except AnyError as error:
-            output.send_up_to_error()
-            output.place(error, portal.statement.text, self._backend._encoding)
+            output.fail(call.commands, error, self._backend._encoding)
             raise
         finally:
             if self._backend.has_deallocated:
                 self._backend.has_deallocated = False
                 self._statements = {name: each for name, each in self._statements.items() if not name}
-        output.send_notices()
+        if output.notices:
+            output.send_notices()
         if not was_idle and self._backend._is_idle:
             self._portals.clear()
         portal.description = results[0].description
@@ -219,9 +221,9 @@ class Session:
 
     def _close(self, body: bytes) -> None:
         name = _subject(body)
-        if body[0] == ord("P") and not self._drop_portal(name):
+        if body[0] != _STATEMENT and not self._drop_portal(name):
             self._backend.encoder.close_cursor(name)
-        elif body[0] == ord("S") and (statement := self._statements.pop(name, None)):
+        elif body[0] == _STATEMENT and (statement := self._statements.pop(name, None)):
             self._backend.encoder.close_statement(statement)
             statement.is_named = False  # for the portals that outlive it
         self._client.write(messages.CLOSE_COMPLETE)
