@@ -2,7 +2,8 @@
 
 import time
 from contextlib import closing
-from typing import Any, cast
+from types import GeneratorType
+from typing import Any
 
 from undodb._postgres import AnyError, error_for
 from undodb.drivers.proxy.backend import Backend
@@ -29,24 +30,29 @@ class Runner:
             try:
                 request = flow.send(reply) if failure is None else flow.throw(failure)
             except StopIteration as finished:
-                return cast(T, finished.value)
+                outcome: T = finished.value
+                return outcome
             try:
-                reply, failure = self._carry_out(request, on), None
+                if isinstance(request, GeneratorType):
+                    reply = self.run(request, on)
+                elif isinstance(request, Exchange):
+                    if self.is_cancelled and any(command.origin for command in request.commands):
+                        self._check_cancelled()
+                    reply = on.exchange(request)
+                else:
+                    reply = self._carry_out(request, on)
+                failure = None
             except AnyError as error:
                 failure = error
 
-    def _carry_out(self, request: IORequest | Exchange, on: Backend) -> Any:
-        if isinstance(request, Exchange):
-            if self.is_cancelled and any(command.origin for command in request.commands):
-                self._check_cancelled()
-            return on.exchange(request)
+    def _carry_out(self, request: IORequest, on: Backend) -> Any:
         if isinstance(request, Aside):
             return self.run(request.flow(on), on) if on._is_idle else self._aside(request)
         if isinstance(request, Callback):
             return request.function(request.argument)
-        if isinstance(request, Sleep):
-            return self._sleep(request.seconds)
-        return self.run(cast("Dialogue[Any]", request), on)
+        assert isinstance(request, Sleep), "only tasks and the wrapper make other requests"
+        time.sleep(request.seconds)
+        return self.check_still_wanted()
 
     def _aside(self, request: Aside) -> Any:
         try:
@@ -59,10 +65,6 @@ class Runner:
             raise error_for(
                 "53000", f"undodb needs a second connection for this: {reason}. Try again."
             ) from None
-
-    def _sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-        self.check_still_wanted()
 
     def check_still_wanted(self) -> None:
         """A client that has left or cancelled must not have its statement run when a person answers."""

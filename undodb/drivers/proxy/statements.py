@@ -1,7 +1,7 @@
 """Runs a client's statements through the gate, within the transactions that Postgres would give them."""
 
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from undodb._postgres import AnyError
 from undodb.classify import Kind, Name
@@ -12,8 +12,9 @@ from undodb.drivers.proxy.runner import Runner
 from undodb.errors import Unreadable
 from undodb.gate import copies, scopes, wire
 from undodb.gate.calls import Call
-from undodb.gate.guard import ENDS_TRANSACTION, Guard
+from undodb.gate.guard import Guard
 from undodb.gate.routes import Done
+from undodb.gate.shapes import ENDS_TRANSACTION
 from undodb.gate.wire import Command, Dialogue, Exchange
 from undodb.models import Action
 
@@ -60,38 +61,35 @@ class Statements:
             raise
         return results[2]
 
-    def run(self, call: Call, output: Output, *, is_last: bool) -> list[Result]:
+    def run(self, call: Call, output: Output, *, is_last: bool) -> list[Any]:
         """`is_last` says that the client's Sync, or the end of its query, comes next."""
-        backend, statements = self._backend, call.shape.script.statements
-        has_control = any(each.kind is Kind.CONTROL for each in statements)
-        was_idle = backend._is_idle
-        if was_idle:
+        backend, shape = self._backend, call.shape
+        controls = [each.command for each in shape.script.statements if each.kind is Kind.CONTROL]
+        if was_idle := backend._is_idle:
             self._guard.note_new_transaction()
-            if not (is_last or has_control or any(each.outside_transaction for each in statements)):
+            if not (is_last or controls or any(each.outside_transaction for each in shape.script.statements)):
                 backend.exchange(Exchange([scopes.TRANSACTION.opening]))
                 self._is_implicit = True
-        elif self._is_implicit and has_control:
-            self._meet_control(call, output)
+        elif self._is_implicit and controls:
+            self._meet_control(controls[0], output)
         backend.output = output
         try:
             done = self._judged(call, output)
         except AnyError:
-            self._last_handle = ""
-            # A cancel can hit the gate's own rollback.
-            self._is_implicit |= was_idle and not has_control
+            self._is_implicit |= was_idle and not controls  # A cancel can hit the gate's own rollback.
             raise
         finally:
             backend.output = None
-        if call.shape.is_write or done.make_action or (has_control and call.shape.rolls_back):
+        if shape.is_write or "ROLLBACK" in controls or "ROLLBACK TO" in controls:
             self._last_handle = ""
         if done.make_action:
-            self._announce(done.make_action(), output)
-        return cast("list[Result]", done.results)
+            for make_action in (*done.earlier_actions, done.make_action):
+                self._announce(make_action(), output)
+        return done.results
 
-    def _meet_control(self, call: Call, output: Output) -> None:
+    def _meet_control(self, command: str, output: Output) -> None:
         """BEGIN makes the implicit transaction a block, COMMIT ends it, and a savepoint is an error in it."""
-        first = next(each.command for each in call.shape.script.statements if each.kind is Kind.CONTROL)
-        if first == "BEGIN" or first in ENDS_TRANSACTION:
+        if command == "BEGIN" or command in ENDS_TRANSACTION:
             self._is_implicit, output.muted = False, _ALREADY_IN_TRANSACTION
         else:
             self.fail()
