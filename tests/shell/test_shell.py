@@ -12,7 +12,8 @@ import pytest
 import undodb
 from tests.support.file_trees import exact_picture, plant_project
 from tests.support.harness import lacks, rows, run, value
-from undodb.shell import Shell, _overlay, _process
+from tests.support.paths import ROOT
+from undodb.shell import Shell, _arguments, _overlay, _process
 
 pytestmark = pytest.mark.any_postgres
 
@@ -217,3 +218,25 @@ def test_what_could_not_be_undone_is_refused(conn, dsn, shell, root, monkeypatch
     assert exact_picture(root) == before
     assert rows(dsn, "SELECT handle FROM undodb.effects UNION ALL SELECT id FROM undodb.requests") == []
     conn.undo(conn.call(shell.run, command=f"mkdir -p {'d/' * 64}").action.handle)
+
+
+def test_the_verifier_sees_what_became_of_each_file(conn, shell):
+    with conn.task("Tidy the folder", rules=undodb.rules.usual()) as moving:
+        shell.run("mv src lib; chmod 600 notes.txt")
+    with conn.task("Tidy the folder", rules=undodb.rules.usual()) as emptying:
+        shell.run(": > notes.txt")
+    assert (moving.state, emptying.state) == ("kept", "in_review")
+    assert "notes.txt" in emptying.reasons[0]
+
+
+def test_the_page(conn, shell, root):
+    page = (ROOT / "docs/shell.md").read_text(encoding="utf-8")
+    (root / "build").mkdir()
+    (root / "Makefile").write_text("all:\n\ttouch old\n")
+    example = page.split("```python\n")[1].partition("```")[0]
+    exec(example.replace("/srv/project", str(root)), {"conn": conn})
+    assert ((root / "build").is_dir(), "old" in (root / "Makefile").read_text()) == (True, True)
+    counts = (_process.MAX_OUTPUT_BYTES, _arguments.MAX_COMMAND_BYTES, _overlay.MAX_PATHS, _overlay.MAX_DEPTH)
+    sizes = (_overlay.MAX_BYTES, _overlay.MAX_COMPRESSED_BYTES)
+    limits = [*(f"{each:,}" for each in counts), *(f"{each >> 20} MiB" for each in sizes)]
+    assert [each for each in limits if each not in page] == []

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from undodb.files import _changes
 from undodb.files._changes import Change
 from undodb.files._root import Root
-from undodb.models import Tier, ToolCall
+from undodb.models import FileChange, Tier, ToolCall
 from undodb.tasks.decorator import tool
 from undodb.tasks.running import current_call
 from undodb.tasks.tools import tool_of
@@ -56,6 +56,7 @@ class Files:
             name=f"{self.name}.{function.__name__}",
         )(function)
         tool_of(made).compensates_at_once = True
+        tool_of(made).file_changes = _file_changes
         return made
 
     def _make(self, content: bytes = b"") -> None:
@@ -69,6 +70,13 @@ def _planned(call: ToolCall | None) -> Change:
     if call is None:
         raise TypeError("A file tool runs only through conn.call, or inside a task.")
     return Change.model_validate_json(call.saved)
+
+
+def _file_changes(call: ToolCall) -> list[FileChange]:
+    change, content = _planned(call), call.args.get("content")
+    before = change.before.content if change.before else None
+    after = None if content is None else _encoded(content)
+    return [FileChange(path=change.path, before=before, after=after, source=change.source)]
 
 
 def _plan_write(root: Root, path: str, content: str | bytes) -> Change:

@@ -20,6 +20,7 @@ from undodb.files import _nodes, _versions
 from undodb.files._nodes import is_folder
 from undodb.files._root import ChangedError, Identity, Root
 from undodb.files._versions import Journaled, Version, is_unchanged
+from undodb.models import FileChange
 
 TOP = b"."
 
@@ -69,6 +70,29 @@ class TreeChange(Journaled):
 
     def content(self, version: Version) -> bytes:
         return zlib.decompress(self.contents[version.sha256])
+
+    def file_changes(self) -> Iterator[FileChange]:
+        """Of regular files' content. What leaves one path and arrives at another has been moved."""
+        pairs = {path: (_regular(each.before), _regular(each.after)) for path, each in self.top.below()}
+        pairs = {path: (old, new) for path, (old, new) in pairs.items() if _digest(old) != _digest(new)}
+        left = {old.sha256: path for path, (old, new) in pairs.items() if old and not new}
+        sources = {
+            path: left.pop(new.sha256) for path, (_, new) in pairs.items() if new and new.sha256 in left
+        }
+        moved = set(sources.values())
+        for path, (old, new) in pairs.items():
+            if path not in moved:
+                before = self.content(old) if old else None
+                after = self.content(new) if new and path not in sources else None
+                yield FileChange(path=path, before=before, after=after, source=sources.get(path))
+
+
+def _regular(version: Version | None) -> Version | None:
+    return version if version and version.kind == "file" else None
+
+
+def _digest(version: Version | None) -> str | None:
+    return version.sha256 if version else None
 
 
 def make(root: Root, change: TreeChange) -> None:

@@ -1,7 +1,7 @@
 """A tool that runs shell commands in one folder, and whose changes to files are undone exactly."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,7 +11,7 @@ from undodb.files._nodes import is_folder
 from undodb.files._root import Root
 from undodb.files._trees import Entry, TreeChange
 from undodb.files._versions import Journaled
-from undodb.models import Tier, ToolCall
+from undodb.models import FileChange, Tier, ToolCall
 from undodb.shell._arguments import CheckedCommand, places
 from undodb.shell._process import Ended
 from undodb.shell._sandbox import Sandbox
@@ -90,6 +90,7 @@ class Shell:
         described = tool_of(self.run)
         described.compensates_at_once = True
         described.executor = CheckedCommand(run, described.name, self.root)
+        described.file_changes = _file_changes
         described.why_irreversible = self._why_ask
 
     def _why_ask(self, network: bool, paths: Sequence[str]) -> str | None:
@@ -109,8 +110,16 @@ class Shell:
         return _Trial(outcome=_outcome(ended, change), change=change).model_dump_json(exclude_defaults=True)
 
     def _take_back(self, call: ToolCall) -> None:
-        if change := _Trial.model_validate_json(call.saved).change:
+        if change := _change_of(call):
             _trees.take_back(self._root, change)
+
+
+def _change_of(call: ToolCall) -> TreeChange | None:
+    return None if call.saved is None else _Trial.model_validate_json(call.saved).change
+
+
+def _file_changes(call: ToolCall) -> Iterable[FileChange]:
+    return change.file_changes() if (change := _change_of(call)) else ()
 
 
 def _outcome(ended: Ended, change: TreeChange | None) -> Outcome:

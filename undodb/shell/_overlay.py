@@ -59,7 +59,7 @@ def read_change(root: Root, identity: Identity, upper: Path, started_ns: int) ->
             top = reader.entry(lower, descriptor, (TOP,), shows_lower=True)
     finally:
         os.close(descriptor)
-    return top and TreeChange(root=identity, top=top, contents=reader.contents, draft=draft_name())
+    return TreeChange(root=identity, top=top, contents=reader.contents, draft=draft_name()) if top else None
 
 
 class _Reader:
