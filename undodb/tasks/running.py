@@ -95,6 +95,8 @@ def _step_for(made: Made, effect: Journaled, arguments: Arguments) -> Work:
             effect, arguments, key, tool.read_result(effect["result"]) if made.result is None else made.result
         )
         return Work(partial(_within, call, partial(tool.compensate, call)), is_async(tool.compensate))
+    if effect["is_uncertain"] and not tool.is_repeatable:
+        raise Conflict("It may have gone through, and a repeat could make it twice. Look, and resolve it.")
     # The journal's tier is its writer's word, and an agent role could have written it by hand.
     tier, why = tool.tier_of(arguments)
     if tier is Tier.IRREVERSIBLE and effect["tier"] != tier:
