@@ -2,7 +2,6 @@
 
 # ruff: noqa: F811  # The fixtures are imported.
 
-import inspect
 import itertools
 import json
 import os
@@ -11,12 +10,13 @@ from datetime import datetime
 
 import psycopg
 import pytest
+import typer
 
 from tests.support.cli_harness import NAME, RENAME, cli, finish, spawn
 from tests.support.harness import act, as_role, rows, snapshot, value
 from tests.support.mcp_harness import dsn, serve, wait_for_blocked  # noqa: F401
 from tests.support.paths import ROOT
-from undodb.cli.commands import mcp as command
+from undodb.cli.app import _app
 from undodb.mcp import asking, pages
 
 pytestmark = pytest.mark.any_postgres
@@ -153,7 +153,9 @@ def test_wrong_settings_fail_at_the_start(dsn, empty_dsn, new_role):
 def test_the_page_states_the_real_limits_and_every_option():
     page = (ROOT / "docs/mcp.md").read_text(encoding="utf-8")
     limits = (pages.MAX_ROWS, pages.MAX_PAGE_LENGTH, pages.MAX_CELL_LENGTH, asking.MAX_QUESTION_LENGTH)
-    options = [f"--{name.replace('_', '-')}" for name in inspect.signature(command.mcp).parameters]
+    served = typer.main.get_command(_app()).commands["mcp"]
+    options = [flag for option in served.params for flag in option.opts]
     assert [each for each in (*(f"{limit:,}" for limit in limits), *options) if each not in page] == []
+    page += (ROOT / "docs/reversibility.md").read_text(encoding="utf-8")
     for block in re.findall(r"^```json\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         json.loads(block)

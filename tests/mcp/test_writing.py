@@ -242,3 +242,31 @@ def test_an_agent_role_is_approved_through_an_operators_login(serve, dsn, new_ro
     assert agent("history")["actions"][0]["handle"] == written["handle"]
     agent("undo", handle=written["handle"])
     assert agent.value("SELECT count(*) FROM orders") == 4
+
+
+def test_no_ddl_refuses_it_however_it_is_sent(serve, dsn):
+    run(dsn, "CREATE FUNCTION widen() RETURNS void LANGUAGE sql AS 'ALTER TABLE notes ADD extra int'")
+    free = serve()
+    dropped = free("execute", sql="ALTER TABLE notes DROP mood")["handle"]
+    undone = free("undo", handle=free("execute", sql="ALTER TABLE notes DROP body")["handle"])["handle"]
+    agent, before = serve(allows_ddl=False), snapshot(dsn)
+    for sql in (
+        "DROP TABLE orders",
+        f"{RENAME}; CREATE INDEX ON orders (customer)",
+        "SELECT * INTO copied FROM orders",
+        "EXPLAIN ANALYZE CREATE TABLE copied AS TABLE orders",
+        "GRANT SELECT ON orders TO public",
+        "CREATE ROLE mine",
+        "DO $$BEGIN DROP TABLE orders; END$$",
+        "DO $$BEGIN EXECUTE 'DROP TABLE ' || 'orders'; END$$",
+        "SELECT widen()",
+        "SELECT run('DROP TABLE orders')",
+    ):
+        assert "not the schema" in agent.error("execute", sql=sql), sql
+    assert "not the schema" in agent.error("preview", sql="DROP TABLE orders")
+    for handle in (dropped, undone):
+        assert "not the schema" in agent.error("undo", handle=handle)
+    assert "42P01" in agent.error("execute", sql="DELETE FROM ordres")
+    assert (snapshot(dsn), value(dsn, "SELECT count(*) FROM undodb.requests")) == (before, 0)
+    for sql in (RENAME, "TRUNCATE orders", "SELECT run('DELETE FROM orders')"):
+        assert agent("undo", handle=agent("execute", sql=sql)["handle"])["status"] == "undone"

@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
-from tests.support.cli_harness import SHOP, wait_until
+from tests.support.cli_harness import SHOP, spawn, wait_until
 from tests.support.harness import value
 from undodb.mcp.server import build
 from undodb.mcp.settings import Settings
@@ -62,6 +62,19 @@ class Agent:
         return only
 
 
+@contextmanager
+def listening(dsn, *flags, **environment):
+    """`undodb mcp --http` on a free loopback port. Gives its process, with `url` and `token` on it."""
+    arguments = ["mcp", "--dsn", dsn, "--http", "--host", "127.0.0.1", "--port", "0", "--json", *flags]
+    with spawn(*arguments, env=os.environ | environment) as process:
+        try:
+            announced = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read().decode()))
+            process.url, process.token = announced["url"], announced["token"]
+            yield process
+        finally:
+            process.terminate()
+
+
 @pytest.fixture
 def dsn(installed):
     return installed(SHOP + EXTRAS, exclude=("events",))
@@ -75,7 +88,10 @@ def serve(dsn):
         def connect(flags=None, client=None, **settings):
             if flags is None:
                 tools = portal.call(Tools, Settings(**{"dsn": dsn, "actor": "bot"} | settings))
-                stack.callback(portal.call, tools.close)
+                if tools.settings.has_outside_tools:
+                    stack.enter_context(portal.wrap_async_context_manager(tools.opened()))
+                else:
+                    stack.callback(portal.call, tools.close)
                 server = build(tools)
             else:
                 arguments = ["-m", "undodb", "mcp", *flags]

@@ -12,9 +12,11 @@ from undodb._shared.text import sentence
 from undodb.cli.failures import Failure, Status
 from undodb.tasks.verifier import Judge, Rule, is_rule
 
+_PANEL = "Rules for tasks"
+
 
 def _option(metavar: str, help: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel="Rules for tasks", **more)
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=_PANEL, **more)
 
 
 TaskMaxRows = Annotated[int | None, _option("N", "A task may change at most this many rows.", min=0)]
@@ -22,6 +24,14 @@ TaskTable = Annotated[list[str] | None, _option("TABLE", "A task may change only
 TaskInvariant = Annotated[list[str] | None, _option("SQL", "Must be true at a task's end. Repeatable.")]
 TaskRules = Annotated[str | None, _option("MODULE:NAME", "A rule, or a list of rules, in Python.")]
 TaskJudge = Annotated[str | None, _option("MODULE:NAME", "A judge of tasks.")]
+TaskUsual = Annotated[
+    bool,
+    typer.Option(
+        "--task-usual",
+        help="The recommended rules. They put a doubtful task to a person.",
+        rich_help_panel=_PANEL,
+    ),
+]
 
 
 class TaskChecks(NamedTuple):
@@ -37,6 +47,7 @@ def task_checks(
     invariants: list[str] | None,
     rules_name: str | None,
     judge_name: str | None,
+    usual: bool = False,
 ) -> TaskChecks:
     if "" in (tables or ()):
         raise Failure("--task-table is empty. Give it a table's name.", Status.USAGE)
@@ -45,6 +56,8 @@ def task_checks(
         checks.append(rules.max_rows(max_rows))
     if tables:
         checks.append(rules.only_tables(*tables))
+    if usual:
+        checks += rules.usual()
     if rules_name is not None:
         found = _imported("--task-rules", rules_name)
         checks += found if isinstance(found, list | tuple) else [found]

@@ -1,16 +1,26 @@
 """Asking the person through the client's own form. The answer reaches the server without the model."""
 
 import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import anyio
 from mcp.server.mcpserver import Context
 from mcp.shared.exceptions import MCPError
-from mcp.types import ElicitRequest, ElicitRequestFormParams, ElicitResult, InputRequiredResult
+from mcp.types import (
+    CallToolResult,
+    ElicitRequest,
+    ElicitRequestFormParams,
+    ElicitResult,
+    InputRequiredResult,
+)
 from mcp.types.version import is_version_at_least
 
 from undodb._shared import database
 from undodb._shared.problems import Problem
 from undodb._shared.text import counted, visible, who
+from undodb.errors import ApprovalRequired
+from undodb.mcp import replies, writing
 from undodb.mcp.settings import Settings
 from undodb.models import Request, Tier
 
@@ -40,7 +50,34 @@ def check_approver(settings: Settings) -> None:
             )
 
 
-async def ask(context: Context, request: Request) -> ElicitResult | InputRequiredResult | None:
+async def with_approval(
+    context: Context[Any, Any] | None, settings: Settings, attempt: Callable[[], Awaitable[CallToolResult]]
+) -> CallToolResult | InputRequiredResult:
+    """Make a call. If it is held, ask the person where that is allowed, and then try it once more."""
+    asker = context if settings.elicits else None
+    if asker and (brought := _brought_answer(asker)):
+        await _record(settings, *brought)
+    outcome = await _held_or_done(attempt)
+    if asker and isinstance(outcome, Request) and not asker.request_state:
+        answer = await _ask(asker, outcome)
+        if isinstance(answer, InputRequiredResult):
+            return answer
+        if isinstance(answer, ElicitResult):
+            await _record(settings, outcome.id, answer)
+            outcome = await _held_or_done(attempt)
+    return replies.result(writing.held(outcome), is_error=True) if isinstance(outcome, Request) else outcome
+
+
+async def _held_or_done(attempt: Callable[[], Awaitable[CallToolResult]]) -> CallToolResult | Request:
+    try:
+        return await attempt()
+    except ApprovalRequired as error:
+        if not hasattr(error, "request"):
+            raise
+        return error.request
+
+
+async def _ask(context: Context, request: Request) -> ElicitResult | InputRequiredResult | None:
     """The answer, or the result that makes the client fetch one. None if the person cannot be asked."""
     able = context.client_capabilities and context.client_capabilities.elicitation
     question = _question(request)
@@ -58,7 +95,7 @@ async def ask(context: Context, request: Request) -> ElicitResult | InputRequire
         return None
 
 
-def brought_answer(context: Context) -> tuple[str, ElicitResult] | None:
+def _brought_answer(context: Context) -> tuple[str, ElicitResult] | None:
     """The SDK seals the state, and binds it to the call's arguments, so it names a request that was shown."""
     answer = (context.input_responses or {}).get(_KEY)
     if context.request_state and isinstance(answer, ElicitResult):
@@ -66,7 +103,7 @@ def brought_answer(context: Context) -> tuple[str, ElicitResult] | None:
     return None
 
 
-async def record(settings: Settings, request_id: str, answer: ElicitResult) -> None:
+async def _record(settings: Settings, request_id: str, answer: ElicitResult) -> None:
     """A form that was dismissed, or sent back without a yes or no, decides nothing."""
     content = answer.content or {}
     approves = {"accept": content.get("approve"), "decline": False}.get(answer.action)

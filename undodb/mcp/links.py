@@ -65,11 +65,13 @@ class Link:
                 self._is_cancellable = False
 
     async def stop(self) -> None:
-        """Cancel the running call, and take no more that could be cancelled."""
+        """Cancel the running call, and take no more that could be cancelled. Waits for the others."""
         self._is_stopping = True
         while self._is_cancellable:
             await self._interrupt()
             await asyncio.sleep(_CANCEL_EVERY_SECONDS)
+        async with self._turn:
+            pass
 
     async def _interrupt(self) -> None:
         """It takes repeating, since a cancel that lands between two statements is lost."""
@@ -79,8 +81,17 @@ class Link:
 
     async def close(self) -> None:
         async with self._turn:
-            if self._conn:
-                self._conn.close()
+            self.disconnect()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._conn is not None
+
+    def disconnect(self) -> None:
+        """For when no call is running. The next one connects again."""
+        if self._conn:
+            self._conn.close()
+        self._conn = None
 
     def _work_on(self, work: Callable[[Connection], T]) -> T:
         if self._conn is None or not _send(self._conn, _PING):

@@ -56,10 +56,10 @@ _REQUEST = """
 """
 _WHAT_NOW = {
     RequestStatus.PENDING: "Nobody has answered yet. Remind the person, or go on with other work.",
-    RequestStatus.APPROVED: "Approved. Call execute again with exactly the same sql.",
+    RequestStatus.APPROVED: "Approved. Make the call again, with exactly the same arguments.",
     RequestStatus.DENIED: "Denied. Do not send it again, or reach the same end another way. Ask the person.",
     RequestStatus.USED: "The approved call has run. Do not send it again.",
-    RequestStatus.EXPIRED: "It has expired. Call execute again to ask anew.",
+    RequestStatus.EXPIRED: "It has expired. Make the call again to ask anew.",
 }
 
 
@@ -134,5 +134,5 @@ def answer(conn: Connection, actor: str, request_id: str) -> Answer:
     for row in database.rows(conn, _REQUEST, [request_id.strip().lower(), actor]):
         return Answer(**row, message=_WHAT_NOW[row["status"]])
     raise NotFound(
-        f"No request of yours has the id '{shortened(request_id, 80)}'. Give execute's whole request_id."
+        f"No request of yours has the id '{shortened(request_id, 80)}'. Give the whole request_id."
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
@@ -23,6 +24,7 @@ _MAX_EXACT_INTEGER = 2**53 - 1  # JavaScript rounds larger ones.
 _INTEGERS = {types[name].oid for name in ("int2", "int4", "int8", "oid")}
 _FLOATS = {types[name].oid for name in ("float4", "float8")}
 _JSON = {types[name].oid for name in ("json", "jsonb")}
+_NUMBER_TYPE = re.compile(r"int[248]|float[48]|numeric(\(.*\))?")
 _BOOLEAN = types["bool"].oid
 
 TextRow = Sequence[str | None]
@@ -38,6 +40,15 @@ class Page(BaseModel):
         default=[], description="The row and column, from 0, of each shortened value."
     )
     note: str | None = None
+
+    def values(self) -> Iterator[object]:
+        """Every value, with numbers as numbers, and the total of each column of them."""
+        for type_name, column in zip(self.types, zip(*self.rows, strict=True), strict=False):
+            if not _NUMBER_TYPE.fullmatch(type_name) or self.cut:
+                yield from column
+                continue
+            numbers = [Decimal(str(value)) for value in column if value is not None]
+            yield from [*numbers, sum(each for each in numbers if each.is_finite())]
 
 
 def cell_length(columns: Sequence[Column]) -> int:

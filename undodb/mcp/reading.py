@@ -30,7 +30,7 @@ def query(conn: Connection, sql: str, limit: int, offset: int, timeout: float) -
     # Never committed, which also takes back a set_config() or a pg_notify().
     with conn.transaction(force_rollback=True):
         conn.execute("SET TRANSACTION READ ONLY")
-        if doubt := _doubt_in_text(statement) or _doubt_in_plan(_plan(conn, statement)):
+        if doubt := _doubt_in_text(statement) or _doubt_in_plan(assessed(conn, statement.text)):
             raise BadInput(f"query only reads, and {doubt}. Nothing was run. Use the execute tool for it.")
         conn.execute("SET LOCAL extra_float_digits = 1")
         deadline = time.monotonic() + timeout if timeout else None
@@ -47,12 +47,12 @@ def is_mere_select(conn: Connection, script: Script) -> bool:
     [statement, *others] = script.statements
     if others or statement.command != "SELECT" or _doubt_in_text(statement):
         return False
-    plan = _plan(conn, statement)
+    plan = assessed(conn, statement.text)
     return plan.is_plain_read and not (plan.footprint.leaves_mark or _doubt_in_plan(plan))
 
 
-def _plan(conn: Connection, statement: Statement) -> Assessment:
-    return conn._run(conn._guard.assess(conn, cursors.make_call(conn.cursor(), statement.text, None)))
+def assessed(conn: Connection, sql: str) -> Assessment:
+    return conn._run(conn._guard.assess(conn, cursors.make_call(conn.cursor(), sql, None)))
 
 
 def _doubt_in_text(statement: Statement) -> str | None:

@@ -16,7 +16,10 @@ from undodb.models import Action, Preview, RowConflict, TaskState, Tier, UndoSta
 
 REVERSIBILITY = "undodb/reversibility"
 FORMAT_VERSION = 1
+TAKES_PART = {REVERSIBILITY: {"version": FORMAT_VERSION, "undo_tool": "undo"}}
+"""The `_meta` of a tool whose results state their reversibility."""
 MAX_LISTED = 50
+NO_DDL = "This server changes rows, and not the schema. Nothing was changed. Tell the person what you need."
 
 _MAX_ERROR_LENGTH = 5000
 # In place of the advice that suits a person at a terminal.
@@ -51,6 +54,11 @@ class Written(Reply):
     task: str | None = None
     request_id: str | None = None
     tell_the_person: str | None = None
+
+
+class Called(Reply):
+    status: Literal["done", "scheduled"]
+    task: str | None
 
 
 class Undone(Reply):
@@ -114,16 +122,16 @@ def result(answer: BaseModel, *, is_error: bool = False) -> CallToolResult:
     return reply
 
 
-def failure(error: psycopg.Error | Problem) -> CallToolResult:
+def failure(error: psycopg.Error | Problem | OSError) -> CallToolResult:
     """Text alone: some clients check even an error's structured content against the tool's schema."""
-    text = shortened(_for_a_model(error), _MAX_ERROR_LENGTH)
+    text = shortened(" ".join([_for_a_model(error), *getattr(error, "__notes__", ())]), _MAX_ERROR_LENGTH)
     return CallToolResult(content=[TextContent(text=text)], is_error=True)
 
 
-def _for_a_model(error: psycopg.Error | Problem) -> str:
+def _for_a_model(error: psycopg.Error | Problem | OSError) -> str:
     if isinstance(error, Unreachable):
         return f"{error.cause} Nothing was run. Try again shortly, and tell the person if it lasts."
-    if isinstance(error, Problem):
+    if isinstance(error, Problem | OSError):
         return str(error)
     state, cause = error.sqlstate or "", sentence(error.diag.message_primary or str(error).partition("\n")[0])
     if isinstance(error, psycopg.OperationalError) and state[:3] in ("", "57P", "080"):
@@ -131,7 +139,7 @@ def _for_a_model(error: psycopg.Error | Problem) -> str:
     advice = (
         f"{cause} {error.diag.message_hint or _NEXT_STEPS[state]}" if state in _NEXT_STEPS else explain(error)
     )
-    if isinstance(error, errors.Conflict):
+    if isinstance(error, errors.Conflict) and error.conflicts:
         advice += (
             " If the later change must stay, on_conflict 'merge' restores only the columns that you changed, "
             "and 'skip' leaves those rows alone."

@@ -14,13 +14,13 @@ import psycopg
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import UnexpectedToolError
 from mcp.server.request_state import RequestStateSecurity
-from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
+from mcp.types import CallToolResult, InputRequiredResult, Tool, ToolAnnotations
 
 from undodb._shared.problems import Problem
 from undodb.admin.scripts import VERSION
-from undodb.mcp import asking, replies
+from undodb.mcp import replies
 from undodb.mcp.settings import Settings
-from undodb.mcp.tools import Tools
+from undodb.mcp.tools import BUILT_IN, Tools
 
 _INSTRUCTIONS = (
     "A Postgres database in which your changes can be undone. Look at it with schema and query, and change "
@@ -29,39 +29,38 @@ _INSTRUCTIONS = (
     "who alone can approve it. For work of several steps, begin_task and finish_task keep all of it or none."
 )
 
-_READS = {"read_only_hint": True, "destructive_hint": False, "idempotent_hint": True}
-_WRITES = {"read_only_hint": False, "destructive_hint": True, "idempotent_hint": False}
-_TOOLS: dict[str, tuple[str, dict[str, Any]]] = {
-    "query": ("Read rows", _READS),
-    "schema": ("List tables", _READS),
-    "preview": ("Preview a change", _READS),
-    "execute": ("Make a change", _WRITES),
-    "undo": ("Undo a change", _WRITES | {"idempotent_hint": True}),
-    "history": ("List changes", _READS),
-    "request_status": ("Check a held call", _READS),
-    "begin_task": ("Begin a task", _WRITES | {"destructive_hint": False}),
-    "finish_task": ("Keep or roll back the task", _WRITES),
-}
 _STATE_REVERSIBILITY = ("execute", "undo", "finish_task")
 # A form may stay open for long. The request's own expiry is what counts.
 _FORM_SECONDS = 7 * 24 * 3600
 
 
 class _Server(MCPServer[None]):
+    tools: Tools
+
+    async def list_tools(self) -> list[Tool]:
+        return [*await super().list_tools(), *(offer.listing for offer in self.tools.offers.values())]
+
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Context[None, Any] | None = None
     ) -> CallToolResult | InputRequiredResult:
-        # The SDK ignores an unknown argument, so execute(dry_run=true) would really run.
-        for tool in await self.list_tools():
+        self.tools.callers.tasks_of(context)
+        try:
+            if offer := self.tools.offers.get(name):
+                return await self.tools.call_outside(offer, arguments, context)
+            await self._check_names(name, arguments)
+            return await super().call_tool(name, arguments, context)
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, UnexpectedToolError) else error
+            if isinstance(cause, psycopg.Error | Problem | OSError):
+                return replies.failure(cause)
+            raise
+
+    async def _check_names(self, name: str, arguments: dict[str, Any]) -> None:
+        """The SDK ignores an unknown argument, so execute(dry_run=true) would really run."""
+        for tool in await super().list_tools():
             known = list(tool.input_schema["properties"])
             if tool.name == name and (unknown := [each for each in arguments if each not in known]):
-                return replies.failure(replies.unknown_arguments(name, unknown, known))
-        try:
-            return await super().call_tool(name, arguments, context)
-        except UnexpectedToolError as error:
-            if isinstance(error.__cause__, psycopg.Error | Problem):
-                return replies.failure(error.__cause__)
-            raise
+                raise replies.unknown_arguments(name, unknown, known)
 
 
 @asynccontextmanager
@@ -74,43 +73,39 @@ async def _prints_to_stderr(_: object) -> AsyncIterator[None]:
 def build(tools: Tools) -> MCPServer[None]:
     server = _Server(
         "undodb",
-        instructions=_INSTRUCTIONS,
+        instructions=_INSTRUCTIONS + ("" if tools.settings.allows_ddl else " DDL is refused here."),
         version=VERSION,
         lifespan=_prints_to_stderr,
         log_level=None,
         subscriptions=False,
         request_state_security=RequestStateSecurity.ephemeral(ttl=_FORM_SECONDS),
     )
-    stated = {replies.REVERSIBILITY: {"version": replies.FORMAT_VERSION, "undo_tool": "undo"}}
-    for name, (title, hints) in _TOOLS.items():
+    server.tools = tools
+    for name, (title, hints) in BUILT_IN.items():
         function = getattr(tools, name)
         server.add_tool(
             function,
             title=title,
             description=inspect.getdoc(function),
             annotations=ToolAnnotations(title=title, open_world_hint=False, **hints),
-            meta=stated if name in _STATE_REVERSIBILITY else None,
+            meta=replies.TAKES_PART if name in _STATE_REVERSIBILITY else None,
         )
     return server
 
 
 def serve(settings: Settings) -> None:
-    """What is wrong with the settings shows at once, and not at the model's first call."""
-    if settings.elicits:
-        asking.check_approver(settings)
     asyncio.run(_serve(Tools(settings)))
 
 
 async def _serve(tools: Tools) -> None:
-    await tools.open()
-    async with anyio.create_task_group() as group:
+    async with tools.opened(), anyio.create_task_group() as group:
         group.start_soon(_stop_on_signal, tools)
         try:
             await build(tools).run_stdio_async()
         except* BrokenPipeError:
             pass  # The client died.
         finally:
-            with anyio.CancelScope(shield=True):
+            with anyio.CancelScope(shield=True):  # while signals still wait for it
                 await tools.close()
         group.cancel_scope.cancel()
 

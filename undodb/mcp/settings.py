@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from undodb.tasks.verifier import Judge, Rule
 
@@ -17,3 +18,12 @@ class Settings:
     """The operator's login that records the person's answers, if `dsn` is not one."""
     rules: Sequence[Rule] = ()
     judge: Judge | None = None
+    allows_ddl: bool = True
+    gateway: Path | None = None
+    """The file of other servers whose tools it also serves."""
+    shell: Path | None = None
+    """The root of the shell tool."""
+
+    @property
+    def has_outside_tools(self) -> bool:
+        return self.gateway is not None or self.shell is not None

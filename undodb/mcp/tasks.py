@@ -1,8 +1,7 @@
-"""The one task that a client may have open. Every method runs in the writer's turn, on its connection."""
+"""The one task that a client may have open. It is changed only in that client's turn, on its connection."""
 
-from collections.abc import Callable
+from collections import deque
 from contextlib import suppress
-from typing import TypeVar
 
 import psycopg
 
@@ -14,21 +13,23 @@ from undodb.mcp.settings import Settings
 from undodb.models import TaskState, Tier
 from undodb.tasks.task import Task
 
-T = TypeVar("T")
-
 _STANDING = """
     SELECT t.state, t.reasons, t.remaining, steps.*
     FROM undodb.tasks t, LATERAL (
-      SELECT count(*), count(undo_until), to_jsonb(min(undo_until)) FROM undodb.history
-      WHERE handle = ANY (t.actions)) steps
+      SELECT count(*), count(undo_until), bool_or(tier = 'compensable'), to_jsonb(min(undo_until))
+      FROM undodb.history WHERE handle = ANY (t.actions)) steps
     WHERE t.handle = %s
 """
 _ENDINGS = {
     TaskState.OPEN: "The task is not kept, and its rollback is left to undodb worker. Tell the person.",
+    TaskState.IN_REVIEW: "A person must keep the task or roll it back, and `reasons` says why. Its changes "
+    "stand meanwhile, and its held calls are not sent. Tell the person, and do not do the work again.",
     TaskState.KEPT: "The task is kept.",
     TaskState.ROLLED_BACK: "The task is rolled back: none of its changes remain. `reasons` says why.",
     TaskState.NEEDS_ATTENTION: "The task is only partly rolled back. Tell the person what is `remaining`.",
 }
+_READS_BEFORE_A_TASK = 50
+_LOST = "its connection to the database was lost"
 
 
 class Tasks:
@@ -36,61 +37,92 @@ class Tasks:
         self._settings = settings
         self._task: Task | None = None
         self._conn: Connection | None = None
+        self._why_ended: str | None = None
+        """Of a task that has ended without the client's finish_task."""
+        self._read: deque[object] = deque()
+
+    def note_read(self, value: object) -> None:
+        """For the rules that ask where an address or a sum came from. Any thread may call this.
+
+        A model often reads first, and begins its task afterwards.
+        """
+        if self._settings.rules:
+            self._read.append(value)
+            if not self.is_open and len(self._read) > _READS_BEFORE_A_TASK:
+                self._read.popleft()
+
+    def _pass_on_reads(self) -> None:
+        while self._task and self._read:
+            self._task.note_read(self._read.popleft())
 
     @property
     def handle(self) -> str | None:
         return self._task.handle if self._task else None
 
-    def begin(self, conn: Connection, goal: str) -> TaskReply:
+    @property
+    def is_open(self) -> bool:
+        return self._task is not None and self._why_ended is None
+
+    def begin(self, conn: Connection, goal: str, key: str | None) -> TaskReply:
         if self._task:
             raise Problem(f"The task {self.handle} has not been finished. Call finish_task first.")
-        task = conn.task(goal, rules=self._settings.rules, judge=self._settings.judge)
+        task = conn.task(goal, key=key, rules=self._settings.rules, judge=self._settings.judge)
         task.begin()
-        self._task, self._conn = task, conn
+        self._task, self._conn, self._why_ended = task, conn, None
         message = "The task is open. Its changes are kept only if you end it with finish_task."
+        if task.state is not TaskState.OPEN:
+            message = "The task under this key is done: its calls only repeat their results. Finish it."
         return TaskReply(message=message, handle=task.handle, state=task.state, reasons=[], remaining=[])
 
-    def step(self, conn: Connection, write: Callable[[Connection], T]) -> T:
-        if self._task is None:
-            # Rules that a model could avoid by opening no task would be no rules.
-            if self._settings.rules or self._settings.judge:
-                raise Problem("Here every change is part of a task. Nothing was run. Call begin_task first.")
-        elif self._was_cut_off(conn, self._task):
+    def admit(self, conn: Connection) -> None:
+        """Raises unless the client may now change something."""
+        self._notice_lost(conn)
+        self._pass_on_reads()
+        # Rules that a model could avoid by opening no task would be no rules.
+        if self._task is None and (self._settings.rules or self._settings.judge):
+            raise Problem("Here every change is part of a task. Nothing was run. Call begin_task first.")
+        if self._task and self._why_ended:
             raise Problem(
-                "The connection was lost, and the task ended with it. Nothing was run. "
+                f"Nothing was run: {self._why_ended}, and the task ended with it. "
                 "Call finish_task to see how it stands, then begin a new task."
             )
-        return write(conn)
 
     def finish(self, conn: Connection, keep: bool, reason: str | None) -> TaskReply:
         if (task := self._task) is None:
             raise Problem("No task is open. Changes made outside one stand; the undo tool takes them back.")
         try:
-            if self._was_cut_off(conn, task):
-                pass
-            elif keep:
+            self._notice_lost(conn)
+            self._pass_on_reads()
+            if self.is_open and keep:
                 with suppress(TaskRejected):
                     task.finish()
-            else:
+            elif self.is_open:
                 task.roll_back(reason or "the agent gave it up")
         finally:
             self._task = self._conn = None
         return _standing(conn, task.handle)
 
-    def _was_cut_off(self, conn: Connection, task: Task) -> bool:
+    def abandon(self, why: str) -> TaskState | None:
+        """Roll it back for a client that is not there. If that comes back, its next step is refused."""
+        if not (self._task and self.is_open):
+            return None
+        self._why_ended = why
+        self._task.roll_back(why)
+        return self._task.state
+
+    def _notice_lost(self, conn: Connection) -> None:
         """A task lives on one connection. Steps on the next one would escape its verdict."""
-        if self._conn is not None and self._conn is not conn:
-            self._conn = None
+        if self._conn is not conn:
             with suppress(psycopg.OperationalError):  # Its lease then lapses, and a worker takes over.
-                task.roll_back("its connection to the database was lost")
-        return self._conn is None
+                self.abandon(_LOST)
 
 
 def _standing(conn: Connection, handle: str) -> TaskReply:
-    [(state, reasons, remaining, steps, undoable, until)] = conn.execute(_STANDING, [handle]).fetchall()
+    [(state, reasons, remaining, steps, undoable, compensates, until)] = conn.execute(_STANDING, [handle])
     tier = None
     if state == TaskState.KEPT:
-        tier = Tier.IRREVERSIBLE if undoable < steps else Tier.REVERSIBLE if steps else Tier.SAFE
+        tier = Tier.COMPENSABLE if compensates else Tier.REVERSIBLE if steps else Tier.SAFE
+        tier = Tier.IRREVERSIBLE if undoable < steps else tier
     return TaskReply(
         message=_ENDINGS[state],
         handle=handle,
@@ -98,5 +130,5 @@ def _standing(conn: Connection, handle: str) -> TaskReply:
         reasons=listed(reasons or []),
         remaining=listed(remaining or []),
         tier=tier,
-        undo_until=until if tier is Tier.REVERSIBLE else None,
+        undo_until=until if tier in (Tier.REVERSIBLE, Tier.COMPENSABLE) else None,
     )

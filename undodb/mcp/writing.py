@@ -1,29 +1,23 @@
-"""The execute, preview and undo tools."""
+"""The execute and preview tools."""
 
 from typing import Any, cast
 
 import undodb
-from undodb._shared.problems import BadInput
-from undodb._shared.text import counted, extent, shortened, visible
+from undodb._shared.problems import BadInput, Problem
+from undodb._shared.text import extent, shortened, visible
 from undodb.classify import Kind, Script
 from undodb.drivers.psycopg import cursors
 from undodb.mcp import reading
 from undodb.mcp.links import Connection
-from undodb.mcp.pages import DEFAULT_ROWS, Page, make_page, sample_row, text_rows
-from undodb.mcp.replies import MAX_LISTED, Undone, Written, listed, reversibility, trimmed
-from undodb.models import Action, OnConflict, Preview, Request, UndoResult, UndoStatus
+from undodb.mcp.pages import DEFAULT_ROWS, Page, make_page, text_rows
+from undodb.mcp.replies import NO_DDL, Written, listed, reversibility, trimmed
+from undodb.mcp.settings import Settings
+from undodb.models import Action, Preview, Request, Tier
 
 _LASTS_ONE_SESSION = frozenset(
     {"SET", "RESET", "RESET ALL", "SET CONSTRAINTS", "LISTEN", "PREPARE", "LOCK", "DECLARE"}
 )
-_UNDO = "SELECT undodb.undo(%s::pg_catalog.text, %s, %s)"
 _IS_UNDONE = "SELECT 1 FROM undodb.history WHERE handle = %s AND undone_by IS NOT NULL"
-_UNDO_WORDS = {
-    UndoStatus.UNDONE: "Undone.",
-    UndoStatus.PARTIAL: "Undone in part. `skipped` lists what was left as it is.",
-    UndoStatus.ALREADY_UNDONE: "It had been undone already. Nothing changed.",
-    UndoStatus.COMPENSATING: "Its outside effects are being taken back by a worker.",
-}
 
 
 def _checked(sql: str) -> Script:
@@ -48,23 +42,38 @@ def _checked(sql: str) -> Script:
     return script
 
 
-def preview(conn: Connection, sql: str) -> Preview:
-    _checked(sql)
+def _refuse_ddl(conn: Connection, script: Script) -> None:
+    """By the text, and by a trial where a function could hold DDL or build it."""
+    kinds = (Kind.SCHEMA, Kind.SERVER)
+    if commands := [
+        each.command for each in script.statements if each.kind in kinds or each.facts.schema_changes
+    ]:
+        raise Problem(f"This {commands[0]} is DDL, or holds some. {NO_DDL}")
+    if reading.assessed(conn, script.text).footprint.is_open_ended:
+        tried = conn.preview(script.text)
+        if tried.schema_changes or tried.tier is Tier.IRREVERSIBLE:
+            why = [*tried.schema_changes, *tried.reasons][0]
+            raise Problem(f"This runs code that may change the schema: {why}. {NO_DDL}")
+
+
+def _admitted(conn: Connection, sql: str, settings: Settings) -> Script:
+    script = _checked(sql)
+    if not settings.allows_ddl:
+        _refuse_ddl(conn, script)
+    return script
+
+
+def preview(conn: Connection, sql: str, settings: Settings) -> Preview:
+    _admitted(conn, sql, settings)
     return trimmed(conn.preview(sql))
 
 
-def execute(conn: Connection, sql: str, key: str | None, timeout: float) -> Written | Request:
-    """What was done, or the request if it waits for a person."""
-    if reading.is_mere_select(conn, _checked(sql)):
-        page = reading.query(conn, sql, DEFAULT_ROWS, 0, timeout)
+def execute(conn: Connection, sql: str, key: str | None, settings: Settings) -> Written:
+    if reading.is_mere_select(conn, _admitted(conn, sql, settings)):
+        page = reading.query(conn, sql, DEFAULT_ROWS, 0, settings.query_timeout)
         return Written(status="unchanged", message="Nothing changed.", returned=page, **reversibility(None))
     cursor = cast("undodb.Cursor[Any]", conn.cursor())
-    try:
-        conn._run(cursors.execute_for_first_rows(cursor, sql, key, DEFAULT_ROWS + 1))
-    except undodb.ApprovalRequired as error:
-        if not hasattr(error, "request"):
-            raise
-        return error.request
+    conn._run(cursors.execute_for_first_rows(cursor, sql, key, DEFAULT_ROWS + 1))
     action = cursor.action
     return Written(
         status="replayed" if cursor.replayed else "done" if action else "unchanged",
@@ -86,7 +95,7 @@ def _outcome(action: Action | None) -> str:
 
 
 def _replay(conn: Connection, action: Action | None) -> str:
-    said = "It had already run under this idempotency_key, so nothing ran now. This is the first result."
+    said = "It had already run under this key, so nothing ran now. This is the first result."
     if action and conn.execute(_IS_UNDONE, [action.handle]).fetchone():
         return f"{said} That change has since been undone. To make it again, give a new key."
     return said
@@ -106,39 +115,16 @@ def held(request: Request) -> Written:
     return Written(
         status="held",
         message="Not run: a person must approve it first, and you cannot. Pass on tell_the_person. When "
-        "request_status says approved, call execute again with exactly the same sql. Do not look for a way "
-        "round the approval.",
+        "request_status says approved, make the call again with exactly the same arguments. "
+        "Do not look for a way round the approval.",
         handle=None,
         tier=request.preview.tier,
         undo_until=None,
         effects=trimmed(request.preview),
         request_id=request.id,
         tell_the_person=visible(
-            f"A statement of mine needs your approval: {reasons}. To read it, run `undodb pending`. Then run "
+            f"A call of mine needs your approval: {reasons}. To read it, run `undodb pending`. Then run "
             f"`undodb approve {request.id}` or `undodb deny {request.id}`, or answer in the undodb console, "
             f"before {request.expires_at:%Y-%m-%d %H:%M %Z}."
         ),
-    )
-
-
-def undo(conn: Connection, handle: str, on_conflict: OnConflict, dry_run: bool) -> Undone:
-    # Not conn.undo(), which does not give the undo's own action.
-    cursor = conn.execute(_UNDO, [handle.strip().lower(), on_conflict.value, dry_run])
-    [(outcome,)] = cursor.fetchall()
-    done, action = UndoResult(**outcome), cursor.action
-    message = _UNDO_WORDS[done.status]
-    if dry_run:
-        message = f"Nothing changed. A real undo would end as '{done.status}'."
-    elif action and action.undo_until:
-        message += " Undoing this new handle redoes the change."
-    if len(done.skipped) > MAX_LISTED:
-        message += f" It skips {counted(len(done.skipped), 'row')}; the first {MAX_LISTED} are listed."
-    return Undone(
-        status=done.status,
-        message=message,
-        dry_run=dry_run,
-        rows=done.rows,
-        effects=trimmed(action.preview) if action else None,
-        skipped=[row.model_copy(update={"key": sample_row(row.key)}) for row in done.skipped[:MAX_LISTED]],
-        **reversibility(action),
     )
