@@ -41,3 +41,12 @@ BEGIN
   PERFORM undodb.pause(actor_name);
   UPDATE undodb.pauses SET paused_by = undodb._signed_name(person) WHERE actor = actor_name AND paused_at >= now();
 END $$;
+
+CREATE OR REPLACE FUNCTION undodb._answer_review_as(person text, task_handle text, keeps boolean, why text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  asked undodb.task_runs := undodb._task_to_answer(task_handle, CASE WHEN keeps THEN 'kept' ELSE 'rolled_back' END);
+BEGIN
+  PERFORM CASE WHEN keeps THEN undodb.keep_task(asked.handle)::text ELSE undodb.roll_back_task(asked.handle, why) END;
+  UPDATE undodb.task_runs SET reviewed_by = undodb._signed_name(person) WHERE handle = asked.handle AND asked.verdict IS NULL;
+END $$;

@@ -1,22 +1,8 @@
--- What needs a person now. The status, the metrics and the notifications all read it from here.
+-- What needs a person now, for the status and the metrics.
 
 CREATE OR REPLACE FUNCTION undodb._waiting_requests() RETURNS SETOF undodb.approvals
 LANGUAGE sql STABLE AS $$
   SELECT * FROM undodb.approvals WHERE status = 'pending' AND expires_at > now()
-$$;
-
-CREATE OR REPLACE FUNCTION undodb._troubled_effects() RETURNS SETOF undodb.tool_calls
-LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.tool_calls c WHERE error IS NOT NULL AND undodb._trouble(c) IS NOT NULL
-$$;
-
--- A task's state is dear to work out, so it is only asked of those in which something has failed.
-CREATE OR REPLACE FUNCTION undodb._troubled_tasks() RETURNS SETOF undodb.task_runs
-LANGUAGE sql STABLE AS $$
-  SELECT * FROM undodb.task_runs t
-  WHERE CASE WHEN t.verdict = 'rolled_back' OR t.handle IN (SELECT task FROM undodb.tool_calls WHERE error IS NOT NULL)
-                  OR t.handle IN (SELECT task FROM undodb.task_calls WHERE obstacle IS NOT NULL)
-             THEN (undodb._task_progress(t.handle)).state = 'needs_attention' END
 $$;
 
 -- For undodb.status(). "status" is the rest of it, and "needs_person" sums that up in sentences.
@@ -29,9 +15,13 @@ LANGUAGE sql STABLE AS $$
       SELECT format(CASE how_many WHEN 1 THEN one ELSE several END, how_many) || '. ' || next_step
       FROM (VALUES
         (waiting, '1 request waits for an answer', '%s requests wait for an answer', 'See: undodb pending'),
+        ((status #> '{work,in_review}')::bigint, '1 task waits to be kept or rolled back', '%s tasks wait to be kept or rolled back',
+         'See: undodb task list --state in_review'),
         ((status #> '{work,needs_attention}')::bigint, '1 task or effect needs attention', '%s tasks or effects need attention',
          'See: undodb task list, and undodb effect list'),
-        ((status #> '{work,overdue}')::bigint, '1 effect is overdue', '%s effects are overdue', 'Run: undodb worker MODULE')
+        ((status #> '{work,overdue}')::bigint, '1 effect is overdue', '%s effects are overdue', 'Run: undodb worker MODULE'),
+        ((status #> '{history,is_near_limit}' = 'true')::int, 'The history is near max_history_size', NULL,
+         'Raise that policy, or shorten the retention')
       ) found (how_many, one, several, next_step)
       WHERE how_many > 0))
   FROM (SELECT count(*), min(created_at) FROM undodb._waiting_requests()) requests (waiting, oldest)

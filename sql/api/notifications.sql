@@ -9,6 +9,18 @@ LANGUAGE sql STABLE AS $$
   FROM undodb._waiting_requests()
 $$;
 
+-- A flagged task is told twice: when it starts to wait, and when it has been kept with effects that are still held.
+CREATE OR REPLACE FUNCTION undodb._review_events() RETURNS TABLE (kind text, subject text, facts jsonb)
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN undodb._is_in_review(t) THEN 'review' ELSE 'kept' END, t.handle, jsonb_build_object(
+           'actor', t.actor, 'db_user', t.db_user, 'goal', left(t.goal, 300), 'until', t.review_until, 'reviewed_by', t.reviewed_by,
+           'actions', cardinality(undodb._task_actions(t.handle)), 'held', held.calls, 'due_at', held.due_at,
+           'hold', undodb._policy('review_hold'))
+  FROM undodb.task_runs t,
+       LATERAL (SELECT count(*), min(due_at) FROM undodb.tool_calls c WHERE c.task = t.handle AND c.state = 'held' AND c.attempts = 0) held (calls, due_at)
+  WHERE t.review_until IS NOT NULL AND (t.verdict IS NULL OR (t.verdict = 'kept' AND held.calls > 0))
+$$;
+
 -- An effect in a task is reported as that task's trouble.
 CREATE OR REPLACE FUNCTION undodb._trouble_events() RETURNS TABLE (kind text, subject text, facts jsonb)
 LANGUAGE sql STABLE AS $$
@@ -18,6 +30,9 @@ LANGUAGE sql STABLE AS $$
   SELECT 'task', handle, jsonb_build_object('actor', actor, 'db_user', db_user, 'goal', left(goal, 300),
                                             'steps', cardinality((undodb._task_progress(handle)).remaining))
   FROM undodb._troubled_tasks()
+  UNION ALL
+  SELECT 'history', '', jsonb_build_object('bytes', undodb._history_bytes(), 'max_bytes', undodb._max_history_bytes())
+  WHERE undodb._history_is_near_limit()
 $$;
 
 -- An undo is irreversible whenever it cancels a tool call, which is no news. Only a request has counts of unrecorded rows.
@@ -74,7 +89,7 @@ BEGIN
   RETURN pg_try_advisory_xact_lock(hashtextextended('undodb channel ' || channel_id, 0));
 END $$;
 
--- Adds what is new to the channel's outbox. Troubles are dearer to find, so the worker asks for them less often.
+-- Adds what is new to the channel's outbox. Troubles and reviews are dearer to find, so the worker may ask less often.
 CREATE OR REPLACE FUNCTION undodb._queue_notifications(channel_id text, with_troubles boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -88,6 +103,8 @@ BEGIN
   committed := undodb._newly_committed((SELECT c FROM undodb.channels c WHERE id = channel_id));
   WITH events AS MATERIALIZED (
     SELECT * FROM undodb._request_events()
+    UNION ALL
+    SELECT * FROM undodb._review_events() WHERE with_troubles
     UNION ALL
     SELECT * FROM undodb._trouble_events() WHERE with_troubles
     UNION ALL

@@ -99,6 +99,20 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT undodb._task_actions(handle) FROM undodb.task_runs WHERE handle = task_handle AND undodb._caller_may_see(db_user)
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._troubled_effects() RETURNS SETOF undodb.tool_calls
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.tool_calls c WHERE error IS NOT NULL AND undodb._trouble(c) IS NOT NULL
+$$;
+
+-- A task's state is dear to work out, so it is only asked of those in which something has failed.
+CREATE OR REPLACE FUNCTION undodb._troubled_tasks() RETURNS SETOF undodb.task_runs
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.task_runs t
+  WHERE CASE WHEN t.verdict = 'rolled_back' OR t.handle IN (SELECT task FROM undodb.tool_calls WHERE error IS NOT NULL)
+                  OR t.handle IN (SELECT task FROM undodb.task_calls WHERE obstacle IS NOT NULL)
+             THEN (undodb._task_progress(t.handle)).state = 'needs_attention' END
+$$;
+
 -- For undodb.status(). It lists the workers that are alive, or else the last one that was.
 CREATE OR REPLACE FUNCTION undodb._work_status() RETURNS jsonb
 LANGUAGE sql AS $$
@@ -112,10 +126,6 @@ LANGUAGE sql AS $$
       'in_review', (SELECT count(*) FROM undodb.task_runs t WHERE ended_at IS NULL AND undodb._is_in_review(t)),
       'overdue', count(*) FILTER (WHERE CASE WHEN due_at < clock_timestamp() - interval '1 minute'
                                              THEN NOT undodb._is_leased(lease) AND undodb._has_its_turn(c) END),
-      'needs_attention', count(*) FILTER (WHERE task IS NULL AND undodb._trouble(c) IS NOT NULL) + (
-        SELECT count(*) FROM undodb.task_runs t
-        WHERE CASE WHEN t.verdict = 'rolled_back' OR t.handle IN (SELECT task FROM undodb.tool_calls WHERE error IS NOT NULL)
-                        OR t.handle IN (SELECT task FROM undodb.task_calls WHERE obstacle IS NOT NULL)
-                   THEN (undodb._task_progress(t.handle)).state = 'needs_attention' END)))
-  FROM undodb.tool_calls c WHERE due_at IS NOT NULL OR error IS NOT NULL
+      'needs_attention', (SELECT count(*) FROM undodb._troubled_effects() WHERE task IS NULL) + (SELECT count(*) FROM undodb._troubled_tasks())))
+  FROM undodb.tool_calls c WHERE due_at IS NOT NULL
 $$;

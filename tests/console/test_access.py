@@ -16,15 +16,13 @@ from starlette.testclient import TestClient
 
 import undodb
 from tests.support.cli_harness import NAME, RENAME, cli, finish, spawn
-from tests.support.console_harness import PREFIX, Console, Page, console, dsn, hold  # noqa: F401
+from tests.support.console_harness import PREFIX, Console, Page, hold
 from tests.support.harness import act, as_role, rows, run, value
 from tests.test_docs import code
 from undodb.console import app, create_app
 from undodb.console.standalone import behind_token
 
 pytestmark = pytest.mark.any_postgres
-
-# ruff: noqa: F811
 
 
 def every_route(name):

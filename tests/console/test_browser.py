@@ -1,100 +1,25 @@
-"""The console in headless Chromium."""
+"""The console in headless Chromium: the history, and undoing."""
 
 import re
-import shutil
-import threading
+import time
+from datetime import datetime
 
 import pytest
-import uvicorn
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import undodb
+from tests.support.browser import PHONE, by_keyboard, press, tab_to
 from tests.support.cli_harness import NAME, RENAME
-from tests.support.console_harness import dsn, hold, post_letter  # noqa: F401
-from tests.support.harness import act, lacks, rows, value
-from undodb.console import standalone
+from tests.support.console_harness import hold, post_letter
+from tests.support.harness import act, rows, run, snapshot, undo, value
 
 pytestmark = pytest.mark.any_postgres
 
-# ruff: noqa: F811
 
-OFF_THE_NETWORK = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-software-rasterizer",
-    "--disable-sync",
-    "--no-first-run",
-]
 SCRIPT = "<script>document.title = 'ran'</script>"
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def tab():
-    """One for all the tests, since a new window costs more than a test does."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not program:
-        lacks("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        running = playwright.chromium.launch(executable_path=program, args=OFF_THE_NETWORK)
-        yield running.new_page()
-        running.close()
-
-
-@pytest.fixture
-def address(dsn):
-    with standalone.listen(0) as listener:
-        server = uvicorn.Server(
-            uvicorn.Config(standalone.behind_token(dsn, "secret", "alice"), log_config=None)
-        )
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        root = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread.start()
-        yield root
-        server.should_exit = True
-        thread.join()
-
-
-@pytest.fixture
-def page(tab, address):
-    """The tab, signed out. No page may break its policy or ask another server."""
-    complaints = []
-    listeners = {
-        "console": lambda message: complaints.append(message.text),
-        "pageerror": lambda error: complaints.append(error.message),
-        "request": lambda request: request.url.startswith(address) or complaints.append(request.url),
-    }
-    tab.context.clear_cookies()
-    tab.set_viewport_size({"width": 1280, "height": 720})
-    tab.emulate_media(color_scheme="light")
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    yield tab
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert complaints == []
-
-
-@pytest.fixture
-def visit(page, address):
-    """`visit(path)` opens a page with the token."""
-    return lambda path="/": page.goto(f"{address}{path}{'&' if '?' in path else '?'}token=secret")
-
-
-@pytest.fixture
-def without_scripts(tab):
-    session = tab.context.new_cdp_session(tab)
-    session.send("Emulation.setScriptExecutionDisabled", {"value": True})
-    yield
-    session.send("Emulation.setScriptExecutionDisabled", {"value": False})
-    session.detach()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+TOO_SMALL = """[...document.querySelectorAll("button, .button, .pause, .tabs a, summary")]
+    .filter((each) => each.checkVisibility() && Math.min(each.offsetWidth, each.offsetHeight) < 44)
+    .map((each) => each.outerHTML)"""
 
 
 def test_an_undo_by_keyboard_without_scripts(dsn, page, visit, without_scripts):
@@ -127,19 +52,6 @@ def test_a_conflict_is_seen_before_anything_is_done(dsn, page, visit):
     assert rows(dsn, "SELECT name, price FROM products WHERE id = 7") == [("Coffee mug", 1)]
 
 
-def test_an_approved_request_runs(dsn, page, visit):
-    request = hold(dsn)
-    visit()
-    page.get_by_role("link", name="Approvals 1").click()
-    expect(page.get_by_text("DELETE FROM events")).to_be_visible()
-    press(page, "Approve")
-    expect(page.get_by_role("status")).to_contain_text("Approved")
-    with undodb.connect(dsn, actor="bot", autocommit=True) as conn:
-        conn.run_approved(request)
-    assert value(dsn, "SELECT count(*) FROM events") == 0
-    assert value(dsn, "SELECT approved_by FROM undodb.history") == "alice (role postgres)"
-
-
 def test_a_script_in_a_row_is_text_beside_the_old_value(dsn, page, visit):
     handle = act(dsn, f"UPDATE products SET name = $${SCRIPT}$$ WHERE id = 7")
     visit(f"/actions/{handle}")
@@ -151,22 +63,7 @@ def test_a_script_in_a_row_is_text_beside_the_old_value(dsn, page, visit):
     assert (page.title(), page.locator("main script").count()) == ("Updated 1 row · undodb", 0)
 
 
-def test_a_held_effect_counts_down_and_is_cancelled(dsn, page, visit):
-    with undodb.connect(dsn, actor="bot", autocommit=True) as conn:
-        conn.call(post_letter, to="Grace")
-    page.clock.install()
-    visit("/effects")
-    expect(page.get_by_role("timer")).to_have_text(re.compile(r"Goes out in (1:00:00|5\d:\d\d)"))
-    page.clock.fast_forward("30:00")
-    expect(page.get_by_role("timer")).to_have_text(re.compile(r"Goes out in (30|2\d):\d\d"))
-    page.clock.fast_forward("30:00")
-    expect(page.get_by_role("timer")).to_contain_text("waits for a worker")
-    press(page, "Cancel")
-    expect(page.get_by_role("status")).to_contain_text("cancelled")
-    assert value(dsn, "SELECT state FROM undodb.effects") == "cancelled"
-
-
-def test_no_page_is_wider_than_a_phone(dsn, page, visit):
+def test_pages_and_buttons_fit_a_phone(dsn, page, visit):
     long = "x" * 190
     handles = [
         act(dsn, f"UPDATE products SET name = '{long}' WHERE id = 7", long),
@@ -175,9 +72,135 @@ def test_no_page_is_wider_than_a_phone(dsn, page, visit):
     hold(dsn, f"DELETE FROM events WHERE note <> '{long}'")
     with undodb.connect(dsn, actor=long, autocommit=True) as conn, conn.task(long) as task:
         post_letter(to=long)
-    page.set_viewport_size({"width": 340, "height": 700})
+    page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
-    paths = ["/", f"/?actor={long}", "/approvals", "/effects", "/tasks", "/coverage", "/undo-since"]
+    paths = [
+        "/",
+        f"/?actor={long}",
+        "/approvals",
+        "/effects",
+        "/tasks",
+        "/coverage",
+        "/undo-since",
+        "/actor?actor=bot",
+    ]
     for path in [*paths, f"/tasks/{task.handle}", *(f"/actions/{handle}" for handle in handles)]:
         assert visit(path).ok
         assert page.evaluate("document.documentElement.scrollWidth") == 340, path
+        assert page.evaluate(TOO_SMALL) == [], path
+
+
+def test_on_a_phone_the_filters_leave_room_for_the_actions(dsn, page, visit):
+    act(dsn, RENAME, "bot")
+    act(dsn, "DELETE FROM orders", "Grace")
+    page.set_viewport_size(PHONE)
+    visit()
+    expect(page.get_by_role("link", name="Deleted 4 rows")).to_be_in_viewport()
+    page.get_by_text("Filters", exact=True).click()
+    page.get_by_label("Actor", exact=True).fill("bot")
+    press(page, "Filter")
+    expect(page.get_by_text("Filters: bot")).to_be_visible()
+    expect(page.locator(".entry")).to_have_count(1)
+
+
+def test_a_review_says_what_it_will_write(dsn, page, visit):
+    added = act(dsn, "INSERT INTO customers SELECT n, n || '@example.com' FROM generate_series(101, 140) n")
+    visit(f"/actions/{added}")
+    press(page, "Undo")
+    offer = page.get_by_role("region", name="Take back all of it")
+    expect(offer).to_contain_text("deletes 40 rows from public.customers")
+    expect(offer).to_contain_text("Will delete")
+    expect(offer.get_by_role("cell", name="101@example.com")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("Restores")
+
+    visit(f"/actions/{act(dsn, RENAME)}")
+    press(page, "Undo")
+    expect(offer).to_contain_text("updates 1 row in public.products")
+    expect(offer.get_by_role("row", name="name Mug Coffee mug")).to_be_visible()
+
+    visit(f"/actions/{act(dsn, 'DROP TABLE orders')}")
+    press(page, "Undo")
+    expect(offer).to_contain_text("creates table public.orders")
+    expect(offer.get_by_role("row", name="14 2")).to_be_visible()
+    press(page, "Undo now")
+    press(page, "Redo")
+    expect(offer).to_contain_text("drops table public.orders")
+    expect(offer).not_to_contain_text("creates")
+
+
+@pytest.fixture
+def in_tokyo(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def test_a_conflict_is_in_local_time_and_back_returns_to_it(dsn, page, visit, in_tokyo):
+    handle = act(dsn, RENAME, "bot")
+    visit(f"/actions/{handle}")
+    press(page, "Undo")
+    expect(page.get_by_role("status")).to_contain_text("Nothing is in the way")
+    later = act(dsn, "UPDATE products SET name = 'Cup' WHERE id = 7", "Grace")
+    press(page, "Undo now")
+    moment = value(dsn, "SELECT created_at FROM undodb.history WHERE handle = %s", [later])
+    expect(page.locator("main")).to_contain_text(f"{moment.astimezone():%Y-%m-%d %H:%M:%S}")
+    expect(page.locator("main")).not_to_contain_text("+00")
+    page.get_by_role("link", name="See what Grace did").click()
+    expect(page.locator("h1")).not_to_contain_text("Undo this")
+    page.go_back()
+    expect(page.get_by_role("alert")).to_contain_text("1 conflict")
+
+
+def test_no_way_round_is_offered_where_there_is_none(dsn, page, visit):
+    handle = act(dsn, RENAME, "bot")
+    run(dsn, "ALTER TABLE products ADD CHECK (name <> 'Coffee mug')")
+    visit(f"/actions/{handle}")
+    press(page, "Undo")
+    expect(page.get_by_role("alert")).to_contain_text("1 conflict")
+    expect(page.locator("main")).not_to_contain_text("way round")
+    expect(page.get_by_role("button")).to_have_count(0)
+
+
+def test_filters_take_what_people_type(dsn, page, visit):
+    def filtered(**typed):
+        visit()
+        for label, text in typed.items():
+            page.get_by_label(label, exact=True).fill(text)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        return page.locator(".entry .headline").all_inner_texts()
+
+    old = act(dsn, RENAME, "bot")
+    act(dsn, "DELETE FROM customers WHERE id = 2", "Grace")
+    run(dsn, "UPDATE undodb.actions SET created_at = '2020-02-02 12:00' WHERE handle = %s", [old])
+    assert filtered(Since="2020-02-02", Until="2020-02-02 ") == ["Updated 1 row"]
+    assert filtered(Since="Yesterday ", Until="today") == ["Deleted 2 rows"]
+    assert filtered(Actor="bot ", Table=" products ") == ["Updated 1 row"]
+
+    undo(dsn, act(dsn, "DROP TABLE orders"))
+    assert filtered(Table="orders") == ["Undid 1 action", "Dropped table public.orders", "Deleted 2 rows"]
+    expect(page.locator("main")).not_to_contain_text("not recorded")
+    assert filtered(Table="events") == []
+    expect(page.get_by_role("status")).to_contain_text("This table is not recorded")
+
+
+def test_a_task_and_a_period_are_undone_by_keyboard(dsn, page, visit):
+    before = snapshot(dsn)
+    with undodb.connect(dsn, actor="bot", autocommit=True) as conn:
+        with conn.task("Rename the mug"):
+            conn.execute(RENAME)
+        conn.execute("DELETE FROM orders")
+    visit()
+    by_keyboard(
+        page, ("link", "Tasks"), ("link", "Rename the mug"), ("button", "Undo"), ("button", "Undo now")
+    )
+    expect(page.get_by_role("status")).to_contain_text(
+        re.compile(rf"Undone\s*By alice.* at {datetime.now().astimezone():%Y}-", re.DOTALL)
+    )
+    by_keyboard(page, ("link", "bot"), ("link", "Undo everything bot did since…"))
+    tab_to(page, "textbox", "Since")
+    page.keyboard.type("1h\n")
+    by_keyboard(page, ("button", "Undo now"))
+    assert snapshot(dsn) == before

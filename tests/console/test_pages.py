@@ -3,11 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 from tests.support.cli_harness import NAME, RENAME
-from tests.support.console_harness import Console, console, dsn, hold  # noqa: F401
+from tests.support.console_harness import Console, hold
 from tests.support.harness import act, connect, prepare, rows, run, snapshot, undo, value
 from undodb.console.pages import timeline
-
-# ruff: noqa: F811
 
 PRODUCTS = "SELECT name, price FROM products ORDER BY id"
 
@@ -62,6 +60,7 @@ def test_bad_addresses_get_a_clear_page(dsn, console):
         ("/approvals/x", 404, "No request"),
         ("/tasks/x", 404, "No task"),
         ("/tasks?state=x", 400, "needs_attention"),
+        ("/actor", 400, "No actor"),
         ("/nowhere", 404, "no such page"),
     ]:
         page = console.get(path)
@@ -175,7 +174,8 @@ def test_review_undo_and_redo(dsn, console):
     page = console.action(handle)
     assert "Schema drops table public.orders" in page.text
     review = page.press("Undo")
-    assert "Restores the schema and 5 rows" in review.text
+    for step in ("creates table public.orders", "updates 1 row in public.products", "saved values of 4 rows"):
+        assert step in review.text
     assert (snapshot(dsn), value(dsn, "SELECT count(*) FROM undodb.actions")) == (after, actions)
 
     undone = review.press("Undo now")
@@ -196,10 +196,10 @@ def test_a_conflict_is_shown_first_with_the_ways_round_it(dsn, console):
     assert review.press("Undo and skip", on_conflict="force").status == 400
     assert rows(dsn, PRODUCTS) == [("COFFEE MUG", 9.5), ("TEAPOT", 1)]
 
+    assert "What it leaves public.products id = 8" in review.text
     partial = review.press("Undo and skip")
-    assert "Skipped 1 public.products id = 8" in partial.text
     assert rows(dsn, PRODUCTS) == [("Coffee mug", 9.5), ("TEAPOT", 1)]
-    partial.follow("See what changed").press("Redo").press("Redo now")
+    partial.press("Redo").press("Redo now")
     review.press("Undo and merge")
     assert rows(dsn, PRODUCTS) == [("Coffee mug", 9.5), ("Teapot", 1)]
 
@@ -277,10 +277,11 @@ def test_requests_are_answered_under_the_persons_name(dsn, console):
         assert expected in inbox.text
     stale = Console(dsn, "bob").get("/approvals")
 
-    inbox = inbox.press("Approve")
-    assert "Approved Answered by alice (role postgres)" in inbox.text
-    stale.press("Approve")
-    assert "Nothing is waiting" in inbox.press("Deny", reason="Keep them").text
+    assert inbox.press("Approve", answer="perhaps").status == 400
+    assert "Approved Answered by alice (role postgres)" in inbox.press("Approve").text
+    stale.press("Approve", reason="Too late to matter")
+    denied = console.get("/approvals").press("Deny", reason="Keep them")
+    assert "Nothing is waiting" in denied.follow("Back to Approvals").text
     assert rows(dsn, "SELECT id, status, decided_by, reason FROM undodb.requests ORDER BY created_at") == [
         (first, "approved", "alice (role postgres)", None),
         (second, "denied", "alice (role postgres)", "Keep them"),
@@ -288,6 +289,23 @@ def test_requests_are_answered_under_the_persons_name(dsn, console):
     console.get(f"/approvals/{first}").press("Deny")
     late = stale.press("Approve")
     assert (late.status, "denied already" in late.text) == (403, True)
+
+
+def test_only_the_persons_own_form_leads_to_a_rehearsal(dsn, console):
+    handle = act(dsn, RENAME, "bot")
+    by_handle = console.action(handle).press("Undo")
+    by_period = console.get("/undo-since").press("Review the undo", actor="bot ", since="1h")
+    for review in (by_handle, by_period):
+        assert "This was rehearsed" in console.client.get(review.response.url).text
+        assert "This was rehearsed" not in Console(dsn).client.get(review.response.url).text
+
+
+def test_an_actor_whose_name_ends_in_a_space_is_found_and_paused(dsn, console):
+    spaced, plain = act(dsn, RENAME, "bot "), act(dsn, "DELETE FROM orders", "bot")
+    assert (console.get(actor="bot ").handles, console.get(actor=" bot").handles) == ([spaced], [plain])
+    console.action(spaced).follow("Pause").press("Pause")
+    assert value(dsn, "SELECT undodb.status() -> 'paused'") == ["bot "]
+    assert "This is a login role" in console.get("/actor", actor="postgres").text
 
 
 def test_a_busy_table_gets_a_page_and_no_undo(dsn, console):

@@ -7,10 +7,8 @@ import pytest
 
 import undodb
 from tests.support.cli_harness import NAME, RENAME
-from tests.support.console_harness import console, dsn, post_letter, ring_warehouse  # noqa: F401
+from tests.support.console_harness import post_letter, ring_warehouse
 from tests.support.harness import act, rows, snapshot, value
-
-# ruff: noqa: F811
 
 STATES = "SELECT state FROM undodb.effects ORDER BY created_at"
 
@@ -62,7 +60,7 @@ def test_unknown_effects_are_resolved(dsn, console, bot):
     assert "no answer" in page.text
     assert page.press("It happened", outcome="maybe").status == 400
     for answer in ("It happened", "It did not happen", "Try again"):
-        page = page.press(answer)
+        page = page.press(answer).follow("Back to Effects")
     assert rows(dsn, STATES) == [("done",), ("cancelled",), ("held",)]
     assert rows(dsn, "SELECT DISTINCT resolved_by LIKE '% (role postgres)' FROM undodb.effects") == [(True,)]
 
@@ -82,6 +80,17 @@ def test_a_task_is_found_shown_and_undone(dsn, console, bot):
     assert (page.handles, "name Coffee mug Mug" in page.text) == (handles, True)
     assert "Tidy <up> Rolled back" in page.press("Undo").press("Undo now").text
     assert snapshot(dsn) == before
+
+
+def test_a_flagged_task_is_kept_and_its_held_effects_still_wait(dsn, console, bot):
+    with suppress(undodb.Error), bot.task("Book", rules=[undodb.rules.ask(lambda _: "It is a Sunday")]):
+        book_courier(day="Sunday")
+    page = console.get().follow("Approvals 1 waiting").follow("Book")
+    kept = page.press("Keep")
+    assert "Kept by alice (role postgres)" in kept.text
+    assert ("Its held effects still wait" in kept.text, kept.buttons) == (True, [])
+    undodb.Worker(dsn, [book_courier]).run_once()
+    assert (value(dsn, STATES), page.press("Roll back").status) == ("held", 403)
 
 
 def test_what_remains_of_a_task_is_dealt_with(dsn, console, bot):

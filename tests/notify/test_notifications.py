@@ -9,7 +9,7 @@ import pytest
 import undodb
 from tests.support import receivers
 from tests.support.cli_harness import RENAME, cli, finish, spawn, wait_until
-from tests.support.console_harness import dsn, hold, ring_warehouse  # noqa: F401
+from tests.support.console_harness import dsn, hold, post_letter, ring_warehouse  # noqa: F401
 from tests.support.harness import act, as_role, connect, rows, run, value
 from undodb.notify import messages
 
@@ -134,6 +134,38 @@ def test_troubles_are_told_without_their_values_and_again_if_they_come_back(dsn,
     assert "1 task needs attention\n" in news()
 
 
+def test_a_flagged_task_is_told_when_it_waits_and_when_it_is_kept(dsn, news):
+    rules = [undodb.rules.ask(lambda _: "Grace has not consented")]
+    with (
+        undodb.connect(dsn, actor="bot", autocommit=True) as bot,
+        suppress(undodb.Error),
+        bot.task("Write", rules=rules) as task,
+    ):
+        post_letter(to="Grace")
+    asked = news()
+    assert "1 task waits for review" in asked
+    assert "If it is kept, its 1 held effect will still wait 10 minutes" in asked
+    assert "to be kept or rolled back" in cli("status", "--check", "--dsn", dsn).failure()
+    run(dsn, "SELECT undodb.keep_task(%s::text)", [task.handle])
+    kept = news()
+    assert "Its 1 held effect will still wait until" in kept
+    assert ("Grace" in asked + kept, news()) == (False, "")
+
+
+def test_the_history_near_its_limit(dsn, news):
+    act(dsn, "INSERT INTO customers SELECT n, md5(n::text) FROM generate_series(3, 2000) n")
+    run(dsn, "SELECT undodb.set_policy('max_history_size', '1 GB')")
+    assert (news(), cli("status", "--check", "--dsn", dsn).status) == ("", 0)
+    run(dsn, "SELECT undodb.set_policy('max_history_size', '10 kB')")
+    message = news()
+    assert ("the history nears its limit" in message, message.endswith("/coverage"), news()) == (
+        True,
+        True,
+        "",
+    )
+    assert "near max_history_size" in cli("status", "--check", "--dsn", dsn).failure()
+
+
 def test_a_burst_is_one_digest(dsn, news):
     run(dsn, "SELECT undodb.set_policy('max_rows', '1')")
     run(dsn, "DO $$ BEGIN FOR n IN 1..30 LOOP UPDATE products SET price = n; COMMIT; END LOOP; END $$")
@@ -169,11 +201,14 @@ def test_an_agents_text_stays_text():
         ["actor", "db_user", "statement", "approved_by", "tool", "goal", "state", "tier"], text
     )
     facts |= {"tables": [table] * 6, "expires_at": "2030-01-31T14:00:00+00:00", "steps": 1}
+    facts |= dict.fromkeys(["until", "due_at"], facts["expires_at"])
+    facts |= {"reviewed_by": text, "actions": 1, "held": 1, "hold": "10 minutes"}
+    facts |= {"bytes": 9, "max_bytes": 10}
     for kind in messages._KINDS:
         message = messages.compose([{"kind": kind, "subject": "1", "facts": facts}], "shop", CONSOLE)
         body = message.body.replace(CONSOLE, "")
         assert [mark for mark in (*"<>@[]&`*#\u202e", "://", "\n\n", "\nApproved") if mark in body] == []
-        assert ("!channel" in body, "channel" in message.title) == (True, False)
+        assert ("!channel" in body, "channel" in message.title) == (kind != "history", False)
 
 
 def test_a_failing_channel_keeps_its_events_and_holds_up_no_other(dsn, hook, mail, monkeypatch):

@@ -26,13 +26,12 @@ def mail_server():
             return "250 OK"
 
     loop = asyncio.new_event_loop()
-    server = loop.run_until_complete(
-        loop.create_server(lambda: SMTP(Handler(), hostname=HOST, loop=loop), HOST, 0)
-    )
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    listening = loop.create_server(lambda: SMTP(Handler(), hostname=HOST, loop=loop), HOST, 0)
+    server = asyncio.run_coroutine_threadsafe(listening, loop).result()
     inbox.port = server.sockets[0].getsockname()[1]
     inbox.url = f"mailto://{HOST}:{inbox.port}?smtp={HOST}&from=undodb@example.com&to=alice@example.com"
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
     try:
         yield inbox
     finally:

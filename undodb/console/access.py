@@ -1,5 +1,6 @@
 """Who is let in, and whether a form really came from them."""
 
+import hmac
 import inspect
 import re
 import secrets
@@ -51,6 +52,11 @@ def keep_csrf_token(request: Request, response: Response) -> None:
     if (token := csrf_token(request)) != request.cookies.get(_CSRF_COOKIE):
         is_secure = request.scope["scheme"] == "https"
         response.set_cookie(_CSRF_COOKIE, token, path=url(request, "/"), httponly=True, secure=is_secure)
+
+
+def key_to(request: Request, path: str) -> str:
+    """A secret that may go in one address, since it tells nothing of the forms' own."""
+    return hmac.digest(csrf_token(request).encode(), path.encode(errors="replace"), "sha256")[:16].hex()
 
 
 def is_same(given: str, secret: str) -> bool:

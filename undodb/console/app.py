@@ -16,7 +16,7 @@ from undodb._shared import any_bytes
 from undodb._shared.database import connect
 from undodb._shared.problems import Problem
 from undodb.console import access, failures
-from undodb.console.pages import actions, approvals, coverage, effects, tasks, timeline, undo
+from undodb.console.pages import actions, actors, approvals, coverage, effects, tasks, timeline, undo
 from undodb.console.visit import Visit
 
 _Page = Callable[[Visit], Response]
@@ -25,13 +25,19 @@ _PAGES: list[tuple[str, str, _Page]] = [
     ("GET", "/", timeline.show),
     ("GET", "/actions", actions.find),
     ("GET", "/actions/{handle}", actions.show),
-    ("POST", "/actions/{handle}/review", undo.review_handle),
+    ("POST", "/actions/{handle}/review", undo.open_handle_review),
+    ("GET", "/actions/{handle}/review", undo.review_handle),
     ("POST", "/actions/{handle}/undo", undo.undo_handle),
     ("GET", "/undo-since", undo.ask_period),
-    ("POST", "/undo-since/review", undo.review_period),
+    ("POST", "/undo-since/review", undo.open_period_review),
+    ("GET", "/undo-since/review", undo.review_period),
     ("POST", "/undo-since/undo", undo.undo_period),
+    ("GET", "/actor", actors.show),
+    ("POST", "/actor/pause", actors.pause),
+    ("POST", "/actor/resume", actors.resume),
     ("GET", "/approvals", approvals.inbox),
     ("GET", "/approvals/{id}", approvals.show),
+    ("POST", "/approvals/{id}/answer", approvals.answer),
     ("POST", "/approvals/{id}/approve", approvals.approve),
     ("POST", "/approvals/{id}/deny", approvals.deny),
     ("GET", "/effects", effects.show),
@@ -40,8 +46,11 @@ _PAGES: list[tuple[str, str, _Page]] = [
     ("GET", "/tasks", tasks.listing),
     ("GET", "/tasks/{handle}", tasks.show),
     ("POST", "/tasks/{handle}/resolve", tasks.resolve),
+    ("POST", "/tasks/{handle}/answer", tasks.answer),
     ("GET", "/coverage", coverage.show),
 ]
+# These write, in transactions that they roll back. Any other GET is read-only.
+_REHEARSALS = (undo.review_handle, undo.review_period)
 _LARGEST_FORM = 64 * 1024
 
 
@@ -84,7 +93,7 @@ def _visit(page: _Page, dsn: str | None, request: Request, person: str, form: di
         with connect(dsn) as conn:
             any_bytes.accept(conn)
             visit = Visit(request, conn, person, form)
-            if request.method == "POST":
+            if request.method == "POST" or page in _REHEARSALS:
                 return page(visit)
             with conn.transaction():
                 conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from undodb._shared import exact_json
-from undodb._shared.database import Row, rows
+from undodb._shared.database import Connection, Row, rows
 from undodb._shared.problems import NotFound
 from undodb._shared.text import common_length, shortened, where_they_differ
 from undodb.console.visit import Visit
@@ -44,26 +44,34 @@ class Group:
     updates: list[tuple[Row | None, list[Pair]]]
     grid: list[list[Cell]]
 
+    @property
+    def size(self) -> int:
+        return len(self.updates) + len(self.grid)
+
+
+def changes(conn: Connection, handle: str, most: int, skipped: int = 0) -> list[Row]:
+    return rows(conn, "SELECT * FROM undodb._diff_page(%s, %s, %s)", [handle, most, skipped])
+
 
 def page_of(visit: Visit, handle: str, total: int) -> Row:
     number = visit.page_number()
     skipped, last = (number - 1) * _PAGE, max(1, -(-total // _PAGE))
     if number > last:
         raise NotFound(f"These changes end on page {last:,}. Go back, and choose an earlier page.")
-    changes = rows(visit.conn, "SELECT * FROM undodb._diff_page(%s, %s, %s)", [handle, _PAGE, skipped])
+    found = changes(visit.conn, handle, _PAGE, skipped)
     return {
-        "groups": grouped(changes),
+        "groups": grouped(found),
         "first": skipped + 1,
-        "end": skipped + len(changes),
+        "end": skipped + len(found),
         "total": total,
         "page": number,
         "last": last,
     }
 
 
-def grouped(changes: Iterable[Row]) -> list[Group]:
+def grouped(found: Iterable[Row]) -> list[Group]:
     groups = []
-    for (table, op, columns), members in groupby(changes, _kind):
+    for (table, op, columns), members in groupby(found, _kind):
         if op == "update":
             groups.append(Group(table, op, columns, [(row["key"], _pairs(row)) for row in members], []))
         else:

@@ -11,11 +11,20 @@ HISTORY = """
            undone_by, approved_by, reasons
     FROM undodb.history
 """
+EFFECTS = """
+    SELECT e.*,
+           EXISTS (SELECT FROM undodb.tasks t WHERE t.handle = e.task AND ended_at IS NULL) AS is_task_open,
+           EXISTS (SELECT FROM undodb.tasks t
+                   WHERE t.handle = e.task AND ended_at IS NULL AND review_until IS NOT NULL
+           ) AS is_task_in_review
+    FROM undodb.effects e
+"""
 _OUTLINES = """
-    SELECT o.*, e.tool, e.state AS effect_state
+    SELECT o.*, e.tool, e.state AS effect_state, f.reason AS why_final
     FROM undodb._outlines(%(handles)s::text[]) o
     LEFT JOIN (SELECT * FROM undodb.effects WHERE handle = ANY (%(handles)s::text[])) e
       ON e.handle = o.handle COLLATE "C"
+    LEFT JOIN undodb._final_calls(%(handles)s::text[]) f ON f.handle = o.handle COLLATE "C"
 """
 _PAST = {"drops": "Dropped", "creates": "Created", "renames": "Renamed", "changes": "Changed"}
 _OPERATIONS = ("inserted", "updated", "deleted")
@@ -60,6 +69,8 @@ def _state(entry: Row) -> str | None:
         return str(entry["effect_state"])
     if entry["undone_by"]:
         return "undone"
+    if entry["why_final"]:
+        return "irreversible"
     if entry["tier"] != "reversible":
         return None if entry["is_undo"] else str(entry["tier"])
     return None if entry["undo_until"] else "erased"

@@ -1,6 +1,7 @@
 """The templates, and how values are written in them. Whatever they print is escaped, and made visible."""
 
 import re
+from collections.abc import Container
 from datetime import datetime
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from markupsafe import Markup, escape
 from rich.filesize import decimal
 
 from undodb._shared import exact_json, text, times
+from undodb._shared.database import Row
 from undodb.admin.scripts import VERSION
 
 
@@ -21,17 +23,14 @@ def _readable(value: object) -> object:
     return "\n".join("\t".join(map(text.visible, line.split("\t"))) for line in lines)
 
 
-def _span(seconds: float) -> str:
-    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
-        if seconds >= size * (2 if unit == "day" else 1):
-            return text.counted(round(seconds / size), unit)
-    return text.counted(int(seconds), "second")
-
-
 def _relative(moment: datetime, now: datetime) -> str:
     seconds = (moment - now).total_seconds()
     return (
-        f"in {_span(seconds)}" if seconds >= 1 else f"{_span(-seconds)} ago" if seconds <= -5 else "just now"
+        f"in {times.span(seconds)}"
+        if seconds >= 1
+        else f"{times.span(-seconds)} ago"
+        if seconds <= -5
+        else "just now"
     )
 
 
@@ -39,8 +38,24 @@ def _local(moment: datetime | str, form: str) -> str:
     return (datetime.fromisoformat(moment) if isinstance(moment, str) else moment).astimezone().strftime(form)
 
 
+def _local_times(message: str) -> str:
+    """The database writes "at" and a time in UTC into its messages. Other times on a page are local."""
+    return re.sub(r"(?<=\bat )\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[+-]\d\d(:\d\d)?", _local_match, message)
+
+
+def _local_match(found: re.Match[str]) -> str:
+    try:
+        return times.shown(datetime.fromisoformat(found[0]))
+    except (ValueError, OverflowError):
+        return found[0]
+
+
+def _paused_as(row: Row, pauses: Container[str]) -> str | None:
+    return next((name for name in (row["actor"], row["db_user"]) if name in pauses), None)
+
+
 def _sentence(words: str) -> str:
-    return text.sentence(words[:1].upper() + words[1:])
+    return text.sentence(_local_times(words[:1].upper() + words[1:]))
 
 
 TEMPLATES = jinja2.Environment(
@@ -58,7 +73,9 @@ TEMPLATES.filters |= {
     "gravest": text.gravest,
     "json": lambda value: exact_json.dumps(value, only_ascii=False),
     "local": _local,
+    "local_times": _local_times,
     "number": "{:,}".format,
+    "paused_as": _paused_as,
     "percentage": text.percentage,
     "relative": _relative,
     "sentence": _sentence,

@@ -34,7 +34,9 @@ def behind_token(dsn: str | None, token: str, actor: str) -> ASGIApp:
             return response
         if is_same(request.cookies.get(cookie, ""), session):
             return actor
-        return page(request, "token.html", 403, was_wrong=given is not None)
+        # A notification's link leads on to its page once the token is given.
+        path = "/" if request.method == "POST" else request.scope["path"]
+        return page(request, "token.html", 403, was_wrong=given is not None, path=path)
 
     # Any other name could be one that a web page has pointed at this machine.
     return TrustedHostMiddleware(create_app(dsn, user=user), [_HOST, "localhost", "[::1]"])

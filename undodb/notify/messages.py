@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from urllib.parse import quote
 
+from rich.filesize import decimal
+
 from undodb._shared.database import Row
 from undodb._shared.text import counted, shortened, visible, who
 
@@ -75,6 +77,34 @@ def _task(facts: Row) -> list[str]:
     return [f"A task of {_who(facts)} has left {left} to a person.", f"Goal: {_inert(facts['goal'])}"]
 
 
+def _review(facts: Row) -> list[str]:
+    lines = [
+        f"A task of {_who(facts)} with {counted(facts['actions'], 'action')} was flagged for review.",
+        f"Goal: {_inert(facts['goal'])}",
+        f"With no answer it is rolled back at {_when(facts['until'])}.",
+    ]
+    if facts["held"]:
+        held = counted(facts["held"], "held effect")
+        lines.append(f"If it is kept, its {held} will still wait {facts['hold']} before going out.")
+    return lines
+
+
+def _kept(facts: Row) -> list[str]:
+    return [
+        f"{_inert(facts['reviewed_by'])} kept a flagged task of {_who(facts)}.",
+        f"Goal: {_inert(facts['goal'])}",
+        f"Its {counted(facts['held'], 'held effect')} will still wait until {_when(facts['due_at'])}. "
+        "To stop that, undo the task before then.",
+    ]
+
+
+def _history(facts: Row) -> list[str]:
+    return [
+        f"The history takes {decimal(facts['bytes'])}, and max_history_size is {decimal(facts['max_bytes'])}.",
+        "Raise that policy, or shorten the retention.",
+    ]
+
+
 @dataclass(frozen=True)
 class _Kind:
     one: str
@@ -86,11 +116,14 @@ class _Kind:
 
 # A digest lists them in this order: first what a person can still decide.
 _KINDS = {
-    "request": _Kind("request waits", "requests wait", "/approvals/{}", _request),
-    "task": _Kind("task needs attention", "tasks need attention", "/tasks/{}", _task),
-    "effect": _Kind("effect needs attention", "effects need attention", "/actions/{}", _effect),
-    "irreversible": _Kind("irreversible action", "irreversible actions", "/actions/{}", _irreversible),
-    "large": _Kind("large action", "large actions", "/actions/{}", _large),
+    "request": _Kind("1 request waits", "requests wait", "/approvals/{}", _request),
+    "review": _Kind("1 task waits for review", "tasks wait for review", "/tasks/{}", _review),
+    "kept": _Kind("1 flagged task was kept", "flagged tasks were kept", "/tasks/{}", _kept),
+    "task": _Kind("1 task needs attention", "tasks need attention", "/tasks/{}", _task),
+    "effect": _Kind("1 effect needs attention", "effects need attention", "/actions/{}", _effect),
+    "history": _Kind("the history nears its limit", "", "/coverage", _history),
+    "irreversible": _Kind("1 irreversible action", "irreversible actions", "/actions/{}", _irreversible),
+    "large": _Kind("1 large action", "large actions", "/actions/{}", _large),
 }
 
 
@@ -99,7 +132,7 @@ def compose(events: Sequence[Row], database: str, console: str) -> Message:
     ordered = sorted(events, key=lambda event: list(_KINDS).index(event["kind"]))
     counts = Counter(_KINDS[event["kind"]] for event in ordered)
     summary = ", ".join(
-        f"{count:,} {kind.one if count == 1 else kind.several}" for kind, count in counts.items()
+        kind.one if count == 1 else f"{count:,} {kind.several}" for kind, count in counts.items()
     )
     paragraphs = []
     for event in ordered[:_MOST_EVENTS]:

@@ -26,11 +26,13 @@ def _gauges(status: Row) -> Iterator[tuple[str, str, float]]:
     yield "needs_person", "1 if undodb status --check would fail.", bool(status["needs_person"])
     yield "requests_waiting", "Requests that wait for an answer.", requests["waiting"]
     yield "oldest_request_age_seconds", "How long the oldest has waited.", requests["oldest_seconds"] or 0
+    yield "tasks_in_review", "Tasks that wait to be kept or rolled back.", work["in_review"]
     yield "effects_held", "Tool calls that are held.", work["held"]
     yield "effects_overdue", "Tool calls that have been due for over a minute.", work["overdue"]
     yield "needs_attention", "Tasks and effects that a person must see to.", work["needs_attention"]
     yield "history_actions", "Actions in the history.", history["actions"]
     yield "history_bytes", "The history's size on disk.", history["bytes"]
+    yield "history_limit_bytes", "The policy max_history_size, or 0.", history["max_bytes"] or 0
     yield "tables_protected", "Tables whose writes are recorded.", len(status["tracked"])
     yield "tables_unprotected", "Tables whose writes are not recorded.", len(status["unprotected"])
     yield "actors_paused", "Actors and roles that are paused.", len(status["paused"])

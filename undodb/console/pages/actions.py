@@ -51,9 +51,7 @@ def show(visit: Visit) -> Response:
         diff = diffs.page_of(visit, handle, totals["rows"])
         return visit.render("transaction.html", handle=handle, entries=found, totals=totals, diff=diff)
     [action] = found
-    effects = (
-        rows(visit.conn, "SELECT * FROM undodb.effects WHERE handle = %s", [handle]) if action["tool"] else []
-    )
+    effects = rows(visit.conn, f"{entries.EFFECTS} WHERE handle = %s", [handle]) if action["tool"] else []
     return visit.render(
         "action.html",
         action=action,

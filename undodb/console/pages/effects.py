@@ -4,20 +4,22 @@ from starlette.responses import Response
 
 from undodb._shared.database import rows, value
 from undodb._shared.problems import NotFound
+from undodb.console import entries
 from undodb.console.visit import Visit
 from undodb.errors import NotUndoable
 
 _PAGE = 25
 # The arguments are read only for the rows that are shown.
-_EFFECTS = """
-    SELECT * FROM undodb.effects
+_EFFECTS = (
+    entries.EFFECTS
+    + """
     WHERE handle = ANY (ARRAY(
       SELECT handle FROM undodb.effects WHERE {where} ORDER BY {order} LIMIT %s OFFSET %s))
     ORDER BY {order}
 """
-# A call that failed once told its agent so. One that a worker gave up on has told nobody.
-_IS_STUCK = """(state = 'unknown' OR (state = 'failed' AND attempts > 1)
-                OR (state IN ('running', 'done', 'compensating') AND error IS NOT NULL))"""
+)
+_IS_STUCK = """(handle = ANY ((SELECT undodb._shown_troubles())::text[])
+                OR (state = 'running' AND error IS NOT NULL))"""
 _SECTIONS = {
     "stuck": _EFFECTS.format(where=_IS_STUCK, order="created_at, handle"),
     "waiting": _EFFECTS.format(where="state = 'held'", order="due_at, created_at, handle"),
@@ -30,12 +32,11 @@ def show(visit: Visit) -> Response:
     found = {
         name: rows(visit.conn, query, [_PAGE + 1, (page - 1) * _PAGE]) for name, query in _SECTIONS.items()
     }
+    if page > 1 and not any(found.values()):
+        return visit.redirect("/effects")
     return visit.render(
         "effects.html",
         **{name: effects[:_PAGE] for name, effects in found.items()},
-        changed=rows(
-            visit.conn, "SELECT tool, state FROM undodb.effects WHERE handle = %s", [visit.given("changed")]
-        ),
         page=page,
         has_more=any(len(effects) > _PAGE for effects in found.values()),
     )
@@ -49,7 +50,7 @@ def cancel(visit: Visit) -> Response:
         # A worker may have got there first, and a compensation is more than the person asked for.
         if value(visit.conn, "SELECT undodb.undo(%s::text)", [handle])["status"] == "compensating":
             raise NotUndoable("It has been sent meanwhile. To have it compensated, open it and choose Undo.")
-    return visit.redirect("/effects", changed=handle)
+    return visit.show_answer(f"/actions/{handle}")
 
 
 def resolve(visit: Visit) -> Response:
@@ -59,4 +60,4 @@ def resolve(visit: Visit) -> Response:
         "SELECT undodb._resolve_effect_as(%s, %s, %s)",
         [visit.person, handle, visit.given("outcome")],
     )
-    return visit.redirect("/effects", changed=handle)
+    return visit.show_answer(f"/actions/{handle}")

@@ -21,11 +21,14 @@ _TASKS = f"""
 _BY_HANDLE = "SELECT * FROM undodb.tasks WHERE handle = %s"
 _BY_KEY = "SELECT * FROM undodb.tasks WHERE key = %s LIMIT 1"
 _ROWS = "SELECT coalesce(sum(rows), 0)::bigint FROM undodb.history WHERE handle = ANY (%s::text[])"
+_UNDOS = "SELECT ARRAY(SELECT DISTINCT undone_by FROM undodb.history WHERE handle = ANY (%s::text[]))"
+_HELD = f"{entries.EFFECTS} WHERE task = %s AND state = 'held' ORDER BY created_at LIMIT {MOST_LISTED}"
 
 
 def find_task(conn: Connection, typed: str) -> Row:
     """By its key, of which the newest counts, or by the start of its handle."""
-    found = rows(conn, _BY_KEY, [typed]) or rows(conn, _BY_HANDLE, [full_task_handle(conn, typed, "Tasks.")])
+    found = rows(conn, _BY_KEY, [typed]) or rows(conn, _BY_KEY, [typed.strip()])
+    found = found or rows(conn, _BY_HANDLE, [full_task_handle(conn, typed, "Tasks.")])
     if not found:
         raise NotFound("No task that you may see has this handle. It may have been purged. See: Tasks.")
     return found[0]
@@ -37,6 +40,8 @@ def listing(visit: Visit) -> Response:
         raise BadInput(f"'{shortened(state, 40)}' is not a task's state. Choose from {', '.join(TaskState)}.")
     query = _TASKS.format("WHERE state = %(state)s" if state else "")
     found = rows(visit.conn, query, {"skip": (page - 1) * _PAGE, "state": state})
+    if page > 1 and not found:
+        return visit.redirect("/tasks", state=state)
     return visit.render(
         "tasks.html", tasks=found[:_PAGE], state=state, page=page, has_more=len(found) > _PAGE
     )
@@ -48,11 +53,27 @@ def show(visit: Visit) -> Response:
     return visit.render(
         "task.html",
         task=task,
+        undos=_undos(visit.conn, task),
+        held=rows(visit.conn, _HELD, [task["handle"]]),
         entries=entries.named(visit.conn, task["actions"][:MOST_LISTED]),
         diff=diffs.page_of(visit, task["handle"], value(visit.conn, _ROWS, [task["actions"]])),
     )
 
 
+def _undos(conn: Connection, task: Row) -> list[Row]:
+    """The undos of its steps, apart from its own and those of its rollback."""
+    undos = entries.named(conn, value(conn, _UNDOS, [task["actions"]])[:MOST_LISTED])
+    return [undo for undo in undos if undo["actor"] != "undodb" and undo["task"] != task["handle"]]
+
+
+def answer(visit: Visit) -> Response:
+    if visit.given("answer") not in ("keep", "roll_back"):
+        raise BadInput("A task is kept or rolled back. Go back, and use one of its buttons.")
+    arguments = [visit.person, visit.given("handle"), visit.given("answer") == "keep", visit.given("reason")]
+    value(visit.conn, "SELECT undodb._answer_review_as(%s, %s, %s, %s)", arguments)
+    return visit.show_answer(f"/tasks/{visit.given('handle')}")
+
+
 def resolve(visit: Visit) -> Response:
     value(visit.conn, "SELECT undodb._resolve_task_as(%s, %s)", [visit.person, visit.given("handle")])
-    return visit.redirect(f"/tasks/{visit.given('handle')}")
+    return visit.show_answer(f"/tasks/{visit.given('handle')}")

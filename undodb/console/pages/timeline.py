@@ -33,8 +33,9 @@ def show(visit: Visit) -> Response:
     most = None if searches_all or search.handles is not None else MOST_SEARCHED
     return visit.render(
         "timeline.html",
-        filters=filters,
+        filters=filters | {"actor": search.actor or ""},
         problem=None,
+        why_not_recorded=value(visit.conn, "SELECT undodb._why_not_recorded(%s::oid)", [search.table]),
         searches_all=searches_all,
         most_searched=MOST_SEARCHED,
         is_first=not visit.given("before"),
@@ -47,9 +48,7 @@ def _search(visit: Visit, filters: Row) -> Search:
     since, until = (visit.moment(name, or_yesterday=True) for name in ("since", "until"))
     if since and until and since > until:
         raise BadInput("The period ends before it starts. Make Since the earlier time.")
-    if "\0" in filters["actor"]:
-        raise BadInput("No actor's name has a NUL character. Check the name.")
-    search = Search(actor=filters["actor"] or None, since=since, until=until)
+    search = Search(actor=visit.actor(), since=since, until=until)
     if filters["table"].strip():
         search = replace(search, table=table_id(visit.conn, filters["table"].strip()))
     if filters["task"].strip():
