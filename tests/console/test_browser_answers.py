@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import undodb
-from tests.support import receivers
+from benchmarks import receivers
 from tests.support.browser import by_keyboard, press, tab_to
 from tests.support.cli_harness import NAME, RENAME
 from tests.support.console_harness import hold, post_letter

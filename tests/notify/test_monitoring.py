@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import undodb
-from tests.support import receivers
+from benchmarks import receivers
 from tests.support.cli_harness import cli, finish, spawn, wait_until
 from tests.support.console_harness import dsn, hold, ring_warehouse  # noqa: F401
 from tests.support.harness import as_role, run, value

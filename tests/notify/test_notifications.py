@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import undodb
-from tests.support import receivers
+from benchmarks import receivers
 from tests.support.cli_harness import RENAME, cli, finish, spawn, wait_until
 from tests.support.console_harness import dsn, hold, post_letter, ring_warehouse  # noqa: F401
 from tests.support.harness import act, as_role, connect, rows, run, value

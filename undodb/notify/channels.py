@@ -17,7 +17,7 @@ class Channel:
     """A URL holds secrets, so the database knows a channel by a digest, and the log by its service."""
 
     def __init__(self, service: NotifyBase) -> None:
-        self.id = hashlib.sha256(service.url().encode()).hexdigest()
+        self.id = hashlib.sha256(service.url().encode()).hexdigest()  # type: ignore[no-untyped-call]
         self.name = f"{service.service_name}-{self.id[:6]}"
         self._apprise = Apprise(service)
 

@@ -99,8 +99,9 @@ def _kept(facts: Row) -> list[str]:
 
 
 def _history(facts: Row) -> list[str]:
+    size, limit = decimal(facts["bytes"]), decimal(facts["max_bytes"])
     return [
-        f"The history takes {decimal(facts['bytes'])}, and max_history_size is {decimal(facts['max_bytes'])}.",
+        f"The history takes {size}, and max_history_size is {limit}.",
         "Raise that policy, or shorten the retention.",
     ]
 
