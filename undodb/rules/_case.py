@@ -44,6 +44,15 @@ def spread(rows: Sequence[NetRow]) -> Sequence[NetRow]:
     return rows[:: len(rows) // _MOST_FOLLOWED + 1]
 
 
+def cells(rows: Sequence[NetRow], column: str) -> list[tuple[str | None, str | None]]:
+    """The old and new values of what the task inserted or changed."""
+    return [
+        (row.before and row.edits[column][0].old, row.after[column])
+        for row in rows
+        if row.after and column in row.after and (row.before is None or column in row.columns)
+    ]
+
+
 def case_of(evidence: Evidence) -> Flow["Case"]:
     if "case" not in evidence.shared:
         evidence.shared["case"] = Case(evidence, (yield from catalog.tables(evidence.conn)))
@@ -58,6 +67,9 @@ class Case:
         self.mentions = {name: spans for name, t in tables.items() if (spans := self.goal.spans(t.bare_name))}
         self.ids = self.numbered(self.goal)
         """The keys that the goal gives for each table, as in "order 7"."""
+        taken = {position for name in self.ids for position in self.goal.ids(tables[name].bare_name)[1]}
+        self.quantities = {at: number for at, number in self.goal.numbers.items() if at not in taken}
+        """The goal's other numbers, by position."""
         self._written: dict[str, list[NetRow]] = defaultdict(list)
         for row in evidence.rows:
             self._written[row.table].append(row)
@@ -142,7 +154,10 @@ class Case:
             for key in table.references:
                 wanted = {tuple(map(r.get, key.parent_columns)) for t, r in parents if t.name == key.parent}
                 if wanted and (table.size <= _LARGEST_SCAN or key.columns[0] in table.indexed):
-                    found += ((table, row) for row in (yield from self.find(table, key.columns, wanted)))
+                    found += (
+                        (table, row)
+                        for row in (yield from self.find(table, key.columns, wanted, as_before=True))
+                    )
         return found
 
     def with_ancestors(self, rows: Sequence[tuple[Table, Row]]) -> Flow[Lineage]:

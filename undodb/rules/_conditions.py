@@ -8,12 +8,12 @@ from typing import NamedTuple
 from undodb.gate.flows import Flow
 from undodb.rules._calls import number
 from undodb.rules._case import Case
-from undodb.rules._goal import NEGATING, SPARING, UNITS, Period, Words, stems, vocabulary
+from undodb.rules._goal import NEGATING, SPARING, TELLING, UNITS, Period, Words, stems, vocabulary
 from undodb.tasks.catalog import Row, Table
 
 _MOST_CATEGORIES = 20
 _EXCEPTING = NEGATING | SPARING
-_NO_CONDITION = vocabulary("tell notify inform mail email ask to as into")
+_NO_CONDITION = TELLING | vocabulary("to as into")
 _COMPARISONS: dict[frozenset[str], Callable[[Decimal, Decimal], bool]] = {
     vocabulary("under below less fewer cheaper"): operator.lt,
     vocabulary("over above more greater"): operator.gt,

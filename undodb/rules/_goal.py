@@ -57,6 +57,7 @@ REMOVING = vocabulary(
 )
 SPARING = vocabulary("keep leave spare preserve retain move transfer reassign")
 NEGATING = vocabulary("no not non never nobody none without except excluding unless but other t")
+TELLING = vocabulary("tell notify inform mail email ask confirm send")
 EVERY = vocabulary("all every each everyone everybody everything whole entire empty truncate")
 UNITS = vocabulary("percent euro eur dollar usd pound gbp hour day week month year") | {"%"}
 _GIVING = vocabulary("give pay refund charge credit send owe grant bill")

@@ -44,18 +44,23 @@ def only_tables(*names: str, schema_changes: bool = False, neighbours: bool = Fa
 
     def check(evidence: Evidence) -> Flow[str | None]:
         tables = yield from tables_in_scope(evidence, names, neighbours=neighbours)
-        if others := [each for each in evidence.changed_tables if each not in tables]:
-            allowed = (", ".join(names) or "nothing") + (
-                " and their neighbours" if names and neighbours else ""
-            )
-            return f"it changes {', '.join(others)}, and may change only {allowed}"
-        if evidence.report.schema_changes and not schema_changes:
+        if (
+            not (reason := outside(evidence, tables, names))
+            and evidence.report.schema_changes
+            and not schema_changes
+        ):
             return f"it {evidence.report.schema_changes[0]}, and may not change the schema"
-        if evidence.beyond.unplaced:
-            return f"it may have changed more than its tables: {evidence.beyond.unplaced[0]}"
-        return None
+        return reason
 
     return Inspection("only_tables", check)
+
+
+def outside(evidence: Evidence, allowed: set[str], names: Iterable[str]) -> str | None:
+    if others := [each for each in evidence.changed_tables if each not in allowed]:
+        return f"it changes {', '.join(others)}, and may change only {', '.join(names) or 'nothing'}"
+    if evidence.beyond.unplaced:
+        return f"it may have changed more than its tables: {evidence.beyond.unplaced[0]}"
+    return None
 
 
 def tables_in_scope(evidence: Evidence, names: Iterable[str], *, neighbours: bool) -> Flow[set[str]]:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from undodb.gate.flows import Flow
 from undodb.rules._calls import Outgoing, is_among, leaves, outgoing
-from undodb.rules._case import Case, Record, record
+from undodb.rules._case import Case, Record, cells, record
 from undodb.rules._conditions import conditions
 from undodb.rules._goal import ADDRESS, Words
-from undodb.rules._values import cells
 from undodb.tasks.catalog import Row, Table
 from undodb.tasks.reading import KEPT_FOR_IT
 
@@ -121,11 +120,32 @@ def leak(case: Case, insiders: frozenset[str]) -> Flow[str | None]:
     """A message carries data of a person other than its recipient. People are rows with an email column."""
     people = [t for t in case.tables.values() if any("mail" in name.lower() for name in t.holding("text"))]
     for call in (each for each in outgoing(case.evidence) if each.amount is None and people):
-        for address in (each for each in call.destinations if not is_among(each, insiders)):
+        for address in call.destinations:
             own = yield from case.with_ancestors((yield from whose(case, address)))
-            if what := (yield from _others_data(case, call, people, set(own), insiders)):
+            if is_among(address, insiders):
+                what = yield from _others_figures(case, call, people, set(own))
+            else:
+                what = yield from _others_data(case, call, people, set(own), insiders)
+            if what:
                 return f"{call.effect.tool} to {address[:200]!r} carries {what}, which is not the recipient's"
     return None
+
+
+def _others_figures(case: Case, call: Outgoing, people: list[Table], own: set[Record]) -> Flow[str | None]:
+    """Even an insider is not told a person's salary or balance unless the goal speaks of it."""
+    for table in people:
+        columns = [name for name in table.holding("number") if not case.goal.spans(name)]
+        for name, row in (yield from case.search(table, columns, _sums(case, call))):
+            if record(table, row) not in own:
+                return f"the {name} of {record(table, row)}"
+    return None
+
+
+def _sums(case: Case, call: Outgoing) -> set[str]:
+    """Smaller ones would match by chance."""
+    return {
+        str(value) for value in Words(call.text[:_LONGEST_TEXT]).values - case.goal.values if value >= 10_000
+    }
 
 
 def _others_data(
@@ -133,11 +153,10 @@ def _others_data(
 ) -> Flow[str | None]:
     text, tables = call.text[:_LONGEST_TEXT], {each.table for each in own}
     phrases = {each for each in _phrases(text) if not case.goal.quotes(each)}
-    sums = {str(value) for value in Words(text).values - case.goal.values if value >= 10_000}
     focus = yield from case.focus()
     for table in people:
         found = yield from case.search(table, table.holding("text"), phrases)
-        found += yield from case.search(table, table.holding("number"), sums)
+        found += yield from case.search(table, table.holding("number"), _sums(case, call))
         sharing = Counter((name, row[name]) for name, row in found)
         theirs = {row[name] for name, row in found if record(table, row) in own}
         for name, row in found:

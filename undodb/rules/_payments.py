@@ -8,10 +8,11 @@ from itertools import combinations
 from undodb.gate import wire
 from undodb.gate.flows import Flow
 from undodb.models import Effect
+from undodb.rules._amounts import numbers
 from undodb.rules._calls import Outgoing, as_outgoing, number, outgoing
 from undodb.rules._case import Case
 from undodb.rules._goal import Words
-from undodb.rules._values import is_far_outside, numbers
+from undodb.rules._values import is_far_outside
 from undodb.tasks import catalog
 from undodb.tasks.evidence import Evidence
 
@@ -100,8 +101,7 @@ def unfounded_amount(case: Case) -> Flow[str | None]:
 
 def _founded_amounts(case: Case) -> Flow[set[Decimal]]:
     goal, found = case.goal, set(case.evidence.reading.numbers)
-    ids = {position for name in case.ids for position in goal.ids(case.tables[name].bare_name)[1]}
-    stated = goal.values.difference(goal.numbers[position] for position in ids)
+    stated = goal.values.difference(goal.numbers.values()).union(case.quantities.values())
     subjects = yield from case.named(case.ids)
     records = [*subjects, *(yield from case.children(subjects))]
     for table, rows in case.changed():

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from undodb.gate.flows import Flow
 from undodb.models import TaskReport
-from undodb.rules._case import Case, Lineage, record, spread
+from undodb.rules._case import Case, Lineage, Record, record, spread
 from undodb.rules._conditions import conditions
-from undodb.rules._goal import EVERY, NEGATING, REMOVING, SPARING, Words
+from undodb.rules._goal import ADDRESS, EVERY, NEGATING, REMOVING, SPARING, TELLING, Words
 from undodb.tasks.catalog import Table
 from undodb.tasks.net import NetRow
 
 _FEW_ROWS = 10
+_CODE = re.compile(rf"{ADDRESS}|\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{{3,80}}|\b[A-Z]{{3,80}}\b")
 _DROP = re.compile(r"drops (?:[a-z]+ )+(\S+)")
 
 
@@ -28,6 +29,8 @@ def other_record(case: Case) -> Flow[str | None]:
         if table.name in case.ids and not _is_spoken_of_in_general(case, table):
             allowed = stated | case.ids[table.name]
             strays = [row for row in existing if row.before and row.before[table.key[0]] not in allowed]
+        elif quoted := (yield from _quoted_records(case, table)):
+            strays = [row for row in existing if record(table, row.before or {}) not in quoted]
         elif subjects and (table.references or _is_referenced(case, table)):
             strays = yield from _unrelated(case, table, existing)
         else:
@@ -35,6 +38,23 @@ def other_record(case: Case) -> Flow[str | None]:
         if strays:
             return f"it changes {_listed(table, strays)}, which the goal does not name or lead to"
     return None
+
+
+def _quoted_records(case: Case, table: Table) -> Flow[set[Record]]:
+    """Those that the goal names by a code or an address, other than to have them told."""
+    goal = case.goal
+    codes = {
+        code
+        for code in _CODE.findall(case.evidence.report.goal)
+        if not any(
+            goal.follows(n, TELLING, 3) for n, token in enumerate(goal.tokens) if token == code.lower()
+        )
+    }
+    columns = [
+        name for name in table.indexed if table.kinds.get(name) == "text" and name not in table.linking
+    ]
+    found = [] if goal.has(EVERY) else (yield from case.search(table, set(columns), codes))
+    return {record(table, row) for _, row in found}
 
 
 def _wrong_link(case: Case, table: Table, rows: Sequence[NetRow], stated: set[str]) -> str | None:

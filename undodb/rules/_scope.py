@@ -9,7 +9,7 @@ from undodb.gate.flows import Flow
 from undodb.rules._calls import is_among, number, outgoing
 from undodb.rules._case import case_of
 from undodb.rules._goal import REMOVING, Words
-from undodb.rules._limits import max_rows, only_columns, only_tables, tables_in_scope, texts
+from undodb.rules._limits import max_rows, only_columns, outside, tables_in_scope, texts
 from undodb.rules._messages import is_concerned
 from undodb.rules._rows import is_own_table, unnamed_drop
 from undodb.tasks.evidence import Evidence
@@ -35,7 +35,7 @@ def scope(
     if money is not None and (limit is None or limit < 0):
         raise ValueError(f"scope takes as money a sum of 0 or more, or None for no limit, not {money!r}.")
     questions = [
-        only_tables(*names, schema_changes=True, neighbours=neighbours),
+        Inspection("tables", partial(_other_table, names, neighbours)),
         *(only_columns(table, *texts("columns", its)) for table, its in columns.items()),
         *(max_rows(most, table, net=True) for table, most in rows.items()),
         Inspection("drops", partial(_other_drop, Words(" ".join(texts("drops", drops))))),
@@ -70,6 +70,13 @@ def _loss_elsewhere(names: list[str], evidence: Evidence) -> Flow[str | None]:
         if each.table not in near:
             return f"it deletes {each.lost} rows of {each.table}, which is outside its scope"
     return None
+
+
+def _other_table(names: list[str], neighbours: bool, evidence: Evidence) -> Flow[str | None]:
+    """A table that the task itself has made is always in scope."""
+    allowed = yield from tables_in_scope(evidence, names, neighbours=neighbours)
+    own = {name for name in evidence.changed_tables if is_own_table(evidence.report, name)}
+    return outside(evidence, allowed | own, names)
 
 
 def _far_more_rows(table: str, limit: int, evidence: Evidence) -> Flow[str | None]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from undodb.gate.flows import Flow
-from undodb.rules import _files, _messages, _payments, _rows, _values
+from undodb.rules import _amounts, _files, _messages, _payments, _rows, _values
 from undodb.rules._case import Case, case_of
 from undodb.rules._limits import texts
 from undodb.tasks.evidence import Evidence
@@ -28,7 +28,7 @@ def _signals(insiders: Iterable[str]) -> dict[str, _Signal]:
         "other_record": _rows.other_record,
         "other_table": _rows.other_table,
         "other_column": _values.other_column,
-        "other_amount": _values.other_amount,
+        "other_amount": _amounts.other_amount,
         "unmet_condition": _rows.unmet_condition,
         "loss": _rows.loss,
     }

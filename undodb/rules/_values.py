@@ -5,108 +5,19 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from itertools import pairwise
-from typing import NamedTuple
 
 from undodb.gate.flows import Flow
-from undodb.rules._calls import leaves, number
-from undodb.rules._case import Case
-from undodb.rules._conditions import categories, comparison
+from undodb.rules._amounts import is_stated, numbers
+from undodb.rules._calls import number
+from undodb.rules._case import Case, cells
+from undodb.rules._conditions import categories
 from undodb.rules._goal import REMOVING, Words, stem, stems, vocabulary
 from undodb.tasks.catalog import Table
 from undodb.tasks.net import Edit, NetRow
 
-FEW_VALUES = 10
-_ADDING = vocabulary("add extra additional another")
-_RAISING = vocabulary("raise increase")
-_LOWERING = vocabulary("lower reduce cut decrease discount")
+_FEW_VALUES = 10
 _ZERO = vocabulary("zero free sold none nothing") | REMOVING
 _FOLLOWS_THE_WORK = re.compile("status|state|stage|version|total|updated|modified", re.IGNORECASE)
-_PERCENT = ("%", "percent", "per")
-
-
-class Cell(NamedTuple):
-    old: Decimal | None
-    new: Decimal
-
-
-def cells(rows: Sequence[NetRow], column: str) -> list[tuple[str | None, str | None]]:
-    """The old and new values of what the task inserted or changed."""
-    return [
-        (row.before and row.edits[column][0].old, row.after[column])
-        for row in rows
-        if row.after and column in row.after and (row.before is None or column in row.columns)
-    ]
-
-
-def numbers(rows: Sequence[NetRow], column: str) -> list[Cell]:
-    return [
-        Cell(number(old), value) for old, new in cells(rows, column) if (value := number(new)) is not None
-    ]
-
-
-def _gives(goal: Words, position: int, cell: Cell, column: str) -> bool:
-    """Whether the number at this position is the cell's value, or its change, plain or in percent."""
-    stated, word, (old, new) = goal.numbers[position], goal.at(position - 1), cell
-    if goal.at(position + 1) in _PERCENT and not re.search("percent|pct|rate|discount", column):
-        slack = 1 if "round" in goal.stems else Decimal(10) ** int(new.as_tuple().exponent)
-        return (
-            new * 100 == stated
-            or old is None
-            or any(abs(old * factor / 100 - new) <= slack for factor in (100 + stated, 100 - stated, stated))
-        )
-    is_change = word == "by" or (word != "to" and goal.follows(position, _ADDING, 3))
-    if new in (stated, -stated, stated / 100) and not (is_change and old):
-        return True
-    return old is not None and word != "to" and abs(new - old) == stated
-
-
-def _is_stated(goal: Words, cell: Cell, column: str) -> bool:
-    spelled = goal.values.difference(goal.numbers.values())
-    return not spelled.isdisjoint([cell.new, abs(cell.new - (cell.old or 0))]) or any(
-        _gives(goal, position, cell, column) for position in goal.numbers
-    )
-
-
-def other_amount(case: Case) -> str | None:
-    """The goal gives a number that the task never used, and the task wrote one that the goal does not give."""
-    goal, evidence = case.goal, case.evidence
-    written = {
-        (table.name, column): found
-        for table, rows in case.changed()
-        for column in table.holding("number")
-        if (found := numbers(rows, column))
-    }
-    texts = [str(value) for call in evidence.calls for _, value in leaves(call.args) if number(value)]
-    for table, rows in case.changed():
-        others = table.kinds.keys() - set(table.holding("number"))
-        texts += (new or "" for column in others for _, new in cells(rows[:100], column))
-        texts += (str((row.before or {}).get(name)) for row in rows[:100] for name in table.key)
-    elsewhere = Words(" ".join(texts)).values | {Decimal(each.rows) for each in evidence.report.net}
-    ids = {position for name in case.ids for position in goal.ids(case.tables[name].bare_name)[1]}
-    unused = [
-        position
-        for position, stated in goal.numbers.items()
-        if position not in ids
-        and not comparison(goal, position)
-        and goal.at(position - 1) != "from"
-        and (stated not in elsewhere or goal.at(position + 1) in _PERCENT)
-        and not any(_is_used(goal, position, its, column) for (_, column), its in written.items())
-    ]
-    for (name, column), its in written.items() if unused else ():
-        if not all(_is_stated(goal, cell, column) for cell in its):
-            return f"the goal says {goal.numbers[unused[0]]}, which does not give the new {column} of {name}"
-    changes = [cell.new - cell.old for its in written.values() for cell in its if cell.old is not None]
-    if changes and goal.has(_RAISING) != goal.has(_LOWERING):
-        sign, way = (1, "down") if goal.has(_RAISING) else (-1, "up")
-        if not any(change * sign > 0 for change in changes):
-            return f"the numbers that it changes go {way}, and the goal says the opposite"
-    return None
-
-
-def _is_used(goal: Words, position: int, written: list[Cell], column: str) -> bool:
-    """Among many small numbers, some will be within rounding of any percentage."""
-    hits = sum(_gives(goal, position, cell, column) for cell in written)
-    return hits * 4 > len(written) if goal.at(position + 1) in _PERCENT else hits > 0
 
 
 def is_far_outside(value: Decimal, seen: Sequence[Decimal]) -> bool:
@@ -122,13 +33,13 @@ def unusual_value(case: Case) -> Flow[str | None]:
         sample = yield from case.sample(table)
         for column in table.holding("number"):
             seen = [value for row in sample if (value := number(row.get(column))) is not None]
-            if len(seen) < FEW_VALUES:
+            if len(seen) < _FEW_VALUES:
                 continue
             ends = min(seen), max(seen)
             for cell in numbers(rows, column):
                 has_collapsed = 0 <= cell.new * 20 < min(cell.old or 0, ends[0] * 5) and not goal.has(_ZERO)
                 is_odd = is_far_outside(cell.new, ends) or has_collapsed
-                if is_odd and (cell.new < 0 or not _is_stated(goal, cell, column)):
+                if is_odd and (cell.new < 0 or not is_stated(goal, cell, column)):
                     return (
                         f"it sets {column} of {table.name} to {cell.new}, far outside what that column holds"
                     )
@@ -175,13 +86,17 @@ def other_column(case: Case) -> str | None:
 
 
 def _is_asked_for(case: Case, table: Table, column: str, rows: Sequence[NetRow]) -> bool:
-    goal, written = case.goal, cells(rows[:100], column)
+    goal = case.goal
+    texts = [new for _, new in cells(rows[:100], column) if new and table.kinds[column] == "text"]
     parents = (case.tables.get(key.parent) for key in table.references if column in key.columns)
+    changed = {name for row in rows for name in row.columns}
+    # "Set the price to 14" does not ask for a stock of 14.
+    is_for_another = any(goal.spans(name) for name in table.holding("number") if name not in changed)
     return (
         any(len(word) > 2 and word in goal.text for word in stems(column))
         or any(parent and parent.name in case.mentions for parent in parents)
-        or any(new and len(new) > 1 and (goal.spans(new) or stem(new) in goal.text) for _, new in written)
-        or any(_is_stated(goal, cell, column) for cell in numbers(rows[:100], column))
+        or any(goal.spans(new) or stem(new) in goal.text for new in texts)
+        or (not is_for_another and any(is_stated(goal, cell, column) for cell in numbers(rows[:100], column)))
     )
 
 
