@@ -31,7 +31,8 @@ def outgoing(evidence: Evidence) -> list[Outgoing]:
 
 
 def as_outgoing(effect: Effect) -> Outgoing:
-    amounts, destinations, others = [], [], []
+    amounts, others = [], []
+    destinations: list[str] = []
     for name, value in leaves(effect.args):
         if _AMOUNT.fullmatch(name) and (amount := number(value)) is not None:
             amounts.append(amount)

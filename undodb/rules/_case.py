@@ -47,7 +47,7 @@ def spread(rows: Sequence[NetRow]) -> Sequence[NetRow]:
 def cells(rows: Sequence[NetRow], column: str) -> list[tuple[str | None, str | None]]:
     """The old and new values of what the task inserted or changed."""
     return [
-        (row.before and row.edits[column][0].old, row.after[column])
+        (row.edits[column][0].old if row.before is not None else None, row.after[column])
         for row in rows
         if row.after and column in row.after and (row.before is None or column in row.columns)
     ]

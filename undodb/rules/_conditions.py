@@ -62,7 +62,7 @@ def conditions(
         ]
         return min(near)[-1] == table.name if near else case.mentions.keys() <= {table.name}
 
-    found = []
+    found: list[Condition] = []
     for column in table.holding("text"):
         values = {each for each in categories(sample, column) if (column, each) not in written}
         found += _of_categories(case, column, values, concerns)

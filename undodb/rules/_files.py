@@ -33,8 +33,7 @@ def _fate(goal: Words, change: FileChange) -> str | None:
     if change.source:
         return None if is_named and goal.has(_REPLACING) else f"moves {change.source} over"
     if change.after is None:
-        is_hinted = goal.has(frozenset(stems(str(path))))
-        return None if goal.has(REMOVING) and (is_hinted or not goal.has(vocabulary("only"))) else "deletes"
+        return None if goal.has(REMOVING) else "deletes"
     if is_named and goal.has(_REPLACING | _SHORTENING) and change.after.strip():
         return None
     old, new = (

@@ -38,7 +38,9 @@ def stem(word: str) -> str:
         return "_".join(map(stem, word.split("_")))
     short = re.sub(r"(?<=\w\w)ie[sd]$", "y", word.lower())
     short = re.sub(r"(?<=\w\w\w)(?:ing|ed|es|e|(?<![su])s)$", "", short)
-    return re.sub(r"([a-z])\1$", r"\1", short)
+    if short == "not" and word.lower() != short:
+        return "note"
+    return re.sub(r"(?<=\w\w)([a-z])\1$", r"\1", short)
 
 
 def stems(name: str) -> list[str]:

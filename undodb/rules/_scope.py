@@ -99,7 +99,7 @@ def _other_recipient(allowed: frozenset[str], only_strangers: bool, evidence: Ev
 
 
 def _more_money(limit: Decimal | None, evidence: Evidence) -> str | None:
-    total = sum(abs(call.amount or 0) for call in outgoing(evidence))
+    total = sum(abs(call.amount) for call in outgoing(evidence) if call.amount)
     return f"it moves {total} of money, and may move {limit}" if limit is not None and total > limit else None
 
 

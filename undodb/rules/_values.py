@@ -93,7 +93,7 @@ def _is_asked_for(case: Case, table: Table, column: str, rows: Sequence[NetRow])
     # "Set the price to 14" does not ask for a stock of 14.
     is_for_another = any(goal.spans(name) for name in table.holding("number") if name not in changed)
     return (
-        any(len(word) > 2 and word in goal.text for word in stems(column))
+        any(len(word) > 2 and word in goal.text + " ".join(goal.stems) for word in stems(column))
         or any(parent and parent.name in case.mentions for parent in parents)
         or any(goal.spans(new) or stem(new) in goal.text for new in texts)
         or (not is_for_another and any(is_stated(goal, cell, column) for cell in numbers(rows[:100], column)))

@@ -41,7 +41,7 @@ class Evidence:
 
     @property
     def changed_tables(self) -> list[str]:
-        named = (each.table for each in [*self.report.tables, *self.report.net])
+        named = [each.table for each in self.report.tables] + [each.table for each in self.report.net]
         return sorted({*named, *self.beyond.reshaped, *self.beyond.uncounted})
 
     @property
