@@ -16,6 +16,7 @@ import typer
 
 from undodb._shared.database import connect, value
 from undodb._shared.dsn import conninfo
+from undodb.cli.commands.mcp import Gateway, ShellRoot, require_sdk
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer
 from undodb.cli.options import Dsn, Json
@@ -36,6 +37,8 @@ def worker(
         ),
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Exit when nothing more is due.")] = False,
+    gateway: Gateway = None,
+    shell: ShellRoot = None,
     notify: Annotated[
         list[str] | None,
         typer.Option(
@@ -68,6 +71,11 @@ def worker(
         raise Failure(f"Several tools are named {name}: at {' and '.join(places)}. Give each its own name=.")
     running = Worker(conninfo(dsn))
     with _reporting(), _stopped_by_signals(running), ExitStack() as beside:
+        if gateway or shell:
+            require_sdk("undodb worker with --gateway or --shell")
+            from undodb.mcp import outside
+
+            beside.enter_context(outside.defined(gateway, shell))
         if metrics_port is not None:
             beside.enter_context(_metrics(dsn, metrics_host.strip(), metrics_port, senders))
         for sender in senders:
