@@ -2,11 +2,17 @@
 --   gap          its writes may have gone unrecorded until then
 --   not valid    a NOT VALID constraint was first seen
 --   recomputed   a migration gave a column new values
+--   missed       a transaction changed its rows, and the recorder could not keep them all
+--   regrouped    rows joined or left it along with a partition or an inheritance child
+--   erased       forget took out images that were written until then
+--   upgraded     the history until then is of format 1, which lacks these events
+--   purged       transactions that wrote until then are gone; kept for the whole database, under the nil id
 
 CREATE OR REPLACE FUNCTION undodb._add_table_event(rel oid, what text, subject_name text DEFAULT '') RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  INSERT INTO undodb.table_events (table_id, event, subject) VALUES (undodb._table_id(rel), what, subject_name)
+  INSERT INTO undodb.table_events (table_id, event, subject, transaction)
+  VALUES (undodb._table_id(rel), what, subject_name, undodb._transaction_handle())
   ON CONFLICT DO NOTHING;
 END $$;
 
@@ -24,6 +30,14 @@ CREATE OR REPLACE FUNCTION undodb._note_gap(rel oid) RETURNS void
 LANGUAGE sql AS $$
   SELECT undodb._add_table_event(rel, 'gap')
 $$;
+
+-- The write goes through, although the history lacks some of what it did to the table.
+CREATE OR REPLACE FUNCTION undodb._mark_missed(rel oid, reason text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._mark_irreversible(reason);
+  PERFORM undodb._add_table_event(rel, 'missed') WHERE undodb._table_id(rel) IS NOT NULL;
+END $$;
 
 -- Whether the history holds every value that has been put in these columns since the actions wrote.
 CREATE OR REPLACE FUNCTION undodb._is_recorded_since(span undodb.span, root oid, column_names text[]) RETURNS boolean

@@ -1,11 +1,11 @@
 -- Images as JSON for people, showing only what the caller could select. JSON loses detail, so nothing is
 -- ever restored from it.
 
-CREATE OR REPLACE FUNCTION undodb._row_security_applies(rel oid) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._row_security_applies(rel oid, reader name DEFAULT undodb._reading_role()) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT c.relrowsecurity AND NOT (me.rolsuper OR me.rolbypassrls)
      AND (c.relforcerowsecurity OR NOT pg_has_role(me.oid, c.relowner, 'USAGE'))
-  FROM pg_class c, pg_roles me WHERE c.oid = rel AND me.rolname = undodb._reading_role()
+  FROM pg_class c, pg_roles me WHERE c.oid = rel AND me.rolname = reader
 $$;
 
 -- With no column named, whether the caller may select all of them.

@@ -1,4 +1,4 @@
--- One row through time: its versions, and erasing them.
+-- One row through time.
 
 -- A key given as JSON, with each value as the recorder prints it. Types that a user defined are compared
 -- as given, because reading a value into one could run that user's code.
@@ -46,7 +46,7 @@ BEGIN
   RETURN wanted = ARRAY(SELECT undodb._unquote(fields[p]) FROM unnest(positions) p);
 END $$;
 
--- The layouts in which the table's rows can be found: its own, its children's, and those of earlier tables of
+-- The layouts in which the table's rows can be found: its own, its children's, dropped ones too, and those of earlier tables of
 -- the same names. The OID may be that of a dropped table.
 CREATE OR REPLACE FUNCTION undodb._layouts_holding(rel oid) RETURNS SETOF undodb.layouts
 LANGUAGE sql STABLE AS $$
@@ -56,6 +56,8 @@ LANGUAGE sql STABLE AS $$
   SELECT * FROM undodb.layouts WHERE table_id IN (
     SELECT id FROM tree
     UNION
+    SELECT table_id FROM undodb._recording_tables(undodb._partition_root(rel))
+    UNION
     SELECT l.table_id FROM undodb.layouts gone JOIN undodb.layouts l USING (table_name)
     WHERE gone.relid = rel AND NOT EXISTS (SELECT FROM pg_class WHERE oid = rel)
     UNION
@@ -63,40 +65,74 @@ LANGUAGE sql STABLE AS $$
     WHERE CASE WHEN l.table_id IS DISTINCT FROM tree.id THEN undodb._layout_table(l) IS NULL END)
 $$;
 
--- Every recorded change of the row with this key, as a place in undodb.all_changes.
-CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb)
+-- Where the key's columns stand in each layout that has them all, and the values wanted there.
+CREATE OR REPLACE FUNCTION undodb._key_places(rel oid, printed_key jsonb)
+RETURNS TABLE (layout undodb.layouts, positions int[], wanted text[])
+LANGUAGE sql STABLE ROWS 2 AS $$
+  SELECT l, found.* FROM undodb._layouts_holding(rel) l, LATERAL (
+    SELECT array_agg(n ORDER BY n), array_agg(value ORDER BY n)
+    FROM (SELECT min(e.n)::int, k.value
+          FROM jsonb_array_elements(undodb._display(l) -> 'columns') WITH ORDINALITY e (c, n)
+          JOIN jsonb_each_text(printed_key) k ON k.key = e.c ->> 'name' GROUP BY k.key, k.value) named (n, value)) found (positions, wanted)
+  WHERE cardinality(found.positions) = (SELECT count(*) FROM jsonb_object_keys(printed_key))
+$$;
+
+-- Every recorded change of the row with this key, as a place in undodb.all_changes. It may be kept to some actions.
+CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb, action_ids bigint[] DEFAULT NULL)
 RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, before text, after text)
-LANGUAGE sql STABLE AS $$
-  WITH searched AS MATERIALIZED (
-    SELECT l.id, array_agg((SELECT (c ->> 'n')::int FROM jsonb_array_elements(d.columns) c
-                            WHERE c ->> 'name' = k.key LIMIT 1) ORDER BY k.key) AS positions,
-           array_agg(k.value ORDER BY k.key) AS wanted
-    FROM undodb._layouts_holding(rel) l, jsonb_each_text(printed_key) k, LATERAL (
-      SELECT jsonb_agg(c || jsonb_build_object('n', n))
-      FROM jsonb_array_elements(undodb._display(l) -> 'columns') WITH ORDINALITY e (c, n)) d (columns)
-    GROUP BY l.id)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan AS $$
+BEGIN
+  RETURN QUERY
+  WITH searched AS MATERIALIZED (SELECT (k.layout).id, k.positions, k.wanted FROM undodb._key_places(rel, printed_key) k)
   SELECT c.action, c.id, r.n, c.layout, c.op, r.before, r.after
   FROM searched s JOIN undodb.all_changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
-  WHERE array_position(s.positions, NULL) IS NULL
-    AND (undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted))
-$$;
+  WHERE (action_ids IS NULL OR c.action = ANY (action_ids))
+    AND (undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted));
+END $$;
+
+-- The handles of the actions that may have touched the row. NULL if the index goes by other columns than this key's.
+CREATE OR REPLACE FUNCTION undodb._handles_by_key(rel oid, printed_key jsonb) RETURNS text[]
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off AS $$
+DECLARE
+  indexed_until timestamptz := undodb._indexed_until();
+  hashes bigint[];
+  is_indexed boolean;
+BEGIN
+  SELECT bool_and(places <@ positions), array_agg(undodb._key_hash((layout).id, ARRAY(
+           SELECT wanted[array_position(positions, place)] FROM unnest(places) place)))
+  INTO is_indexed, hashes FROM undodb._key_places(rel, printed_key), undodb._indexed_places(layout) places;
+  IF NOT is_indexed OR indexed_until = '-infinity' THEN
+    RETURN NULL;
+  END IF;
+  RETURN ARRAY(
+    SELECT (SELECT handle FROM undodb.actions a WHERE (a.created_at, a.id) = (i.created_at, i.action) LIMIT 1)
+    FROM undodb.row_index i WHERE i.key_hash = ANY (hashes)
+    UNION ALL
+    SELECT handle FROM undodb.actions WHERE created_at >= indexed_until);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb.row_versions(tbl regclass, row_key jsonb)
 RETURNS TABLE (handle text, actor text, db_user text, created_at timestamptz, table_name text, op text, key jsonb,
                before jsonb, after jsonb)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_custom_plan
+/* pinned settings */ AS $$
 DECLARE
   printed jsonb := undodb._printed_key(tbl, row_key);
   displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(tbl) l));
+  handles text[];
 BEGIN
   -- A search by a value confirms that value.
   IF EXISTS (SELECT FROM jsonb_object_keys(printed) name
              WHERE NOT undodb._caller_may_select(tbl, name) OR name = ANY (undodb._masked_names(tbl))) THEN
     PERFORM undodb._fail('UD005', format('That key of %s is masked, or you may not select it. Search by another column.', tbl));
   END IF;
+  PERFORM undodb._catch_up_row_index();
+  handles := undodb._handles_by_key(tbl, printed);
   RETURN QUERY
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
-  FROM undodb._row_places(tbl, printed) p JOIN undodb.reachable_actions a ON a.id = p.action,
+  FROM undodb._row_places(tbl, printed, CASE WHEN handles IS NOT NULL
+                                             THEN ARRAY(SELECT i.id FROM undodb.actions i WHERE i.handle = ANY (handles)) END) p
+  JOIN undodb.reachable_actions a ON a.id = p.action AND (handles IS NULL OR a.handle = ANY (handles)),
        undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
   WHERE NOT EXISTS (
     SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')

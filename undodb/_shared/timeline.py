@@ -1,11 +1,14 @@
 """Searching the history, from the newest action back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from undodb._shared.database import Connection, Row, rows, value
 
-_FILTERS = "%(actor)s, %(table)s::oid::regclass, %(handles)s::text[], %(since)s, %(until)s"
+_FILTERS = """ROW(%(actor)s::text, %(table)s::oid, %(handles)s::text[], %(since)s::timestamptz,
+    %(until)s::timestamptz, %(not_actors)s::text[], %(column)s::text, %(min_rows)s::bigint, %(text)s::text
+)::undodb.search_filter"""
 _NEWEST = f"""
     SELECT * FROM undodb.history
     WHERE handle = ANY ((SELECT undodb._newest_handles({_FILTERS}, %(until_handle)s, %(limit)s))::text[])
@@ -13,6 +16,7 @@ _NEWEST = f"""
 """
 _COUNT = f"SELECT cardinality(undodb._newest_handles({_FILTERS}, %(until_handle)s, NULL)) AS actions"
 _ACTIVITY = f"SELECT * FROM undodb._activity({_FILTERS}, %(origin)s, %(width)s)"
+_VERSIONS = "SELECT * FROM undodb.row_versions(%s::regclass, %s::jsonb)"
 _TABLE = "SELECT coalesce(to_regclass(%s), undodb.dropped_table(%s))::oid"
 
 
@@ -20,6 +24,24 @@ def table_id(conn: Connection, name: str) -> int:
     """The table of that name, also if it has been dropped."""
     # The cast is for the server's own error.
     return int(value(conn, _TABLE, [name, name]) or value(conn, "SELECT %s::regclass::oid", [name]))
+
+
+def row_versions(conn: Connection, table: str, key: str) -> list[Row]:
+    """The changes to the row whose key is this JSON, newest first."""
+    return rows(conn, _VERSIONS, [table, key])[::-1]
+
+
+def single_changes(conn: Connection, entries: Sequence[Row]) -> dict[str, Row]:
+    """By handle, what the entries of one row changed: a row of `undodb.diff`, its columns in order."""
+    handles = [entry["handle"] for entry in entries if entry["rows"] == 1]
+    changes = {}
+    for change in rows(conn, "SELECT * FROM undodb._single_changes(%s::text[])", [handles]):
+        order = change.pop("columns")
+        for side in ("key", "before", "after"):
+            if values := change[side]:
+                change[side] = {name: values[name] for name in order if name in values}
+        changes[change.pop("handle")] = change
+    return changes
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,12 @@ class Search:
     until: datetime | None = None
     until_handle: str | None = None
     """Where the page before ended, among the actions at exactly `until`."""
+    not_actors: list[str] | None = None
+    column: str | None = None
+    """Only actions with an update that changed a column of this name."""
+    min_rows: int | None = None
+    text: str | None = None
+    """Part of a key or a value, in either case. With `column`, of that column's old or new value."""
 
     def newest(self, conn: Connection, limit: int | None) -> list[Row]:
         """Rows of `undodb.history`. It reads no further back than it takes to find them."""
