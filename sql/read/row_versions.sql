@@ -66,7 +66,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Where the key's columns stand in each layout that has them all, and the values wanted there.
-CREATE OR REPLACE FUNCTION undodb._key_places(rel oid, printed_key jsonb)
+CREATE OR REPLACE FUNCTION undodb._key_in_layouts(rel oid, printed_key jsonb)
 RETURNS TABLE (layout undodb.layouts, positions int[], wanted text[])
 LANGUAGE sql STABLE ROWS 2 AS $$
   SELECT l, found.* FROM undodb._layouts_holding(rel) l, LATERAL (
@@ -83,7 +83,7 @@ RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, befor
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan AS $$
 BEGIN
   RETURN QUERY
-  WITH searched AS MATERIALIZED (SELECT (k.layout).id, k.positions, k.wanted FROM undodb._key_places(rel, printed_key) k)
+  WITH searched AS MATERIALIZED (SELECT (k.layout).id, k.positions, k.wanted FROM undodb._key_in_layouts(rel, printed_key) k)
   SELECT c.action, c.id, r.n, c.layout, c.op, r.before, r.after
   FROM searched s JOIN undodb.all_changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
   WHERE (action_ids IS NULL OR c.action = ANY (action_ids))
@@ -100,7 +100,7 @@ DECLARE
 BEGIN
   SELECT bool_and(places <@ positions), array_agg(undodb._key_hash((layout).id, ARRAY(
            SELECT wanted[array_position(positions, place)] FROM unnest(places) place)))
-  INTO is_indexed, hashes FROM undodb._key_places(rel, printed_key), undodb._indexed_places(layout) places;
+  INTO is_indexed, hashes FROM undodb._key_in_layouts(rel, printed_key), undodb._indexed_places(layout) places;
   IF NOT is_indexed OR indexed_until = '-infinity' THEN
     RETURN NULL;
   END IF;
