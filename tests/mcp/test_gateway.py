@@ -256,3 +256,11 @@ def test_the_shell_over_mcp(serve, dsn, tmp_path):
     assert "may use the network" in agent.error("shell", command="true", network=True)
     assert "dry_run" in agent.error("shell", command="rm -r bin", dry_run=True)
     assert "The command is empty" in agent.error("shell", command="")
+
+    task = agent("begin_task", goal="Tidy")["handle"]
+    for name in ("empty", "notes.txt"):
+        call(agent, "shell", command=f"rm {name}")
+    agent("finish_task")
+    (root / "empty").write_text("mine")
+    partly = agent("undo", handle=task)
+    assert (partly["status"], len(partly["skipped"]), (root / "notes.txt").exists()) == ("partial", 1, True)

@@ -13,7 +13,9 @@ import undodb
 from tests.support.file_trees import exact_picture, plant_project
 from tests.support.harness import lacks, rows, run, value
 from tests.support.paths import ROOT
+from undodb.files import _trees
 from undodb.shell import Shell, _arguments, _overlay, _process
+from undodb.tasks import compensating
 
 pytestmark = pytest.mark.any_postgres
 
@@ -240,3 +242,24 @@ def test_the_page(conn, shell, root):
     sizes = (_overlay.MAX_BYTES, _overlay.MAX_COMPRESSED_BYTES)
     limits = [*(f"{each:,}" for each in counts), *(f"{each >> 20} MiB" for each in sizes)]
     assert [each for each in limits if each not in page] == []
+
+
+def test_a_conflict_that_a_worker_met_is_not_called_undone(conn, dsn, shell, root, monkeypatch):
+    with conn.task("Tidy") as task:
+        shell.run("rm empty")
+        shell.run("rm notes.txt")
+    (root / "notes.txt").write_text("mine")
+    worker = undodb.Worker(dsn, [shell.run])
+
+    def after_the_worker(*arguments, real=compensating.compensate_all):
+        worker.run_once()
+        return real(*arguments)
+
+    def only_once(*arguments, real=_trees.take_back):
+        worker.stop()
+        real(*arguments)
+
+    monkeypatch.setattr(compensating, "compensate_all", after_the_worker)
+    monkeypatch.setattr(_trees, "take_back", only_once)
+    assert conn.undo(task.handle).status != "undone"
+    assert ((root / "empty").exists(), (root / "notes.txt").read_text()) == (True, "mine")

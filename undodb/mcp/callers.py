@@ -20,6 +20,8 @@ from undodb.models import TaskState
 T = TypeVar("T")
 
 MAX_WRITERS = 20
+SESSION = "session "
+"""Starts the name of a client that lasts only as long as its session."""
 
 _SECONDS_TO_REMEMBER = 24 * 3600
 
@@ -31,7 +33,7 @@ def name_of(request: HTTPConnection | None) -> str:
     if request is None:
         return ""
     session, named = request.headers.get("mcp-session-id"), request.query_params.get("client")
-    return f"client {named}" if named else f"session {session}" if session else ""
+    return f"client {named}" if named else SESSION + session if session else ""
 
 
 @dataclass

@@ -97,8 +97,8 @@ def _app(tools: Tools, door: Door) -> ASGIApp:
         if refusal := _refusal(request, door.token):
             await refusal(scope, receive, send)
             return
-        if request.method == "DELETE" and "mcp-session-id" in request.headers:
-            await tools.callers.dismiss(callers.name_of(request))
+        if request.method == "DELETE" and (name := callers.name_of(request)).startswith(callers.SESSION):
+            await tools.callers.dismiss(name)
         await inner(scope, receive, send)
 
     # A browser asks first, and without the token.

@@ -1,5 +1,6 @@
 """The shell and the gateway's tools, with a worker that sends their held calls and compensates them."""
 
+import hashlib
 import inspect
 import logging
 import threading
@@ -68,7 +69,8 @@ def _work(worker: Worker) -> None:
 def _shell(root: Path) -> Offer:
     from undodb.shell import Shell  # It needs a POSIX system.
 
-    shell = Shell(root)
+    # Servers for other folders may share the database, and their workers must leave these calls alone.
+    shell = Shell(root, f"shell-{hashlib.sha256(bytes(root.resolve())).hexdigest()[:8]}")
     description = f"{inspect.getdoc(shell.run)}\n\nThe root is {shell.root}."
     definition = types.Tool(
         name=_SHELL, title="Run a command", description=description, input_schema=_SHELL_ARGUMENTS

@@ -13,10 +13,8 @@ from undodb.models import EffectState, OnConflict, RowConflict, UndoResult, Undo
 
 _UNDO = "SELECT undodb.undo(%s::pg_catalog.text, %s, %s)"
 _SCHEMA_CHANGE = "SELECT undodb.schema_changes(%s::pg_catalog.text) LIMIT 1"
-_EFFECTS_LEFT = """
-    SELECT handle, tool, state, error FROM undodb.effects
-    WHERE (handle = %(handle)s OR task = %(handle)s) AND state NOT IN ('failed', 'cancelled', 'compensated')
-"""
+_EFFECTS = "SELECT handle, tool, state, error FROM undodb.effects WHERE handle = %(id)s OR task = %(id)s"
+_GONE = (EffectState.FAILED, EffectState.CANCELLED, EffectState.COMPENSATED)
 _WORDS = {
     UndoStatus.UNDONE: "Undone.",
     UndoStatus.PARTIAL: "Undone in part. `skipped` lists what was left as it is.",
@@ -31,6 +29,13 @@ class Wish(NamedTuple):
     handle: str
     on_conflict: OnConflict
     dry_run: bool
+
+
+class _Effect(NamedTuple):
+    handle: str
+    tool: str
+    state: str
+    error: str | None
 
 
 def undo(conn: Connection, wish: Wish, settings: Settings) -> Undone:
@@ -64,20 +69,25 @@ def _once_compensated(conn: Connection, handle: str, done: UndoResult) -> UndoRe
     """This server's worker makes the compensations. The model should hear how the first try at each went."""
     deadline = time.monotonic() + _SECONDS_TO_COMPENSATE
     while True:
-        left = conn.execute(_EFFECTS_LEFT, {"handle": handle}).fetchall()
-        in_hand = [state for _, _, state, error in left if state != EffectState.DONE and error is None]
-        if not in_hand or time.monotonic() > deadline:
+        effects = [_Effect(*row) for row in conn.execute(_EFFECTS, {"id": handle})]
+        left = [each for each in effects if each.state not in _GONE]
+        if effects and all(each.error or each.state == EffectState.DONE for each in left):
             break
+        if not effects or time.monotonic() > deadline:
+            return done
         time.sleep(_POLL_SECONDS)
-    if in_hand:
-        return done
+    if [(each.handle, each.state) for each in left] == [(handle, EffectState.DONE)]:
+        raise Problem(f"The call is still in effect. {left[0].error}")
     stuck = [
-        RowConflict(handle=each, reason=f"{tool} is {state}: {error or 'it was not taken back'}")
-        for each, tool, state, error in left
+        RowConflict(
+            handle=each.handle, reason=f"{each.tool} is {each.state}: {each.error or 'it has no undo'}"
+        )
+        for each in left
     ]
-    if [(each, state) for each, _, state, _ in left] == [(handle, EffectState.DONE)]:
-        raise Problem(f"The call is still in effect. {left[0][3]}")
-    skipped = [*done.skipped, *stuck]
+    skipped = [
+        *done.skipped,
+        *(each for each in stuck if each.handle not in {s.handle for s in done.skipped}),
+    ]
     return done.model_copy(
         update={"status": UndoStatus.PARTIAL if skipped else UndoStatus.UNDONE, "skipped": skipped}
     )
