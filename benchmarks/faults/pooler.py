@@ -1,4 +1,4 @@
-"""PgBouncer in transaction mode."""
+"""PgBouncer, by default in transaction mode."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ listen_port = {port}
 unix_socket_dir =
 auth_type = trust
 auth_file = users.txt
-pool_mode = transaction
+pool_mode = {mode}
 default_pool_size = {size}
 reserve_pool_size = 4
 reserve_pool_timeout = 0.5
@@ -44,7 +44,9 @@ def find_pgbouncer() -> str:
 class Pooler:
     """`size` is the number of server connections for each of the `users`."""
 
-    def __init__(self, server_port: int, users: Sequence[str], size: int = 2) -> None:
+    def __init__(
+        self, server_port: int, users: Sequence[str], size: int = 2, mode: str = "transaction"
+    ) -> None:
         self._program = find_pgbouncer()
         self.port = free_port()
         self._folder = Path(tempfile.mkdtemp(prefix="undodb-pooler-", dir=temporary_root()))
@@ -52,7 +54,7 @@ class Pooler:
         files = {
             "users.txt": "".join(f'"{user}" ""\n' for user in users),
             "pgbouncer.ini": _CONFIGURATION.format(
-                host=HOST, port=self.port, server_port=server_port, size=size
+                host=HOST, port=self.port, server_port=server_port, size=size, mode=mode
             ),
         }
         for name, text in files.items():
