@@ -97,10 +97,25 @@ def test_an_install_gives_way_to_a_transaction_that_needs_its_tables(shop):
     assert status(shop)["unprotected"] == []
 
 
-def test_a_busy_table_is_named_and_nothing_is_left(shop):
+def test_a_busy_table_is_named_and_the_next_install_goes_on(shop):
     with psycopg.connect(shop) as writer, connect(shop, options="-c lock_timeout=100ms") as conn:
         writer.execute("INSERT INTO logs VALUES ('busy')")
         with pytest.raises(psycopg.errors.LockNotAvailable, match=r"public\.logs is in use"):
+            install(conn)
+        assert [entry["table"] for entry in status(shop)["unprotected"]] == ["public.logs"]
+        assert_undoes(shop)
+        writer.commit()
+        install(conn)
+    assert status(shop)["unprotected"] == []
+
+
+def test_inside_a_transaction_a_busy_table_leaves_nothing(shop):
+    with psycopg.connect(shop) as writer, connect(shop, options="-c lock_timeout=100ms") as conn:
+        writer.execute("INSERT INTO logs VALUES ('busy')")
+        with (
+            pytest.raises(psycopg.errors.LockNotAvailable, match=r"public\.logs is in use"),
+            conn.transaction(),
+        ):
             install(conn)
     assert not is_installed(shop)
 
@@ -252,15 +267,69 @@ def test_a_sessions_odd_settings_do_not_reach_the_install(shop, new_database):
     assert_undoes(shop)
 
 
-def test_two_thousand_tables_fit_the_default_lock_table(empty_dsn):
-    with connect(empty_dsn) as conn:
-        conn.execute("""DO $$ BEGIN FOR n IN 1 .. 2000 LOOP
-                          EXECUTE format('CREATE TABLE t%s (id int)', n);
-                        END LOOP; END $$""")
+MANY = """
+    CREATE TABLE tree (id int) PARTITION BY LIST (id);
+    DO $$ BEGIN FOR n IN 1 .. 60 LOOP
+      EXECUTE format('CREATE TABLE t%s (id int); CREATE TABLE p%1$s PARTITION OF tree FOR VALUES IN (%1$s)', n);
+    END LOOP; END $$
+"""
+
+
+class Killed(Exception):
+    pass
+
+
+def kill(done, total):
+    raise Killed
+
+
+def test_install_and_uninstall_commit_a_few_tables_at_a_time(shop):
+    run(shop, MANY)
+    with_triggers = "SELECT count(DISTINCT tgrelid) FROM pg_trigger WHERE tgname LIKE 'undodb%'"
+    steps = []
+    with connect(shop) as conn, connect(shop) as other:
+
+        def look(done, total):
+            steps.append((done, total, other.execute(with_triggers).fetchone()[0]))
+
+        install(conn, progress=look)
+        assert len(steps) > 2
+        assert all((total, committed) == (124, done) for done, total, committed in steps)
+        steps.clear()
+        uninstall(conn, progress=look)
+    assert len(steps) > 2
+    assert all(committed == total - done for done, total, committed in steps)
+    assert not is_installed(shop)
+
+
+def test_an_install_after_one_cut_short_brings_back_every_table_and_its_history(shop):
+    run(shop, MANY)
+    with connect(shop) as conn:
+        with pytest.raises(Killed):
+            install(conn, progress=kill)
+        assert status(shop)["unprotected"]
         install(conn)
-        assert len(status(empty_dsn)["tracked"]) == 2000
-        uninstall(conn)
-    assert not is_installed(empty_dsn)
+        handle = act(shop, RENAME)
+        with pytest.raises(Killed):
+            uninstall(conn, progress=kill)
+        assert "public.products" not in status(shop)["tracked"]
+        install(conn)
+    assert (status(shop)["unprotected"], status(shop)["warnings"]) == ([], [])
+    assert undo(shop, handle)["rows"] == 1
+
+
+def test_a_transaction_that_was_recorded_in_part_during_the_first_install_has_no_false_handle(shop):
+    run(shop, MANY)
+    handles = []
+
+    def write(done, total):
+        if not handles:
+            handles.append(act(shop, f"{RENAME}; INSERT INTO t60 VALUES (1)"))
+
+    with connect(shop) as conn:
+        install(conn, progress=write)
+    with pytest.raises(errors.NotUndoable, match="before undodb install had reached every table"):
+        undo(shop, handles[0])
 
 
 @pytest.mark.parametrize("database", ["shop", "owned_shop"])

@@ -1,6 +1,8 @@
 """Puts undodb into a database, takes it out, and checks that it is there."""
 
-from collections.abc import Iterator, Sequence
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +14,12 @@ from undodb.admin.scripts import format_version, install_script
 from undodb.errors import NotInstalled
 
 _Connection = psycopg.Connection[Any]
+_Progress = Callable[[int, int], object]
+"""Is told how many tables are done, and how many there are."""
+
+_MOST_PER_STEP = (
+    50  # Each takes a subtransaction id, and a session keeps only 64 where others see them cheaply.
+)
 
 _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended('undodb install', 0))"
 
@@ -22,13 +30,17 @@ _IS_INSTALLED = """
 """
 
 
-def _ask(conn: _Connection, query: str) -> Any:
-    return conn.cursor(row_factory=scalar_row).execute(query).fetchone()
+def _ask(conn: _Connection, query: str, *params: object) -> Any:
+    return conn.cursor(row_factory=scalar_row).execute(query, params or None, prepare=False).fetchone()
+
+
+def _is_idle(conn: _Connection) -> bool:
+    return conn.info.transaction_status == TransactionStatus.IDLE
 
 
 @contextmanager
 def _transaction(conn: _Connection) -> Iterator[None]:
-    is_outermost = conn.info.transaction_status == TransactionStatus.IDLE
+    is_outermost = _is_idle(conn)
     with conn.transaction():
         if is_outermost:
             # An older snapshot would miss what the install before this one committed.
@@ -36,19 +48,79 @@ def _transaction(conn: _Connection) -> Iterator[None]:
         yield
 
 
-def install(conn: _Connection, schemas: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
-    """Install or upgrade, in one transaction, on a plain psycopg connection."""
+def _commit(conn: _Connection, query: str, *params: object) -> Any:
     with _transaction(conn):
-        conn.execute(install_script(schemas, exclude), prepare=False)
+        return _ask(conn, query, *params)
 
 
-def uninstall(conn: _Connection) -> None:
-    """Remove the triggers, the functions and all history."""
+def _take_steps(
+    conn: _Connection, tables: list[int], patience: float, progress: _Progress | None, *, is_uninstall: bool
+) -> list[int]:
+    """Change the tables' triggers, a few in each transaction. Returns those that stayed busy."""
+    waiting, total = tables, len(tables)
+    deadline, busy = time.monotonic() + patience, 0
+    while waiting and (busy < len(waiting) or time.monotonic() < deadline):
+        done = _commit(
+            conn, "SELECT undodb._change_next_triggers(%s::oid[], %s)", waiting[:_MOST_PER_STEP], is_uninstall
+        )
+        if done:
+            waiting = waiting[done:]
+            deadline, busy = time.monotonic() + patience, 0
+            if progress:
+                progress(total - len(waiting), total)
+        else:
+            waiting = [*waiting[1:], waiting[0]]
+            busy += 1
+    return waiting
+
+
+def _require_none(conn: _Connection, busy: list[int]) -> None:
+    if busy:
+        _commit(conn, "SELECT undodb._fail_on_busy_tables(%s::oid[])", busy)
+
+
+def install(
+    conn: _Connection,
+    schemas: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    *,
+    progress: _Progress | None = None,
+) -> None:
+    """Install or upgrade, on a plain psycopg connection.
+
+    Tables get their triggers in short transactions, and an install that was cut short goes on when it is run
+    again. Inside the caller's transaction it is all one statement, which holds its locks until that ends.
+    """
+    in_steps = _is_idle(conn)
+    with _transaction(conn):
+        conn.execute(install_script(schemas, exclude, cover=not in_steps), prepare=False)
+    if in_steps:
+        tables, patience, is_first = _plan(conn, "install")
+        busy = _take_steps(conn, tables, patience, progress, is_uninstall=False)
+        _commit(conn, "SELECT undodb._finish_install(%s)", is_first)
+        _require_none(conn, busy)
+
+
+def uninstall(conn: _Connection, *, progress: _Progress | None = None) -> None:
+    """Remove the triggers, a few tables at a time, and then the functions and all history."""
+    in_steps = _is_idle(conn)
+    with _transaction(conn):
+        found = installed_format(conn)
+    check_format(found, allow_older=True)
+    if in_steps and found == format_version():  # An older release has no steps.
+        tables, patience, _ = _plan(conn, "uninstall")
+        _require_none(conn, _take_steps(conn, tables, patience, progress, is_uninstall=True))
     with _transaction(conn):
         conn.execute(_LOCK)
-        check_format(installed_format(conn), allow_older=True)
         conn.execute("SELECT undodb._prepare_uninstall()")
         conn.execute("DROP SCHEMA undodb CASCADE")  # An extension goes with its schema.
+
+
+def _plan(conn: _Connection, deed: str) -> tuple[list[int], float, bool]:
+    plan = json.loads(
+        _commit(conn, f"SELECT undodb._plan_{deed}()::text")
+    )  # The caller may load JSON its own way.
+    return plan["tables"], plan["patience"], plan.get("is_first", False)
 
 
 def installed_format(conn: _Connection) -> int | None:

@@ -2,6 +2,10 @@
 
 import subprocess
 import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +24,8 @@ from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import progress, say, table
 
 _LISTS = ("operators", "agents", "exempt", "paused", "masked")
+_MANY_TABLES = 100
+_SECONDS_BETWEEN_LINES = 2
 
 
 def install(
@@ -46,8 +52,8 @@ def install(
             sys.stdout.buffer.write(script.encode())
         return
     with connect(dsn, installed=False) as conn:
-        with progress("Installing"):
-            installer.install(conn, schema or (), exclude or ())
+        with _table_progress("Installing") as count:
+            installer.install(conn, schema or (), exclude or (), progress=count)
         found = value(conn, "SELECT undodb.status()")
         database = conn.info.dbname
     if as_json:
@@ -55,6 +61,24 @@ def install(
         return
     say(("Installed", "green"), f" undodb {found['version']} in {database}.")
     _coverage(found)
+
+
+@contextmanager
+def _table_progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+    """Count the tables in a spinner, or where stderr is a log, in a line every few seconds."""
+    last_line: float | None = None
+
+    def count(done: int, total: int) -> None:
+        nonlocal last_line
+        text = f"{doing}: {done:,} of {total:,} tables"
+        show(text)
+        is_due = last_line is None or done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+        if is_due and total >= _MANY_TABLES and not sys.stderr.isatty():
+            say(text, err=True)
+            last_line = time.monotonic()
+
+    with progress(doing) as show:
+        yield count
 
 
 def status(dsn: Dsn = None, as_json: Json = False) -> None:
@@ -99,6 +123,11 @@ def _work(workers: list[Row], work: Row) -> None:
 
 def _coverage(found: Row) -> None:
     say(f"Protected: {counted(len(found['tracked']), 'table')}.")
+    if found["agents_only"]:
+        say(f"Only agents' writes are recorded in: {', '.join(found['agents_only'])}")
+    if schemas := Counter(name.partition(".")[0] for name in found["provider_tables"]):
+        places = ", ".join(f"{schema} ({count:,})" for schema, count in schemas.items())
+        say(f"The provider's tables, which undodb may not track: {places}.")
     if unprotected := found["unprotected"]:
         say(("NOT protected", "bold yellow"), f": {counted(len(unprotected), 'table')}.")
         table([], [[entry["table"], entry["reason"]] for entry in unprotected], indent="  ")
@@ -117,8 +146,8 @@ def uninstall(
         database = conn.info.dbname
         if not yes:
             _confirm(f"This erases all history in {visible(database)}, and no handle will work again.")
-        with progress("Uninstalling"):
-            installer.uninstall(conn)
+        with _table_progress("Uninstalling") as count:
+            installer.uninstall(conn, progress=count)
     answer(as_json, {"uninstalled": database}, f"Removed undodb and its history from {database}.")
 
 
