@@ -1,5 +1,6 @@
 """What the console's pages show of the history, and what their forms do."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 from tests.support.cli_harness import NAME, RENAME
@@ -41,6 +42,31 @@ def test_the_timeline_filters(dsn, console):
     assert console.get(table="orders").handles == [dropped, deleted]
 
 
+def test_a_mistake_is_found_by_value_column_and_size_and_its_row_has_a_page(dsn, console):
+    renamed = act(dsn, RENAME, "bot")
+    priced = act(dsn, "UPDATE products SET price = 2.40 WHERE id = 8", "bot")
+    both = act(dsn, "UPDATE products SET price = price + 1", "Grace")
+    deleted = act(dsn, "DELETE FROM products WHERE id = 8", "Tony")
+    assert console.get(text=" teapot ").handles == [deleted, both, priced]
+    assert console.get(column="name").handles == [renamed]
+    assert console.get(min_rows=" 2").handles == [both]
+    assert console.get(not_actor="bot ").handles == [deleted, both]
+    timeline = console.get()
+    for line in (
+        "id = 8 price: 24 → 2.40",
+        "id = 7 name: Coffee mug → Mug",
+        "id = 8 name: Teapot, price: 3.40",
+    ):
+        assert line in timeline.text
+
+    row = timeline.follow("id = 8")
+    assert re.search(
+        "3 recorded changes.*Tony.*Deleted.*Grace.*price 2.40 3.40.*bot.*price 24 2.40", row.text
+    )
+    assert console.action(deleted).follow("8").text == row.text
+    assert "No changes of this row" in console.get("/row", table="products", key='{"id": 99}').text
+
+
 def test_bad_addresses_get_a_clear_page(dsn, console):
     handle = act(dsn, RENAME)
     for path, status, expected in [
@@ -60,6 +86,10 @@ def test_bad_addresses_get_a_clear_page(dsn, console):
         ("/approvals/x", 404, "No request"),
         ("/tasks/x", 404, "No task"),
         ("/tasks?state=x", 400, "needs_attention"),
+        ("/?min_rows=many", 400, "not a number of rows"),
+        ("/?text=%00", 400, "NUL"),
+        ("/row?table=products&key=7", 400, "its table and its key"),
+        ("/row?table=products&key={", 400, "invalid input"),
         ("/actor", 400, "No actor"),
         ("/nowhere", 404, "no such page"),
     ]:

@@ -16,7 +16,7 @@ from undodb._shared import any_bytes
 from undodb._shared.database import connect
 from undodb._shared.problems import Problem
 from undodb.console import access, failures
-from undodb.console.pages import actions, actors, approvals, coverage, effects, tasks, timeline, undo
+from undodb.console.pages import actions, actors, approvals, coverage, effects, rows, tasks, timeline, undo
 from undodb.console.visit import Visit
 
 _Page = Callable[[Visit], Response]
@@ -32,6 +32,7 @@ _PAGES: list[tuple[str, str, _Page]] = [
     ("POST", "/undo-since/review", undo.open_period_review),
     ("GET", "/undo-since/review", undo.review_period),
     ("POST", "/undo-since/undo", undo.undo_period),
+    ("GET", "/row", rows.show),
     ("GET", "/actor", actors.show),
     ("POST", "/actor/pause", actors.pause),
     ("POST", "/actor/resume", actors.resume),

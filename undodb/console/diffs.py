@@ -13,6 +13,8 @@ from undodb.console.visit import Visit
 _PAGE = 50
 _LONGEST_VALUE = 2000
 _LONGEST_IN_GRID = 300
+_LONGEST_IN_SUMMARY = 40
+_MOST_IN_SUMMARY = 6
 _MARKED_FROM = 60
 
 
@@ -42,7 +44,7 @@ class Group:
     op: str
     columns: Sequence[str]
     updates: list[tuple[Row | None, list[Pair]]]
-    grid: list[list[Cell]]
+    grid: list[tuple[Row | None, list[Cell]]]
 
     @property
     def size(self) -> int:
@@ -75,8 +77,26 @@ def grouped(found: Iterable[Row]) -> list[Group]:
         if op == "update":
             groups.append(Group(table, op, columns, [(row["key"], _pairs(row)) for row in members], []))
         else:
-            groups.append(Group(table, op, columns, [], [_cells(row) for row in members]))
+            groups.append(Group(table, op, columns, [], [(row["key"], _cells(row)) for row in members]))
     return groups
+
+
+def summary(change: Row) -> str:
+    """One row's change in a line: the columns that it changed, or else its values but the key."""
+    if change["before"] is not None and change["after"] is not None:
+        parts = [
+            f"{pair.column}: "
+            + " → ".join(where_they_differ(pair.before.text, pair.after.text, _LONGEST_IN_SUMMARY))
+            for pair in _pairs(change)
+            if pair.is_changed
+        ]
+    else:
+        parts = [
+            f"{name}: {shortened(cell.text, _LONGEST_IN_SUMMARY)}"
+            for name, cell in zip(_columns(change), _cells(change), strict=True)
+            if name not in (change["key"] or {})
+        ]
+    return ", ".join(parts[:_MOST_IN_SUMMARY]) + (", ..." if parts[_MOST_IN_SUMMARY:] else "")
 
 
 def _columns(change: Row) -> list[str]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from undodb._shared.database import Connection, Row, rows
 from undodb._shared.text import counted, gravest
+from undodb._shared.timeline import single_changes
+from undodb.console import diffs
 
 # All but "rows", which the outline counts anyway.
 HISTORY = """
@@ -31,7 +33,9 @@ _OPERATIONS = ("inserted", "updated", "deleted")
 
 
 def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
-    """Adds each action's outline, headline and state. One that was purged meanwhile is left out."""
+    """Adds each action's outline, headline and state, and its row if it has just one.
+
+    One that was purged meanwhile is left out."""
     found = rows(conn, _OUTLINES, {"handles": [entry["handle"] for entry in history]})
     outlines = {outline["handle"]: outline for outline in found}
     entries = [entry | outlines[entry["handle"]] for entry in history if entry["handle"] in outlines]
@@ -39,6 +43,10 @@ def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
         entry["rows"] = sum(table[verb] for table in entry["tables"] for verb in _OPERATIONS)
         entry["is_redo"] = entry["is_undo"] and entry["put_back"] > 0 and not entry["took_back"]
         entry |= {"headline": _headline(entry), "state": _state(entry)}
+    changes = single_changes(conn, [entry for entry in entries if not entry["schema_changes"]])
+    for entry in entries:
+        change = changes.get(entry["handle"])
+        entry["change"] = change and change | {"summary": diffs.summary(change)}
     return entries
 
 

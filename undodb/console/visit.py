@@ -46,9 +46,9 @@ class Visit:
             return None
         return times.resolve(self.conn, times.parse(typed, or_yesterday=or_yesterday, is_end=name == "until"))
 
-    def actor(self) -> str | None:
+    def actor(self, name: str = "actor") -> str | None:
         """Without stray spaces, unless an actor has them: none may hide behind its name."""
-        typed = self.given("actor")
+        typed = self.given(name)
         if "\0" in typed:
             raise BadInput("No actor's name has a NUL character. Check the name.")
         is_exact = typed == typed.strip() or Search(actor=typed).newest(self.conn, 1)

@@ -1,5 +1,6 @@
-"""The timeline: actions by actor, task, table and time."""
+"""The timeline: actions by value, actor, table, column, size, task and time."""
 
+import re
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -9,6 +10,7 @@ from starlette.responses import Response
 from undodb._shared import times
 from undodb._shared.database import Row, value
 from undodb._shared.problems import BadInput, Problem
+from undodb._shared.text import shortened
 from undodb._shared.timeline import Search, table_id
 from undodb.console import chart, entries, failures
 from undodb.console.pages.tasks import find_task
@@ -17,7 +19,7 @@ from undodb.console.visit import Visit
 PAGE = 50
 MOST_SEARCHED = 5000
 
-_FILTERS = ("actor", "table", "task", "since", "until")
+_FILTERS = ("text", "actor", "table", "column", "min_rows", "task", "since", "until", "not_actor")
 _SHORTEST_CHART = timedelta(minutes=10)
 
 
@@ -48,7 +50,18 @@ def _search(visit: Visit, filters: Row) -> Search:
     since, until = (visit.moment(name, or_yesterday=True) for name in ("since", "until"))
     if since and until and since > until:
         raise BadInput("The period ends before it starts. Make Since the earlier time.")
-    search = Search(actor=visit.actor(), since=since, until=until)
+    if any("\0" in typed for typed in filters.values()):
+        raise BadInput("No name or value has a NUL character. Take it out.")
+    not_actor = visit.actor("not_actor")
+    search = Search(
+        actor=visit.actor(),
+        since=since,
+        until=until,
+        not_actors=[not_actor] if not_actor else None,
+        column=filters["column"].strip() or None,
+        min_rows=_count(filters["min_rows"]),
+        text=filters["text"].strip() or None,
+    )
     if filters["table"].strip():
         search = replace(search, table=table_id(visit.conn, filters["table"].strip()))
     if filters["task"].strip():
@@ -57,6 +70,13 @@ def _search(visit: Visit, filters: Row) -> Search:
             search, handles=task["actions"], since=max(since or task["created_at"], task["created_at"])
         )
     return search
+
+
+def _count(typed: str) -> int | None:
+    digits = re.sub(r"[\s,_]", "", typed)
+    if digits and not re.fullmatch(r"[0-9]{1,18}", digits):
+        raise BadInput(f"'{shortened(typed, 40)}' is not a number of rows. Give a whole number, such as 100.")
+    return int(digits) if digits else None
 
 
 def _activity(visit: Visit, search: Search, most: int | None) -> Row:
