@@ -50,8 +50,8 @@ _PAGES: list[tuple[str, str, _Page]] = [
     ("POST", "/tasks/{handle}/answer", tasks.answer),
     ("GET", "/coverage", coverage.show),
 ]
-# These write, in transactions that they roll back. Any other GET is read-only.
-_REHEARSALS = (undo.review_handle, undo.review_period)
+# A review writes and rolls back, and a row's page brings undodb's index of rows up to date.
+_NOT_READ_ONLY = (undo.review_handle, undo.review_period, rows.show)
 _LARGEST_FORM = 64 * 1024
 
 
@@ -94,7 +94,7 @@ def _visit(page: _Page, dsn: str | None, request: Request, person: str, form: di
         with connect(dsn) as conn:
             any_bytes.accept(conn)
             visit = Visit(request, conn, person, form)
-            if request.method == "POST" or page in _REHEARSALS:
+            if request.method == "POST" or page in _NOT_READ_ONLY:
                 return page(visit)
             with conn.transaction():
                 conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
