@@ -44,5 +44,5 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     'provider_tables', ARRAY(SELECT name FROM tables WHERE is_providers ORDER BY 1),
     'event_triggers', undodb._follows_ddl(),
     'warnings', ARRAY(SELECT undodb._warnings()))
-    || CASE WHEN undodb._caller_is_operator() THEN undodb._operator_status() ELSE '{}' END
+    || CASE WHEN undodb._caller_is_operator() THEN undodb._with_attention(undodb._operator_status()) ELSE '{}' END
 $$;

@@ -81,14 +81,26 @@ def _table_progress(doing: str) -> Iterator[Callable[[int, int], None]]:
         yield count
 
 
-def status(dsn: Dsn = None, as_json: Json = False) -> None:
-    """Show the version, what is not protected and why, the history's size and the workers."""
+def status(
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if anything needs a person.")] = False,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Show the version, what is not protected and why, the history's size, the workers and what waits."""
     with connect(dsn) as conn:
         found = value(conn, "SELECT undodb.status()")
         database = conn.info.dbname
     if as_json:
         emit(found)
-        return
+    else:
+        _report(found, database)
+    if check and "needs_person" not in found:
+        raise Failure("Only an operator sees what needs a person. Connect as one.")
+    if check and found["needs_person"]:
+        raise Failure("; ".join(found["needs_person"]))
+
+
+def _report(found: Row, database: str) -> None:
     say((f"undodb {found['version']}", "bold"), f" in {database}, installed by {found['installer']}.")
     if history := found.get("history"):
         oldest = history["oldest"] and f", since {times.shown(datetime.fromisoformat(history['oldest']))}"
@@ -98,6 +110,9 @@ def status(dsn: Dsn = None, as_json: Json = False) -> None:
     for name, members in lists.items():
         if members:
             say(f"{name.capitalize()}: {', '.join(members)}")
+    if (requests := found.get("requests")) and requests["waiting"]:
+        waiting, age = counted(requests["waiting"], "request"), times.span(requests["oldest_seconds"])
+        say(("Waiting", "bold yellow"), f": {waiting}, the oldest for {age}. See: undodb pending")
     if "workers" in found:
         _work(found["workers"], found["work"])
     _coverage(found)
