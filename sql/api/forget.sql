@@ -12,13 +12,16 @@ DECLARE
   displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(rel) l));
   -- Only a real key is followed through its changes: a shared value would lead on to other people's rows.
   is_key boolean := EXISTS (SELECT FROM undodb._keys(rel) WHERE printed_key ?& columns);
+  erased_from bigint[];
+  action_ids bigint[];
+  value_ids uuid[];
 BEGIN
   WITH places AS MATERIALIZED (SELECT * FROM undodb._row_places(rel, printed_key)),
   batches AS (SELECT action, id, op, array_agg(n) AS ns FROM places GROUP BY action, id, op),
   trimmed AS (
     UPDATE undodb.changes c
     SET before = undodb._without_places(c.before, p.ns), after = undodb._without_places(c.after, p.ns),
-        rows = c.rows - cardinality(p.ns)
+        rows = c.rows - cardinality(p.ns), large_values = NULL  -- a change that has any is of one row
     FROM batches p WHERE (c.action, c.id, c.op) = (p.action, p.id, p.op)
   ), trimmed_saved AS (
     UPDATE undodb.saved_rows s SET images = undodb._without_places(s.images, p.ns), rows = s.rows - cardinality(p.ns)
@@ -33,8 +36,11 @@ BEGIN
       SELECT jsonb_object_agg(c ->> 'name', undodb._unquote(field))
       FROM ROWS FROM (jsonb_array_elements(displays -> p.layout::text -> 'columns'), unnest(undodb._fields(image))) f (c, field)
       WHERE printed_key ? (c ->> 'name') HAVING bool_and(field <> ''))
-    FROM places p, unnest(ARRAY[p.before, p.after]) image WHERE is_key AND p.op = 'update' AND image IS NOT NULL)
-  INTO erased, other_keys;
+    FROM places p, unnest(ARRAY[p.before, p.after]) image WHERE is_key AND p.op = 'update' AND image IS NOT NULL),
+    ARRAY(SELECT DISTINCT action FROM places), array_agg(c.action), array_agg(value)
+  INTO erased, other_keys, erased_from, action_ids, value_ids
+  FROM batches p JOIN undodb.changes c USING (action, id, op), unnest(c.large_values) value;
+  PERFORM undodb._release_values(action_ids, value_ids), undodb._note_erasure(rel, erased_from);
 END $$;
 
 -- How many actions hold images of the table in which the key's columns cannot be found.

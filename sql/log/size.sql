@@ -5,7 +5,7 @@ CREATE OR REPLACE FUNCTION undodb._history_tables() RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
   SELECT oid::regclass FROM pg_class
   WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r'
-    AND relname IN ('actions', 'changes', 'schema_changes', 'saved_rows', 'large_values', 'large_value_uses')
+    AND relname IN ('actions', 'changes', 'schema_changes', 'saved_rows', 'remainders', 'large_values', 'large_value_reuses')
 $$;
 
 -- What it takes on disk. A purge does not lower this: vacuum frees the space for new history.
@@ -46,12 +46,34 @@ LANGUAGE sql STABLE AS $$
   SELECT pg_size_bytes(nullif(undodb._policy('max_history_size'), 'off'))
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._history_exceeds(bytes numeric) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN undodb._history_file_bytes() > bytes THEN undodb._history_bytes() > bytes ELSE false END
-$$;
-
 CREATE OR REPLACE FUNCTION undodb._history_is_near_limit() RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT undodb._history_exceeds(0.8 * undodb._max_history_bytes())
+  SELECT CASE WHEN undodb._history_file_bytes() > near THEN undodb._history_bytes() > near ELSE false END
+  FROM (SELECT 0.8 * undodb._max_history_bytes()) warning (near)
 $$;
+
+-- How much a purge should free. Once past the limit it aims well under, so that it is not needed again at once.
+CREATE OR REPLACE FUNCTION undodb._history_excess() RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  most bigint := undodb._max_history_bytes();
+  bytes bigint := CASE WHEN undodb._history_file_bytes() > most THEN undodb._history_bytes() END;
+BEGIN
+  RETURN CASE WHEN bytes > most THEN bytes - 0.75 * most ELSE 0 END;
+END $$;
+
+-- About what purging the action frees. A large value counts for the action that stored it, unless others still use it.
+CREATE OR REPLACE FUNCTION undodb._action_bytes(a undodb.actions) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN pg_column_size(a) + 150 + (SELECT coalesce(sum(bytes + 120), 0) FROM (
+    SELECT coalesce(pg_column_size(before), 0) + coalesce(pg_column_size(after), 0) FROM undodb.changes WHERE action = a.id
+    UNION ALL
+    SELECT pg_column_size(images) FROM undodb.saved_rows WHERE action = a.id
+    UNION ALL
+    SELECT pg_column_size(detail) FROM undodb.schema_changes WHERE action = a.id
+    UNION ALL
+    SELECT pg_column_size(value) FROM undodb.large_values v
+    WHERE v.id IN (SELECT unnest(c.large_values) FROM undodb.changes c WHERE c.action = a.id) AND v.action = a.id
+      AND NOT EXISTS (SELECT FROM undodb.large_value_reuses r WHERE r.value = v.id)) stored (bytes));
+END $$;

@@ -135,7 +135,7 @@ BEGIN
            LATERAL (SELECT bytes > undodb._max_image_bytes() OR '' IN (old_image, new_image)) checked (too_large)
       GROUP BY CASE WHEN bytes > 2000 THEN n ELSE 0 END) batches;
     IF NOT all_stored THEN
-      PERFORM undodb._mark_irreversible(format('a row of %s is too large to record', rel::regclass));
+      PERFORM undodb._mark_missed(rel, format('a row of %s is too large to record', rel::regclass));
     END IF;
     EXIT WHEN fetched IS NULL OR fetched < undodb._batch_rows() OR NOT all_stored;
   END LOOP;
@@ -152,6 +152,6 @@ LANGUAGE plpgsql AS $$
 BEGIN
   IF EXISTS (SELECT FROM undodb._with_partitions(rel) part
              WHERE strpos(current_setting('undodb.truncating'), undodb._truncation_mark(part)) > 0) THEN
-    PERFORM undodb._mark_irreversible(format('a trigger wrote to %s while it was being truncated', rel::regclass));
+    PERFORM undodb._mark_missed(rel, format('a trigger wrote to %s while it was being truncated', rel::regclass));
   END IF;
 END $$;

@@ -17,7 +17,7 @@ LANGUAGE sql STABLE AS $$
     WHERE (has_column_privilege(rel, n::int2, 'SELECT') IS NULL) <> (a.attnum IS NULL))
 $$;
 
--- Unrecorded tables that a foreign key's action can change when this table's rows do.
+-- Tables that a foreign key's action can change when this table's rows do, and that do not record everyone.
 CREATE OR REPLACE FUNCTION undodb._unrecorded_cascades(rel oid) RETURNS SETOF oid
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -26,7 +26,8 @@ BEGIN
     SELECT DISTINCT t.tgconstrrelid FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
     WHERE t.tgrelid = ANY (ARRAY(SELECT undodb._with_partitions(rel))) AND p.proname ~ '^RI_FKey_(cascade|setnull|setdefault)_'
     OFFSET 0) children (child)  -- keeps the planner from asking the slow questions about every trigger
-  WHERE NOT undodb._is_recorded(child) AND NOT undodb._is_allowed_table(child);
+  WHERE (NOT undodb._is_recorded(child) OR (undodb._is_agents_only(child) AND NOT undodb._is_agents_only(rel)))
+    AND NOT undodb._is_allowed_table(child);
 END $$;
 
 -- The layout for a write that no plan could vouch for, once the write's blind spots have been marked.
@@ -38,23 +39,24 @@ DECLARE
 BEGIN
   IF undodb._keeps_one_snapshot() THEN
     IF undodb._columns_changed_unseen(rel) THEN
-      PERFORM undodb._mark_irreversible(format('the columns of %s changed after this transaction began', rel::regclass));
+      PERFORM undodb._mark_missed(rel, format('the columns of %s changed after this transaction began', rel::regclass));
     END IF;
   END IF;
   -- A partition that kept its row triggers has its rows recorded by its parent as well.
   IF NOT per_statement AND op <> 'truncate' AND pg_partition_root(rel) IS NOT NULL THEN
     IF NOT undodb._is_recorded(rel) THEN
-      PERFORM undodb._mark_irreversible(format('%s has become a partition; run undodb install', rel::regclass));
+      PERFORM undodb._mark_missed(rel, format('%s has become a partition; run undodb install', rel::regclass));
     END IF;
   END IF;
   IF op IN ('update', 'delete') THEN
     IF per_statement AND undodb._has_children(rel) THEN
-      PERFORM undodb._mark_irreversible(format('%s has gained inheritance children; run undodb install', rel::regclass));
+      PERFORM undodb._mark_missed(rel, format('%s has gained inheritance children; run undodb install', rel::regclass));
     END IF;
     FOR child IN SELECT * FROM undodb._unrecorded_cascades(rel) LOOP
       action := undodb._open_action();
       -- The counters may include earlier statements. The wrapper and undo compare them exactly instead.
       CONTINUE WHEN action.is_undo OR (action.via_gate AND NOT action.is_agent_role);
+      CONTINUE WHEN undodb._is_announced(action) AND undodb._is_recorded(child);  -- an agents-only table records it
       IF EXISTS (SELECT FROM undodb._with_partitions(child) part
                  WHERE part IN (SELECT undodb._write_locked_tables())
                    AND (pg_stat_get_xact_tuples_deleted(part) + pg_stat_get_xact_tuples_updated(part) > 0

@@ -68,5 +68,5 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._forget_planned_layouts() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  ALTER FUNCTION undodb._planned_layout IMMUTABLE;
+  PERFORM undodb._own_ddl('ALTER FUNCTION undodb._planned_layout IMMUTABLE');
 END $$;

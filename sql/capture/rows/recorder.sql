@@ -88,15 +88,16 @@ BEGIN
       NULL;
   END;
 
-  IF address IS NOT NULL AND layout IS NOT NULL THEN
+  -- A long row goes to _store, which keeps its unchanged large values apart.
+  IF address IS NOT NULL AND layout IS NOT NULL AND octet_length(old_image) <= undodb._large_value_bytes() THEN
     INSERT INTO undodb.changes (action, layout, op, rows, before, after)
     SELECT a.id, layout, 'update', 1, ARRAY[old_image], ARRAY[new_image] FROM undodb.actions a
     WHERE a.ctid = address AND undodb._takes_writes(a) AND NOT a.counts_rows;
     IF FOUND THEN
       RETURN NEW;
     END IF;
-  ELSIF layout IS NOT NULL AND undodb._store_first(layout, 'update', ARRAY[old_image], ARRAY[new_image],
-                                                   current_query()) THEN
+  ELSIF layout IS NOT NULL AND octet_length(old_image) <= undodb._large_value_bytes()
+        AND undodb._store_first(layout, 'update', ARRAY[old_image], ARRAY[new_image], current_query()) THEN
     RETURN NEW;
   END IF;
 
@@ -194,7 +195,7 @@ BEGIN
     PERFORM undodb._store(TG_RELID, undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, operation, false),
                           operation, old_images, new_images);
   ELSE
-    PERFORM undodb._mark_irreversible(format('a row of %s is too large to record', TG_RELID::regclass));
+    PERFORM undodb._mark_missed(TG_RELID, format('a row of %s is too large to record', TG_RELID::regclass));
   END IF;
   RETURN NULL;
 END $$;

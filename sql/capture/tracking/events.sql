@@ -27,7 +27,7 @@ BEGIN
     PERFORM undodb._own_ddl(format('ALTER TABLE ONLY %s %s', rel::regclass, enablings));
     PERFORM undodb._note_gap(rel) WHERE was_off_before;
   ELSIF undodb._recording_mode(rel) IS NULL AND NOT was_off_before THEN
-    PERFORM undodb._mark_irreversible(undodb._switched_off_reason(undodb._table_name(rel)));
+    PERFORM undodb._mark_missed(rel, undodb._switched_off_reason(undodb._table_name(rel)));
   END IF;
 END $$;
 

@@ -81,7 +81,7 @@ BEGIN
   ELSE
     -- Stored now, the layout is committed before the first write, whose plan can then keep it.
     PERFORM undodb._layout(rel, id);
-    PERFORM undodb._note_unvalidated(rel);
+    PERFORM undodb._note_unvalidated(rel), undodb._note_children(rel);
   END IF;
   IF id IS NOT NULL AND EXISTS (SELECT FROM undodb.masks) THEN
     PERFORM undodb._store_masks(rel, id, undodb._masked_names(rel));

@@ -69,7 +69,7 @@ def test_every_way_stores_the_same_images(dsn, op):
                 conn.execute(f"{opening}; {WRITES[op].format(condition)}")
                 assert sorted(conn.execute(stored)) == expected, (way, condition)
                 if way == "watched":
-                    [effects] = conn.execute("SELECT (undodb._latest_action()).effects").fetchone()
+                    [effects] = conn.execute("SELECT (undodb._latest_action()).row_counts").fetchone()
                     assert effects.get("public.t", [0, 0, 0]) == [count * (op == kind) for kind in WRITES]
                 conn.rollback()
 
