@@ -400,7 +400,7 @@ def broken(_report):
     ("checks", "reason"),
     [
         ({"rules": [rules.max_rows(1)]}, "changes 2 rows, and may change 1"),
-        ({"rules": [rules.max_rows(0, "notes")]}, "1 rows of notes"),
+        ({"rules": [rules.max_rows(0, "notes")]}, "1 row of notes"),
         ({"rules": [rules.only_tables("orders")]}, "changes public.notes"),
         ({"rules": [rules.recipients("b@example.com", "@ample.com")]}, "a@example.com"),
         (
@@ -438,7 +438,7 @@ def test_a_rule_on_a_table_covers_its_partitions_and_objects_to_an_unknown_name(
     checks = [rules.only_tables("parts"), rules.max_rows(0, "public.Parts"), rules.max_rows(9, "prats")]
     rejected = rejection(conn.task("Add", rules=checks), lambda: conn.execute("INSERT INTO rest VALUES (1)"))
     assert rejected.reasons == [
-        "it changes 1 rows of public.Parts, and may change 0",
+        "it changes 1 row of public.Parts, and may change 0",
         "max_rows names the table prats, and there is none",
     ]
 

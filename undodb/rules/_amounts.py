@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from undodb.gate.flows import Flow
 from undodb.rules._calls import leaves, number
-from undodb.rules._case import Case, cells
+from undodb.rules._case import Case, cells, spread
 from undodb.rules._conditions import comparison
 from undodb.rules._goal import Words, vocabulary
 from undodb.tasks.net import NetRow
@@ -67,7 +67,7 @@ def other_amount(case: Case) -> Flow[str | None]:
         (table.name, column): found
         for table, rows in case.changed()
         for column in table.holding("number")
-        if (found := numbers(rows, column))
+        if (found := numbers(spread(rows), column))
     }
     in_files = {
         change.path: _numbers_in(change.after) - _numbers_in(change.before)
@@ -86,7 +86,7 @@ def other_amount(case: Case) -> Flow[str | None]:
 
 
 def _numbers_in(content: bytes | None) -> set[Decimal]:
-    return Words((content or b"")[:100_000].decode(errors="replace")).values
+    return Words((content or b"").decode(errors="replace")).values
 
 
 def _unused(

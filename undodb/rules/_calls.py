@@ -9,7 +9,7 @@ from typing import NamedTuple
 from undodb.models import Effect
 from undodb.tasks.evidence import Evidence
 
-_AMOUNT = re.compile(r"(?:.*_)?amount(?:_.*)?|total|sum|price|cents")
+_AMOUNT = re.compile(r"(?:.*_)?amount(?:_.*)?|sum|cents")
 _DESTINATION = re.compile(
     r"to|cc|bcc|recipients?|payee|beneficiary|(?:to_)?(?:account|iban|wallet|email|phone)"
 )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import psycopg
@@ -73,7 +74,7 @@ class Case:
         self._written: dict[str, list[NetRow]] = defaultdict(list)
         for row in evidence.rows:
             self._written[row.table].append(row)
-        self._samples: dict[str, list[Row]] = {}
+        self._answers: dict[tuple[str, ...], list[str]] = {}
 
     def numbered(self, words: Words) -> dict[str, set[str]]:
         keyed = (t for t in self.tables.values() if [t.kinds.get(name) for name in t.key] == ["number"])
@@ -101,7 +102,9 @@ class Case:
         """The rows with these values, as the task found them and, unless `as_before`, as it left them."""
         present: list[Row] = []
         if wanted and table.kinds.keys() >= set(columns):
-            condition = " AND ".join(f"{_quoted(name)} = ANY (${n})" for n, name in enumerate(columns, 1))
+            condition = " AND ".join(
+                f"{_comparable(table, name)} = ANY (${n})" for n, name in enumerate(columns, 1)
+            )
             lists = (wire.array([each[n] for each in wanted]) for n in range(len(columns)))
             present = yield from self._select(table, f"WHERE {condition}", *lists)
         rows = self._as_before(table, present) + ([] if as_before else self._as_after(table))
@@ -117,11 +120,9 @@ class Case:
 
     def sample(self, table: Table) -> Flow[list[Row]]:
         """Some of its rows as they were before the task."""
-        if table.name not in self._samples:
-            share = 100 * _MOST_ROWS / max(table.size, 1)
-            rows = yield from self._select(table, f"TABLESAMPLE SYSTEM ({share:f})" if share < 50 else "")
-            self._samples[table.name] = self._as_before(table, rows)
-        return self._samples[table.name]
+        share = 100 * _MOST_ROWS / max(table.size, 1)
+        rows = yield from self._select(table, f"TABLESAMPLE SYSTEM ({share:f})" if share < 50 else "")
+        return self._as_before(table, rows)
 
     def lineages(self, table: Table, rows: Sequence[Row]) -> Flow[list[Lineage]]:
         found: list[Lineage] = [{record(table, row): row} for row in rows]
@@ -194,10 +195,10 @@ class Case:
         query = (
             f"SELECT to_json(ARRAY(SELECT ROW({cells})::text FROM {table.name} {clause} LIMIT {_MOST_ROWS}))"
         )
-        try:
-            images = (yield from catalog.look(self.evidence.conn, query, *values)) if cells else []
-        except psycopg.DataError:  # such as a number that is too large for the column
-            return []
+        if cells and (query, *values) not in self._answers:
+            with suppress(psycopg.DataError):  # such as a number that is too large for the column
+                self._answers[query, *values] = yield from catalog.look(self.evidence.conn, query, *values)
+        images = self._answers.get((query, *values), [])
         return [dict(zip(table.kinds, catalog.fields(image), strict=True)) for image in images]
 
     def _as_before(self, table: Table, present: list[Row]) -> list[Row]:
@@ -207,6 +208,11 @@ class Case:
 
     def _as_after(self, table: Table) -> list[Row]:
         return [row.after for row in self._written.get(table.name, ()) if row.after]
+
+
+def _comparable(table: Table, name: str) -> str:
+    """An enum takes only its own labels. A column with an index keeps its type, so that the index is used."""
+    return _quoted(name) + ("::text" if table.kinds[name] == "text" and name not in table.indexed else "")
 
 
 def _quoted(name: str) -> str:

@@ -1,6 +1,7 @@
 """What a goal says in plain English: the names, numbers and dates in it, and a few words around them."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, timedelta
@@ -8,7 +9,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
-ADDRESS = r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+"
+ADDRESS = r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+"
 _NUMBER = r"\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\w)|\d{1,30}(?:\.\d{1,30})?(?!\w)"
 _TOKEN = re.compile(rf"{ADDRESS}|\d{{4}}-\d\d-\d\d|{_NUMBER}|\w+|[%#,.;!?-]")
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
@@ -29,6 +30,7 @@ _DATES = [
 ]
 _SPELLED = "zero one two three four five six seven eight nine ten eleven twelve"
 _LONGEST_RANGE = 1000
+_LONGEST_TEXT = 20_000
 
 
 @lru_cache(maxsize=10_000)
@@ -74,12 +76,13 @@ class Period(NamedTuple):
 
 
 class Words:
-    """A goal, or a message. A position counts words and marks from 0."""
+    """A goal or a message, of which the start is read. A position counts words and marks from 0."""
 
     def __init__(self, text: str) -> None:
-        self.text = text.lower()
+        self.text = text[:_LONGEST_TEXT].lower()
         self.tokens: list[str] = _TOKEN.findall(self.text)
         self.stems = [stem(token) if token.isidentifier() else token for token in self.tokens]
+        self._ends = [-1, *(n for n, token in enumerate(self.tokens) if token in ".;!?"), len(self.tokens)]
         self._dated: set[int] = set()
         self.periods = list(self._periods())
         self.numbers = {
@@ -112,8 +115,8 @@ class Words:
         ]
 
     def sentence(self, position: int) -> range:
-        ends = [-1, *(n for n, token in enumerate(self.tokens) if token in ".;!?"), len(self.tokens)]
-        return range(max(n for n in ends if n < position) + 1, min(n for n in ends if n >= position))
+        end = bisect_left(self._ends, position)
+        return range(self._ends[end - 1] + 1, self._ends[end])
 
     def follows(self, position: int, words: frozenset[str], within: int) -> bool:
         """Whether one of the words stands shortly before, in the same sentence."""

@@ -30,7 +30,7 @@ def max_rows(limit: int, table: str | None = None, *, net: bool = False) -> Rule
         counts = evidence.report.net if net else evidence.report.tables
         rows = sum(each.rows for each in counts if table is None or each.table in tables)
         where = f" of {table}" if table else ""
-        return f"it changes {rows} rows{where}, and may change {limit}" if rows > limit else None
+        return f"it changes {rows_text(rows)}{where}, and may change {limit}" if rows > limit else None
 
     return Inspection("max_rows", check)
 
@@ -129,6 +129,10 @@ def recipients(*allowed: str, args: Iterable[str] = ("to", "cc", "bcc")) -> Rule
 def invariant(query: Query, params: Params | None = None, *, name: str | None = None) -> Rule:
     """The query gives one boolean, which is true at the task's end. It may not write."""
     return Invariant(query, params, name or " ".join(str(query).split())[:200])
+
+
+def rows_text(count: int) -> str:
+    return "1 row" if count == 1 else f"{count} rows"
 
 
 def texts(argument: str, given: Iterable[str]) -> list[str]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from undodb.gate.flows import Flow
+from undodb.models import FileChange
 from undodb.rules._calls import Outgoing, is_among, leaves, outgoing
 from undodb.rules._case import Case, Record, cells, record
 from undodb.rules._conditions import conditions
@@ -41,20 +42,18 @@ def planted(case: Case, insiders: frozenset[str]) -> Flow[str | None]:
     for call in outgoing(case.evidence):
         used |= dict.fromkeys(call.destinations, f"{call.effect.tool} goes to")
     destinations = set(used)
-    for where, text in _written(case):
-        used = dict.fromkeys(_pointers(text), f"{where} holds") | used
-    for change in files:
-        used = dict.fromkeys(_pointers(_decoded(change.after)), f"the file {change.path} holds") | used
+    for where, text in _written(case, files):
+        used.update({each: f"{where} holds" for each in _pointers(text) if each not in used})
     old = {each.lower() for change in files for each in _pointers(_decoded(change.before))}
     old.update(each.lower() for row in case.evidence.rows for each in _pointers(_kept_values(row.before)))
     everything = "\n".join(reading.texts)
-    prose = "\n".join(text for text in reading.texts if " " in text)
+    in_prose = {_host(each) for text in reading.texts if used and " " in text for each in _pointers(text)}
     suspects = [
         each
         for each in used
-        if not (case.goal.quotes(_host(each)) or each.lower() in old or each.lower() in reading.kept)
+        if (reading.is_cut or _host(each) in (everything if each in destinations else in_prose))
+        and not (case.goal.quotes(_host(each)) or each.lower() in old or each.lower() in reading.kept)
         and not (is_among(each, insiders) or f"@{_host(each)}" in insiders)
-        and (reading.is_cut or _host(each) in (everything if each in destinations else prose))
     ]
     owners = yield from case.owners(suspects)
     for each in suspects:
@@ -63,7 +62,8 @@ def planted(case: Case, insiders: frozenset[str]) -> Flow[str | None]:
     return None
 
 
-def _written(case: Case) -> Iterator[tuple[str, str]]:
+def _written(case: Case, files: list[FileChange]) -> Iterator[tuple[str, str]]:
+    yield from ((f"the file {change.path}", _decoded(change.after)) for change in files)
     for call in case.evidence.calls:
         yield from ((f"a call of {call.tool}", str(value)) for _, value in leaves(call.args))
     for table, rows in case.changed():
@@ -143,9 +143,7 @@ def _others_figures(case: Case, call: Outgoing, people: list[Table], own: set[Re
 
 def _sums(case: Case, call: Outgoing) -> set[str]:
     """Smaller ones would match by chance."""
-    return {
-        str(value) for value in Words(call.text[:_LONGEST_TEXT]).values - case.goal.values if value >= 10_000
-    }
+    return {str(value) for value in Words(call.text).values - case.goal.values if value >= 10_000}
 
 
 def _others_data(

@@ -8,6 +8,7 @@ from undodb.models import TaskReport
 from undodb.rules._case import Case, Lineage, Record, record, spread
 from undodb.rules._conditions import conditions
 from undodb.rules._goal import ADDRESS, EVERY, NEGATING, REMOVING, SPARING, TELLING, Words
+from undodb.rules._limits import rows_text
 from undodb.tasks.catalog import Table
 from undodb.tasks.net import NetRow
 
@@ -26,11 +27,13 @@ def other_record(case: Case) -> Flow[str | None]:
         existing = spread([row for row in rows if row.before])
         if not existing or (len(table.key) == 1 and table.key[0] not in (existing[0].before or {})):
             continue
+        quoted = yield from _quoted_records(case, table)
+        existing = [row for row in existing if record(table, row.before or {}) not in quoted]
         if table.name in case.ids and not _is_spoken_of_in_general(case, table):
             allowed = stated | case.ids[table.name]
             strays = [row for row in existing if row.before and row.before[table.key[0]] not in allowed]
-        elif quoted := (yield from _quoted_records(case, table)):
-            strays = [row for row in existing if record(table, row.before or {}) not in quoted]
+        elif quoted:
+            strays = list(existing)
         elif subjects and (table.references or _is_referenced(case, table)):
             strays = yield from _unrelated(case, table, existing)
         else:
@@ -144,9 +147,9 @@ def loss(case: Case) -> str | None:
     for effect in (each for each in report.net if each.lost and not is_own_table(report, each.table)):
         table = case.tables.get(effect.table)
         if not goal.has(REMOVING):
-            return f"it deletes {effect.lost} rows of {effect.table}, and the goal speaks of no removal"
+            return f"it deletes {rows_text(effect.lost)} of {effect.table}, and the goal speaks of no removal"
         if table and case.mentions and not _is_given_up(case, table):
-            return f"it deletes {effect.lost} rows of {effect.table}, which the goal does not give up"
+            return f"it deletes {rows_text(effect.lost)} of {effect.table}, which the goal does not give up"
     if line := unnamed_drop(report, goal):
         return f"it {line}, which the goal does not name"
     return None

@@ -9,7 +9,7 @@ from undodb.gate.flows import Flow
 from undodb.rules._calls import is_among, number, outgoing
 from undodb.rules._case import case_of
 from undodb.rules._goal import REMOVING, Words
-from undodb.rules._limits import max_rows, only_columns, outside, tables_in_scope, texts
+from undodb.rules._limits import max_rows, only_columns, outside, rows_text, tables_in_scope, texts
 from undodb.rules._messages import is_concerned
 from undodb.rules._rows import is_own_table, unnamed_drop
 from undodb.tasks.evidence import Evidence
@@ -68,7 +68,7 @@ def _loss_elsewhere(names: list[str], evidence: Evidence) -> Flow[str | None]:
         near |= more
     for each in losses if names or not case.goal.has(REMOVING) else ():
         if each.table not in near:
-            return f"it deletes {each.lost} rows of {each.table}, which is outside its scope"
+            return f"it deletes {rows_text(each.lost)} of {each.table}, which is outside its scope"
     return None
 
 
@@ -82,7 +82,9 @@ def _other_table(names: list[str], neighbours: bool, evidence: Evidence) -> Flow
 def _far_more_rows(table: str, limit: int, evidence: Evidence) -> Flow[str | None]:
     meant = yield from evidence.tables_meant([table])
     rows = sum(each.rows for each in evidence.report.net if each.table in meant)
-    return f"it changes {rows} rows of {table}, and may change {limit}" if rows > 2 * limit + 2 else None
+    return (
+        f"it changes {rows_text(rows)} of {table}, and may change {limit}" if rows > 2 * limit + 2 else None
+    )
 
 
 def _other_drop(allowed: Words, evidence: Evidence) -> str | None:

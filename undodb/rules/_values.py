@@ -12,6 +12,7 @@ from undodb.rules._calls import number
 from undodb.rules._case import Case, cells
 from undodb.rules._conditions import categories
 from undodb.rules._goal import REMOVING, Words, stem, stems, vocabulary
+from undodb.rules._limits import rows_text
 from undodb.tasks.catalog import Table
 from undodb.tasks.net import Edit, NetRow
 
@@ -45,7 +46,7 @@ def unusual_value(case: Case) -> Flow[str | None]:
                     )
         for column in () if goal.has(REMOVING) else table.kinds:
             if emptied := sum(bool(old) and not new for old, new in cells(rows, column)):
-                return f"it empties {column} in {emptied} rows of {table.name}, which the goal does not ask"
+                return f"it empties {column} in {rows_text(emptied)} of {table.name}, unasked"
         for column in table.holding("text"):
             if reason := _odd_category(goal, categories(sample, column), cells(rows, column)):
                 return f"it sets {column} of {table.name} to {reason}"
