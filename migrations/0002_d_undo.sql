@@ -38,28 +38,32 @@ ALTER TABLE undodb.reversals
   ADD was_left_by bigint,
   ADD is_direct boolean;  -- false for an action that is reached through an earlier undo
 UPDATE undodb.reversals r SET was_undone = NOT left_undone, is_direct = NOT EXISTS (
-  SELECT FROM undodb.actions a JOIN undodb.reversals below ON below.undo = a.handle AND below.action = r.action
-  WHERE a.is_undo AND a.handle IN (SELECT action FROM undodb.reversals WHERE undo = r.undo AND action IN (SELECT undo FROM undodb.reversals)));
+  SELECT FROM undodb.reversals below JOIN undodb.reversals through ON through.action = below.undo
+  WHERE through.undo = r.undo AND below.action = r.action);
 ALTER TABLE undodb.reversals ALTER was_undone SET NOT NULL, ALTER is_direct SET NOT NULL;
 
 CREATE TYPE undodb.column_kind AS ENUM ('plain', 'bookkeeping', 'counter');
 COMMENT ON TYPE undodb.column_kind IS 'What a merge does with a column that was changed later.';
 
+-- A column is known by its place in a layout, so that it is followed through renames and restores as images are.
 CREATE TABLE undodb.column_kinds (
-  table_id uuid NOT NULL,
-  column_name text NOT NULL,
-  column_number int NOT NULL,
-  origin text NOT NULL,  -- the number holds only while this is unchanged
+  layout bigint NOT NULL,
+  place int NOT NULL,
   kind undodb.column_kind NOT NULL,
-  PRIMARY KEY (table_id, column_name)
+  PRIMARY KEY (layout, place)
 );
+
+-- Besides those kinds: "exact" must be as the action left it even if the action did not change it, and "kept" stays.
+CREATE TYPE undodb.column_rule AS ENUM ('plain', 'bookkeeping', 'counter', 'exact', 'kept');
+COMMENT ON TYPE undodb.column_rule IS 'How one undo treats one column.';
 
 CREATE TYPE undodb.span AS (
   actions bigint[],     -- taken whole
   remainders bigint[],  -- partly undone actions, of which only what remains is taken
   left_by bigint[],     -- for each of those, the undo that left it
   after_id bigint,
-  before_id bigint
+  before_id bigint,
+  layouts bigint[]      -- NULL for all tables
 );
 COMMENT ON TYPE undodb.span IS 'A range of the log: the changes of some actions that lie between two ids.';
 
@@ -75,6 +79,7 @@ COMMENT ON TYPE undodb.selection IS 'The one table, and perhaps its columns or o
 CREATE TYPE undodb.plan AS (
   handles text[],              -- of the span's actions, since those have no index on their ids
   span undodb.span,
+  undone_actions bigint[],     -- the ids of all the undo's actions, also while it works on a part of them
   selection undodb.selection,  -- its table_id is NULL for everything
   on_conflict undodb.on_conflict,
   undo bigint,                 -- the action that the undo's own writes go to

@@ -5,7 +5,7 @@ CREATE OR REPLACE FUNCTION undodb._is_entry_point(function_name name) RETURNS bo
 LANGUAGE sql IMMUTABLE AS $$
   SELECT function_name !~ '^_' OR function_name IN (
     -- called by public functions, views and triggers, or as a table's owner
-    '_reach', '_callers_end_user', '_serves_end_user',
+    '_undo_selection', '_rewind', '_fingerprint', '_deep_fingerprint', '_begin_batches', '_finish_batches', '_reach', '_callers_end_user', '_serves_end_user',
     '_all_args', '_caller_is_operator', '_checked_value', '_close_client_step', '_exempt_roles', '_fail_rehearsal',
     '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',

@@ -43,19 +43,10 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._undo_handle(handle text, on_conflict text, dry_run boolean) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  caller undodb.actions := undodb._latest_action();
   task undodb.task_runs := undodb._lock_task(lower(btrim(handle)));
-  handles text[];
-  permitted boolean;
-  result jsonb;
+  result jsonb := undodb._undo(undodb._undoable_under(handle, task), lower(btrim(handle)), on_conflict, dry_run,
+                               task.handle IS NOT NULL AND on_conflict IN ('skip', 'merge_or_skip'));
 BEGIN
-  SELECT coalesce(array_agg(a.handle), '{}'), bool_and(undodb._may_undo(a.actor, a.db_user, caller)) INTO handles, permitted
-  FROM undodb._actions_under(_undo_handle.handle) a;
-  IF NOT coalesce(permitted, undodb._may_undo(task.actor, task.db_user, caller)) THEN
-    PERFORM undodb._fail('UD003', format('%s is another actor''s, and %s may undo only its own actions. Ask an operator to run: undodb undo %1$s',
-                                         handle, caller.actor));
-  END IF;
-  result := undodb._undo(handles, lower(btrim(handle)), on_conflict, dry_run, task.handle IS NOT NULL AND on_conflict = 'skip');
   IF task.handle IS NOT NULL AND dry_run IS NOT TRUE THEN
     PERFORM undodb._note_task_undone(task.handle);
   END IF;
@@ -90,3 +81,20 @@ LANGUAGE sql STABLE AS $$
   SELECT caller.via_gate IS NOT TRUE OR actor_name = caller.actor
       OR (caller.actor = caller.db_user AND role_name = caller.db_user)
 $$;
+
+-- The actions that a handle names, provided that the caller may undo them. "task" is the handle's, if it names one.
+CREATE OR REPLACE FUNCTION undodb._undoable_under(handle text, task undodb.task_runs) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+  caller undodb.actions := undodb._latest_action();
+  handles text[];
+  permitted boolean;
+BEGIN
+  SELECT coalesce(array_agg(a.handle), '{}'), bool_and(undodb._may_undo(a.actor, a.db_user, caller)) INTO handles, permitted
+  FROM undodb._actions_under(_undoable_under.handle) a;
+  IF NOT coalesce(permitted, undodb._may_undo(task.actor, task.db_user, caller)) THEN
+    PERFORM undodb._fail('UD003', format('%s is another actor''s, and %s may undo only its own actions. Ask an operator to run: undodb undo %1$s',
+                                         handle, caller.actor));
+  END IF;
+  RETURN handles;
+END $$;

@@ -45,7 +45,8 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._work_table_ids() RETURNS oid[]
 LANGUAGE sql AS $$
   SELECT ARRAY[to_regclass('pg_temp.undodb_targets'), to_regclass('pg_temp.undodb_rows'),
-               to_regclass('pg_temp.undodb_conflicts'), to_regclass('pg_temp.undodb_values')]::oid[]
+               to_regclass('pg_temp.undodb_conflicts'), to_regclass('pg_temp.undodb_links'),
+               to_regclass('pg_temp.undodb_values')]::oid[]
 $$;
 
 -- Raises if the owner's code has left anything behind that would run with the rights of its caller.

@@ -14,7 +14,7 @@ SELECT action, id, 0::bigint, 0, 'schema', NULL, NULL FROM undodb.schema_changes
 -- All that the actions did, whatever has been undone since.
 CREATE OR REPLACE FUNCTION undodb._whole(action_ids bigint[]) RETURNS undodb.span
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT ROW(action_ids, '{}', '{}', 0, 9223372036854775807)::undodb.span
+  SELECT ROW(action_ids, '{}', '{}', 0, 9223372036854775807, NULL)::undodb.span
 $$;
 
 -- What is still in effect of the actions.
@@ -47,10 +47,12 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._changes_in(span undodb.span) RETURNS SETOF undodb.row_changes
 LANGUAGE sql STABLE AS $$
   SELECT * FROM undodb.row_changes WHERE action = ANY (span.actions) AND id > span.after_id AND id < span.before_id
+    AND (span.layouts IS NULL OR layout = ANY (span.layouts))
   UNION ALL
   SELECT action, id, layout, rows, op, before, after FROM undodb.remainders
   WHERE action = ANY (span.remainders) AND left_by = span.left_by[array_position(span.remainders, action)]
     AND id > span.after_id AND id < span.before_id
+    AND (span.layouts IS NULL OR layout = ANY (span.layouts))
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._schema_changes_in(span undodb.span) RETURNS SETOF undodb.schema_changes
@@ -72,4 +74,16 @@ CREATE OR REPLACE FUNCTION undodb._layouts_in(span undodb.span) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN ARRAY(SELECT DISTINCT layout FROM undodb._changes_in(span));
+END $$;
+
+-- What an undo has left so far.
+CREATE OR REPLACE FUNCTION undodb._left_by(undo_id bigint) RETURNS undodb.span
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  span undodb.span := undodb._whole('{}');
+BEGIN
+  span.remainders := ARRAY(SELECT action FROM undodb.remainders WHERE left_by = undo_id
+                           UNION SELECT action FROM undodb.remaining_schema_changes WHERE left_by = undo_id);
+  span.left_by := array_fill(undo_id, ARRAY[cardinality(span.remainders)]);
+  RETURN span;
 END $$;

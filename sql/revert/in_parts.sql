@@ -1,24 +1,17 @@
--- Actions of several transactions have one net effect only if nothing came between them. Where another writer or a
--- migration did, they are taken back in parts, newest first, as a person would take them one by one.
+-- Several actions are taken back in one piece where that is sure to equal taking them one by one. Where it is not, as
+-- when a migration came between them, they are halved, and the newer half goes first.
 
--- The actions divided by transaction. Of two transactions that wrote one row, the first had ended before the second wrote.
+-- Transactions stay whole while there are several. Of two that wrote one row, the first had ended before the second wrote.
 CREATE OR REPLACE FUNCTION undodb._halves(handles text[], OUT older text[], OUT newer text[])
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  is_one_transaction boolean := (SELECT min(transaction) = max(transaction) FROM undodb.actions WHERE handle = ANY (handles));
 BEGIN
   SELECT array_agg(handle) FILTER (WHERE half = 1), array_agg(handle) FILTER (WHERE half = 2) INTO older, newer
   FROM (SELECT array_agg(a.handle) AS members, ntile(2) OVER (ORDER BY max(latest)) AS half
         FROM undodb.actions a, LATERAL (SELECT max(c.id) FROM undodb.all_changes c WHERE c.action = a.id) c (latest)
-        WHERE a.handle = ANY (handles) GROUP BY a.transaction) transactions, unnest(members) handle;
-END $$;
-
--- Under 'fail' another writer's change is a conflict either way, so only a migration is a reason to divide.
-CREATE OR REPLACE FUNCTION undodb._may_succeed_in_parts(plan undodb.plan) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-  layout_ids bigint[] := undodb._layouts_in(plan.span);
-BEGIN
-  RETURN cardinality(plan.handles) > 1 AND (plan.on_conflict <> 'fail' OR EXISTS (
-    SELECT FROM undodb.layouts WHERE id = ANY (layout_ids) GROUP BY table_id HAVING count(DISTINCT columns) > 1));
+        WHERE a.handle = ANY (handles) GROUP BY CASE WHEN is_one_transaction THEN a.handle ELSE a.transaction END) pieces,
+       unnest(members) handle;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._reverse_in_parts(plan undodb.plan) RETURNS jsonb
@@ -29,22 +22,25 @@ DECLARE
   parts int := 1;
   waiting text[] := ARRAY[plan.handles::text];
   halves record;
+  table_name text;
   skipped jsonb := '[]';
 BEGIN
+  plan.undone_actions := undodb._actions_in(undodb._remaining(plan.handles));
   WHILE waiting <> '{}' LOOP
     plan.handles := waiting[1]::text[];
     plan.span := undodb._remaining(plan.handles);
     waiting := waiting[2:];
     BEGIN
       skipped := skipped || undodb._reverse_with_steps(plan);
-    EXCEPTION WHEN SQLSTATE 'UD001' THEN
-      IF parts = most_parts OR NOT undodb._may_succeed_in_parts(plan) THEN
+    EXCEPTION WHEN SQLSTATE 'UD001' OR SQLSTATE 'UDX10' THEN
+      IF SQLSTATE = 'UD001' AND (parts = most_parts OR NOT undodb._spans_a_migration(plan)) THEN
         RAISE;
+      ELSIF parts = most_parts THEN
+        GET STACKED DIAGNOSTICS table_name = PG_EXCEPTION_DETAIL;
+        PERFORM undodb._raise_failure(ARRAY[to_regclass(table_name)::oid], format(
+          '%s, so its rows cannot be followed through so many actions at once; take a shorter time, the newest first', SQLERRM));
       END IF;
       halves := undodb._halves(plan.handles);
-      IF halves.newer IS NULL THEN
-        RAISE;
-      END IF;
       waiting := ARRAY[halves.newer::text, halves.older::text] || waiting;
       parts := parts + 1;
     END;
@@ -54,7 +50,7 @@ END $$;
 
 -- Tries again whenever a lock is not to be had, letting go of all its own in between. That is how an undo
 -- gives way in a deadlock.
-CREATE OR REPLACE FUNCTION undodb._reverse_patiently(plan undodb.plan) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._reverse_patiently(plan undodb.plan, OUT handles text[], OUT skipped jsonb)
 LANGUAGE plpgsql SET lock_timeout = 0 AS $$
 DECLARE
   patience interval := undodb._policy('lock_wait')::interval;
@@ -65,7 +61,8 @@ BEGIN
   LOOP
     started := clock_timestamp();
     BEGIN
-      RETURN undodb._reverse_in_parts(plan);
+      SELECT * INTO handles, skipped FROM undodb._reverse_with_dependants(plan);
+      RETURN;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
       GET STACKED DIAGNOSTICS needed = PG_EXCEPTION_HINT;
       IF needed IN ('EXCLUSIVE', 'ACCESS EXCLUSIVE') THEN

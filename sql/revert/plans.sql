@@ -15,3 +15,13 @@ CREATE OR REPLACE FUNCTION undodb._leave_schema_change(plan undodb.plan, change 
 RETURNS void LANGUAGE sql AS $$
   INSERT INTO undodb.remaining_schema_changes VALUES (change.action, plan.undo, change.id, is_whole)
 $$;
+
+-- Whether a table's columns changed between the plan's actions.
+CREATE OR REPLACE FUNCTION undodb._spans_a_migration(plan undodb.plan) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  layout_ids bigint[] := undodb._layouts_in(plan.span);
+BEGIN
+  RETURN cardinality(plan.handles) > 1 AND EXISTS (
+    SELECT FROM undodb.layouts WHERE id = ANY (layout_ids) GROUP BY table_id HAVING count(DISTINCT columns) > 1);
+END $$;

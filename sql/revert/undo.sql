@@ -1,62 +1,7 @@
--- An undo as an action: which actions it takes, and how it marks them.
-
--- The actions, and all that those among them that are undos have undone or redone.
-CREATE OR REPLACE FUNCTION undodb._with_reversed(handles text[]) RETURNS text[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN (SELECT handles || ARRAY(SELECT action FROM undodb.reversals WHERE undo = ANY (handles)));
-END $$;
-
--- Whether an undo's effect has been taken back by other means: after undo, redo and a second undo of the
--- action, undoing the redo must not apply the inverse again.
-CREATE OR REPLACE FUNCTION undodb._is_superseded(undo_handle text) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN (
-    SELECT EXISTS (SELECT FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
-                   WHERE r.undo = undo_handle AND NOT a.is_undo AND (a.undone_by IS NOT NULL) <> r.left_undone));
-END $$;
-
--- The actions that are still in effect. An undo of another action in the set is left out: that one's own
--- state already says whether it counts.
-CREATE OR REPLACE FUNCTION undodb._in_effect(handles text[]) RETURNS SETOF undodb.actions
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN QUERY
-  SELECT * FROM undodb.actions a
-  WHERE a.handle = ANY (handles) AND a.undone_by IS NULL AND NOT undodb._is_blank(a)
-    AND NOT (a.is_undo AND (undodb._is_superseded(a.handle) OR EXISTS (
-      SELECT FROM undodb.reversals r WHERE r.undo = a.handle AND r.action = ANY (handles))))
-  ORDER BY a.created_at, a.id;
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb._why_not_undoable(action undodb.actions, is_operator boolean, OUT code text, OUT reason text)
-LANGUAGE plpgsql AS $$
-DECLARE
-  call undodb.tool_calls;
-BEGIN
-  IF action.tier <> 'reversible' THEN
-    SELECT * INTO call FROM undodb.tool_calls c WHERE c.handle = action.handle;
-  END IF;
-  IF undodb._is_unsent(call) THEN
-    RETURN;
-  ELSIF undodb._why_not_compensable(call) IS NOT NULL THEN
-    code := 'UD007';
-    reason := undodb._why_not_compensable(call);
-  ELSIF action.is_erased THEN
-    code := 'UD007';
-    reason := 'some of its rows were erased from the history';
-  ELSIF action.tier = 'irreversible' THEN
-    code := 'UD007';
-    reason := 'it was irreversible: ' || array_to_string(action.reasons, '; ');
-  ELSIF NOT is_operator AND action.undo_until < clock_timestamp() THEN
-    code := 'UD002';
-    reason := format('its time for undo ended at %s', date_trunc('second', action.undo_until));
-  END IF;
-END $$;
+-- An undo as an action of its own, from its plan to its result.
 
 -- The action that the undo's own writes go to. One that was begun and is still blank becomes the undo.
-CREATE OR REPLACE FUNCTION undodb._start_undo(named text) RETURNS undodb.actions
+CREATE OR REPLACE FUNCTION undodb._start_undo(named text, call text) RETURNS undodb.actions
 LANGUAGE plpgsql AS $$
 DECLARE
   latest undodb.actions := undodb._latest_action();
@@ -65,28 +10,10 @@ BEGIN
   IF (latest.is_open AND undodb._is_blank(latest)) IS NOT TRUE THEN
     PERFORM undodb._start_action(NULL, NULL, false);
   END IF;
-  UPDATE undodb.actions a SET is_undo = true, counts_rows = true, undoes = named,
-         statement = CASE WHEN named IS NULL THEN 'SELECT undodb.undo_since(?, ?)' ELSE 'SELECT undo(?)' END
+  UPDATE undodb.actions a SET is_undo = true, counts_rows = true, undoes = named, statement = call
   WHERE a.ctid = undodb._action_address()
   RETURNING undodb._point_at(a.ctid) INTO pointer;
   RETURN undodb._latest_action();
-END $$;
-
--- Undoing an undo puts what it had undone back in effect, and so on down.
-CREATE OR REPLACE FUNCTION undodb._mark_undone(handles text[], undo_handle text) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-  WITH reversed AS (
-    INSERT INTO undodb.reversals (undo, action, left_undone, was_undone, is_direct)
-    SELECT undo_handle, handle, true, false, true FROM unnest(handles) handle
-    UNION ALL
-    SELECT undo_handle, action, NOT left_undone, left_undone, false FROM undodb.reversals WHERE undo = ANY (handles)
-    ON CONFLICT DO NOTHING
-    RETURNING action, left_undone
-  )
-  UPDATE undodb.actions a SET undone_by = CASE WHEN r.left_undone THEN undo_handle END, is_open = false
-  FROM reversed r WHERE a.handle = r.action;
-  UPDATE undodb.actions SET is_open = false WHERE handle = undo_handle;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._row_count(action_ids bigint[]) RETURNS bigint
@@ -95,114 +22,110 @@ BEGIN
   RETURN (SELECT coalesce(sum(rows), 0) FROM undodb.all_changes WHERE action = ANY (action_ids));
 END $$;
 
--- Reverses the actions and records that it did. With nothing left to write, it leaves no trace.
-CREATE OR REPLACE FUNCTION undodb._apply_undo(handles text[], named text, on_conflict text, dry_run boolean) RETURNS jsonb
+-- A row that had to be deleted and inserted again counts once. So does each that a schema change's undo brought back.
+CREATE OR REPLACE FUNCTION undodb._rows_restored(span undodb.span, undo_id bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN least((SELECT coalesce(sum(rows), 0) FROM undodb.row_changes WHERE action = undo_id),
+               (SELECT coalesce(sum(rows), 0) FROM undodb._changes_in(span)))
+       + (SELECT coalesce(sum(s.rows), 0) FROM undodb._schema_changes_in(span) c
+          JOIN undodb.saved_rows s ON (s.action, s.schema_change) = (c.action, c.id)
+          WHERE NOT EXISTS (SELECT FROM undodb.remaining_schema_changes r
+                            WHERE (r.action, r.left_by, r.id) = (c.action, undo_id, c.id) AND r.is_whole));
+END $$;
+
+-- Reverses the actions and records that it did. If it takes nothing back, it leaves no trace.
+-- {handle, rows, skipped, taken, is_whole}, with a dry run's "rehearsed".
+CREATE OR REPLACE FUNCTION undodb._apply_undo(plan undodb.plan, named text, call text, dry_run boolean) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  calls text[] := ARRAY(SELECT handle FROM undodb.tool_calls WHERE handle = ANY (handles));
-  ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles) AND handle NOT IN (SELECT unnest(calls)));
+  calls text[] := ARRAY(SELECT handle FROM undodb.tool_calls WHERE handle = ANY (plan.handles));
   undo undodb.actions;
-  plan undodb.plan;
   skipped jsonb := '[]';
-  written bigint;
+  taken text[];
+  result jsonb;
 BEGIN
-  undo := undodb._start_undo(named);
-  IF ids <> '{}' THEN
-    plan.handles := ARRAY(SELECT unnest(handles) EXCEPT SELECT unnest(calls));
-    plan.undo := undo.id;
-    plan.on_conflict := on_conflict;
-    skipped := undodb._reverse_patiently(plan);
+  undo := undodb._start_undo(named, call);
+  plan.undo := undo.id;
+  plan.handles := ARRAY(SELECT unnest(plan.handles) EXCEPT SELECT unnest(calls));
+  IF plan.handles <> '{}' THEN
+    SELECT * INTO plan.handles, skipped FROM undodb._reverse_patiently(plan);
   END IF;
-  -- A row that had to be deleted and inserted again still counts once.
-  written := least(undodb._row_count(ARRAY[undo.id]), undodb._row_count(ids));
-  IF EXISTS (SELECT FROM undodb.all_changes WHERE action = ANY (ids) AND op = 'schema') THEN
-    written := undodb._row_count(ids) - jsonb_array_length(jsonb_path_query_array(skipped, '$.table_name'));  -- a restore is not recorded row by row
-  END IF;
-  IF dry_run OR (skipped <> '[]' AND calls = '{}' AND NOT EXISTS (SELECT FROM undodb.all_changes WHERE action = undo.id)) THEN
+  plan.span := undodb._remaining(plan.handles);
+  result := jsonb_build_object('skipped', skipped, 'rows', undodb._rows_restored(plan.span, undo.id));
+  taken := undodb._mark(undo, plan.handles || calls);
+  result := result || jsonb_build_object('taken', taken, 'is_whole', NOT EXISTS (
+    SELECT FROM undodb.actions WHERE handle = ANY (plan.handles) AND undone_by IS NULL));
+  IF dry_run OR taken = '{}' THEN
+    result := result || undodb._rehearsed(undo.handle);
     RAISE SQLSTATE 'UDX02';
   END IF;
-  PERFORM undodb._mark_undone(handles, undo.handle);
-  PERFORM undodb._note_skipping(ids, undo) WHERE skipped <> '[]';
   IF calls <> '{}' THEN
     PERFORM undodb._take_back_effects(calls, undo.handle);
   END IF;
-  PERFORM undodb._advance_sequences(ids);
+  PERFORM undodb._advance_sequences(undodb._actions_in(plan.span));
   PERFORM undodb._latest_action();
-  RETURN jsonb_build_object('handle', undo.handle, 'rows', written, 'skipped', skipped);
+  RETURN result || jsonb_build_object('handle', undo.handle);
 EXCEPTION WHEN SQLSTATE 'UDX02' THEN
-  RETURN jsonb_build_object('handle', NULL, 'rows', written, 'skipped', skipped);
+  RETURN result || '{"handle": null}';
 END $$;
 
--- "named" is the handle that the caller gave. With "leaves_out", what cannot be undone is listed and left out.
+CREATE OR REPLACE FUNCTION undodb._plan(handles text[], on_conflict text, selection undodb.selection DEFAULT NULL)
+RETURNS undodb.plan LANGUAGE plpgsql AS $$
+BEGIN
+  IF on_conflict = ANY (enum_range(NULL::undodb.on_conflict)::text[]) IS NOT TRUE THEN
+    PERFORM undodb._fail('22023', format('on_conflict is fail, skip, merge, merge_or_skip or cascade, not %L. There is no force.', on_conflict));
+  ELSIF on_conflict = 'cascade' THEN
+    PERFORM undodb._require_operator('undo later work along with an action');
+  END IF;
+  RETURN ROW(handles, NULL, NULL, selection, on_conflict, NULL, NULL)::undodb.plan;
+END $$;
+
+-- "named" is the handle that the caller gave, and "call" what the history shows of the undo. With "leaves_out", what
+-- cannot be undone is listed and left out. The result also has "taken", and whether nothing of those remains.
 -- No setting of the caller's may change how images are read, or have plans with values in them sent back.
-CREATE OR REPLACE FUNCTION undodb._undo(handles text[], named text, on_conflict text, dry_run boolean, leaves_out boolean)
+CREATE OR REPLACE FUNCTION undodb._carry_out(plan undodb.plan, named text, call text, dry_run boolean, leaves_out boolean)
 RETURNS jsonb LANGUAGE plpgsql SET jit = off SET work_mem = '8MB' SET hash_mem_multiplier = 2 SET array_nulls = on SET xmloption = content
 SET enable_nestloop = on SET enable_hashjoin = on SET enable_indexscan = on SET standard_conforming_strings = on
 SET transform_null_equals = off SET client_min_messages = warning /* pinned settings */ AS $$
 DECLARE
-  is_operator boolean := undodb._caller_is_operator();
-  action undodb.actions;
-  obstacle record;
-  chosen text[] := '{}';
-  left_out jsonb[] := '{}';
-  result jsonb := '{"handle": null, "rows": 0, "skipped": []}';
-  skipped jsonb;
+  handles text[] := plan.handles;
+  left_out jsonb[];
+  result jsonb := '{"handle": null, "rows": 0, "skipped": [], "taken": [], "is_whole": true}';
   compensates boolean;
 BEGIN
-  IF on_conflict IS NULL OR on_conflict NOT IN ('fail', 'skip', 'merge') THEN
-    PERFORM undodb._fail('22023', format('on_conflict is fail, skip or merge, not %L. There is no force.', on_conflict));
-  ELSIF current_setting('session_replication_role') = 'replica' THEN
+  IF current_setting('session_replication_role') = 'replica' THEN
     PERFORM undodb._fail('UD005', 'No foreign key is checked while session_replication_role is replica. Reset it, then undo.');
   END IF;
-  -- A second undo of the same action waits here, and then finds it undone.
-  PERFORM FROM undodb.actions WHERE handle = ANY (ARRAY(SELECT unnest(undodb._with_reversed(handles)))) ORDER BY id FOR UPDATE;
+  PERFORM undodb._lock_actions(handles);
   -- No worker can claim one of these from here on, and one that has is seen.
   PERFORM FROM undodb.tool_calls WHERE handle = ANY (handles) ORDER BY handle FOR UPDATE;
+  SELECT * INTO plan.handles, left_out FROM undodb._choose(plan, named, leaves_out);
 
-  FOR action IN SELECT * FROM undodb._in_effect(handles) LOOP
-    obstacle := undodb._why_not_undoable(action, is_operator);
-    IF obstacle.code IS NULL OR (on_conflict = 'skip' AND is_operator AND undodb._is_rescuable(action)) THEN
-      chosen := chosen || action.handle;
-      IF obstacle.code = 'UD007' THEN
-        left_out := left_out || ARRAY(SELECT jsonb_build_object('reason', r) FROM undodb._reasons_beside_steps(action) r);
-      END IF;
-    ELSIF leaves_out THEN
-      left_out := left_out || jsonb_build_object('handle', action.handle, 'reason', obstacle.reason);
-    ELSE
-      PERFORM undodb._fail(obstacle.code, format('%s cannot be undone, because %s. %s', named, obstacle.reason, CASE obstacle.code
-        WHEN 'UD002' THEN 'An operator can still undo it.'
-        WHEN CASE WHEN undodb._is_rescuable(action) THEN 'UD007' END THEN 'An operator can bring back the rest with on_conflict ''skip''.'
-        WHEN CASE WHEN named = action.task THEN 'UD007' END THEN 'on_conflict ''skip'' undoes the rest of the task.'
-        WHEN CASE WHEN EXISTS (SELECT FROM undodb.tool_calls WHERE handle = action.handle) THEN 'UD007' END THEN 'Put it right by hand.'
-        ELSE 'Repair the data by hand, or from a backup.' END));
-    END IF;
-  END LOOP;
-
-  compensates := undodb._leaves_compensations(handles, chosen);
+  compensates := undodb._leaves_compensations(handles, plan.handles);
   IF compensates AND dry_run IS NOT TRUE THEN
     PERFORM undodb._retry_compensations(handles);
   END IF;
-  IF chosen <> '{}' THEN
-    result := undodb._apply_undo(chosen, named, on_conflict, coalesce(dry_run, false));
+  IF plan.handles <> '{}' THEN
+    result := undodb._apply_undo(plan, named, call, coalesce(dry_run, false));
   END IF;
   IF dry_run THEN
     result := result || '{"dry_run": true}';
   END IF;
-  skipped := to_jsonb(left_out) || (result -> 'skipped');
-  IF skipped <> '[]' THEN
-    RETURN result || jsonb_build_object('status', 'partial', 'skipped', skipped);
+  IF plan.on_conflict = 'cascade' THEN
+    result := result || undodb._whose_work(ARRAY(SELECT jsonb_array_elements_text(result -> 'taken') EXCEPT SELECT unnest(handles)));
   END IF;
-  RETURN result - 'skipped' || jsonb_build_object(
-    'status', CASE WHEN compensates THEN 'compensating' WHEN chosen = '{}' THEN 'already_undone' ELSE 'undone' END);
+  IF left_out <> '{}' OR result -> 'skipped' <> '[]' THEN
+    RETURN result || jsonb_build_object('status', 'partial', 'skipped', to_jsonb(left_out) || (result -> 'skipped'));
+  END IF;
+  RETURN result - 'skipped' || jsonb_build_object('status', CASE
+    WHEN compensates THEN 'compensating' WHEN result -> 'taken' = '[]' THEN 'already_undone'
+    WHEN result -> 'is_whole' = 'true' THEN 'undone' ELSE 'partial' END);
 END $$;
 
--- An undo that skips rows still marks its actions undone, so their tasks note it.
-CREATE OR REPLACE FUNCTION undodb._note_skipping(action_ids bigint[], undo undodb.actions) RETURNS void
-LANGUAGE sql AS $$
-  INSERT INTO undodb.task_calls (task, outcome, obstacle)
-  SELECT t.handle, jsonb_build_object('undo', undo.handle, 'is_of_task', undo.undoes IS NOT DISTINCT FROM t.handle),
-         format('the undo %s skipped some rows, and left them as they were', undo.handle)
-  FROM undodb.task_runs t
-  WHERE t.handle IN (SELECT a.task FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
-                     WHERE r.undo = _note_skipping.undo.handle AND a.id = ANY (action_ids))
+CREATE OR REPLACE FUNCTION undodb._undo(handles text[], named text, on_conflict text, dry_run boolean, leaves_out boolean)
+RETURNS jsonb LANGUAGE sql AS $$
+  SELECT undodb._carry_out(undodb._plan(handles, on_conflict), named,
+                           CASE WHEN named IS NULL THEN 'SELECT undodb.undo_since(?, ?)' ELSE 'SELECT undo(?)' END, dry_run, leaves_out)
+         - '{taken,is_whole}'::text[]
 $$;

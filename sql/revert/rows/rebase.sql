@@ -10,18 +10,19 @@ DECLARE
 BEGIN
   WITH RECURSIVE staged AS MATERIALIZED (
     SELECT id, side, hashtextextended(image, seed) AS version FROM pg_temp.undodb_rows WHERE relid = root AND side <> 0
-  ), steps AS MATERIALIZED (
+      AND chain IS NULL
+  ), updates AS MATERIALIZED (
     SELECT DISTINCT hashtextextended(before COLLATE "C", seed) AS before, hashtextextended(after COLLATE "C", seed) AS after
     FROM undodb._image_pairs(span, maps) WHERE relid = root AND op = 'update'
-  ), last_steps (latest, earlier) AS (
-    SELECT after, before FROM steps WHERE EXISTS (SELECT FROM staged WHERE side = 1 AND version = after)
+  ), last_updates (latest, earlier) AS (
+    SELECT after, before FROM updates WHERE EXISTS (SELECT FROM staged WHERE side = 1 AND version = after)
   ), descent (latest, earlier) AS (
-    SELECT * FROM last_steps WHERE NOT EXISTS (SELECT FROM staged WHERE side = -1 AND version = earlier)
+    SELECT * FROM last_updates WHERE NOT EXISTS (SELECT FROM staged WHERE side = -1 AND version = earlier)
     UNION
-    SELECT d.latest, s.before FROM descent d JOIN steps s ON s.after = d.earlier
+    SELECT d.latest, s.before FROM descent d JOIN updates s ON s.after = d.earlier
   ), origins AS (
     SELECT id, latest, row_number() OVER (PARTITION BY latest) AS copy
-    FROM (SELECT w.id, min(d.latest) AS latest FROM staged w JOIN (TABLE last_steps UNION ALL TABLE descent) d ON d.earlier = w.version
+    FROM (SELECT w.id, min(d.latest) AS latest FROM staged w JOIN (TABLE last_updates UNION ALL TABLE descent) d ON d.earlier = w.version
           WHERE w.side = -1 GROUP BY w.id) traced
   ), links AS (
     SELECT a.id AS unit, unnest(ARRAY[a.id, o.id]) AS id
@@ -58,24 +59,6 @@ BEGIN
   END IF;
 END $$;
 
--- The row to restore, given how it is at present, or NULL if a column that the undo must set has moved on.
-CREATE OR REPLACE FUNCTION undodb._rebased(removed text, added text, present text, newer_columns int[], merging boolean)
-RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
-DECLARE
-  before_action text[] := undodb._fields(removed);
-  after_action text[] := undodb._fields(added);
-  result text[] := undodb._fields(present);
-BEGIN
-  FOR i IN 1 .. cardinality(result) LOOP
-    CONTINUE WHEN i = ANY (newer_columns) OR (merging AND before_action[i] = after_action[i]);
-    IF result[i] <> after_action[i] THEN
-      RETURN NULL;
-    END IF;
-    result[i] := before_action[i];
-  END LOOP;
-  RETURN undodb._from_fields(result);
-END $$;
-
 -- A deleted row gets a value of its own in each newer column, since a default may be a sequence.
 CREATE OR REPLACE FUNCTION undodb._backfill_deleted(root oid, newer_columns int[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -83,28 +66,29 @@ DECLARE
   positions int[] := ARRAY(SELECT CASE WHEN n = ANY (newer_columns) THEN 0 ELSE n END
                            FROM generate_series(1, jsonb_array_length(undodb._columns(root))) n);
 BEGIN
-  UPDATE pg_temp.undodb_rows w SET image = undodb._rearrange(w.image, positions, undodb._fields(filled.value))
+  UPDATE pg_temp.undodb_rows w SET original = w.image, image = undodb._rearrange(w.image, positions, undodb._fields(filled.value))
   FROM undodb._as_owner(root, format(
     'SELECT w.id, %s FROM pg_temp.undodb_rows w WHERE w.relid = %L AND w.side = -1 AND w.unit IS NULL',
     undodb._backfill_image_sql(root, newer_columns), root)) filled
   WHERE w.id = filled.id;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._rebase(span undodb.span, maps jsonb, merging boolean) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._rebase(plan undodb.plan, maps jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+  merging boolean := undodb._merges(plan);
   target record;
 BEGIN
   FOR target IN SELECT * FROM pg_temp.undodb_targets WHERE merging OR newer_columns <> '{}' LOOP
-    PERFORM undodb._link_versions(span, maps, target.relid);
+    PERFORM undodb._link_versions(plan.span, maps, target.relid);
     WITH rebased AS MATERIALIZED (
       SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present,
-             undodb._rebased(b.image, a.image, changed.value, target.newer_columns, merging) AS restored
+             undodb._rebased(b.image, a.image, changed.value, target.rules) AS restored
       FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid, true)) changed
-      JOIN pg_temp.undodb_rows a ON a.id = changed.id
+      JOIN pg_temp.undodb_rows a ON a.id = changed.id AND a.chain IS NULL
       JOIN pg_temp.undodb_rows b ON b.unit = a.unit AND b.side = -1
     )
-    UPDATE pg_temp.undodb_rows w SET image = version.image
+    UPDATE pg_temp.undodb_rows w SET original = w.image, image = version.image
     FROM rebased, LATERAL (VALUES (added_id, present), (removed_id, restored)) version (id, image)
     WHERE w.id = version.id AND restored IS NOT NULL;
     IF FOUND AND merging THEN

@@ -14,15 +14,16 @@ DECLARE
   skipped jsonb;
 BEGIN
   PERFORM undodb._create_work_tables();
-  PERFORM undodb._choose_targets(span, undodb._merges(plan));
+  PERFORM undodb._choose_targets(plan);
   maps := undodb._maps(ARRAY(
     SELECT l.id FROM undodb.layouts l JOIN unnest(undodb._layouts_in(span)) used ON used = l.id
     WHERE undodb._partition_root(undodb._layout_table(l)) IN (SELECT relid FROM pg_temp.undodb_targets)));
 
   PERFORM undodb._progress('Reading the history');
   PERFORM undodb._stage(span, maps);
-  PERFORM undodb._rebase(span, maps, undodb._merges(plan));
-  PERFORM undodb._find_moved_keys(span, plan.handles);
+  PERFORM undodb._follow_chains(plan, maps, relid, rules) FROM pg_temp.undodb_targets;
+  PERFORM undodb._rebase(plan, maps);
+  PERFORM undodb._find_silent_conflicts(plan);
 
   PERFORM undodb._progress('Restoring rows');
   -- With no counters, a cascade into an unrecorded table would go unseen, so the checks come first.
@@ -42,8 +43,10 @@ BEGIN
     PERFORM undodb._raise_failure(undodb._partition_roots(span), failure);
   END IF;
 
-  skipped := undodb._conflict_list(span);
-  DROP TABLE pg_temp.undodb_targets, pg_temp.undodb_rows, pg_temp.undodb_conflicts;
+  skipped := undodb._conflict_list(plan);
+  PERFORM undodb._leave_links(plan, maps);
+  PERFORM undodb._leave_other_tables(plan, ARRAY(SELECT layout FROM jsonb_to_recordset(maps) m (layout bigint))) WHERE skipped <> '[]';
+  DROP TABLE pg_temp.undodb_targets, pg_temp.undodb_rows, pg_temp.undodb_links, pg_temp.undodb_conflicts;
   RETURN skipped;
 EXCEPTION WHEN OTHERS THEN
   IF NOT undodb._is_rejection(SQLSTATE) THEN
@@ -81,8 +84,28 @@ BEGIN
   END IF;
 END $$;
 
--- One attempt. Returns what it skipped.
+-- A replay takes back whole rows, and knows nothing of what a newer part of the undo has skipped.
+CREATE OR REPLACE FUNCTION undodb._may_replay(plan undodb.plan) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT NOT undodb._merges(plan) AND num_nonnulls((plan.selection).columns, (plan.selection).row_key) = 0
+     AND NOT (undodb._skips(plan) AND (undodb._left_by(plan.undo)).remainders <> '{}')
+$$;
+
+-- One attempt at a stretch of writes. Returns what it skipped.
 CREATE OR REPLACE FUNCTION undodb._reverse(plan undodb.plan) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  span undodb.span := plan.span;
+BEGIN
+  IF (plan.selection).table_id IS NOT NULL THEN
+    span.layouts := undodb._selected_layouts(plan.selection);
+    PERFORM undodb._leave_other_tables(plan, span.layouts);
+    plan.span := span;
+  END IF;
+  RETURN CASE WHEN EXISTS (SELECT FROM undodb._changes_in(span)) THEN undodb._reverse_tables(plan) ELSE '[]' END;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._reverse_tables(plan undodb.plan) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   roots oid[] := undodb._partition_roots(plan.span);
@@ -98,7 +121,7 @@ BEGIN
   END IF;
   PERFORM undodb._require_current_definitions(roots);
   resume := undodb._suspend_user_code(silenced);
-  replayed := CASE WHEN NOT undodb._merges(plan) THEN undodb._replay(plan, roots) END;
+  replayed := CASE WHEN undodb._may_replay(plan) THEN undodb._replay(plan, roots) END;
   IF replayed IS NOT TRUE THEN
     skipped := undodb._reverse_net_effect(plan, replayed IS FALSE);
   END IF;

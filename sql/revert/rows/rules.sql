@@ -1,0 +1,48 @@
+-- Takes one change back from a row that has moved on, column by column.
+
+-- One rule for each of the table's columns. With "selected", only those columns are undone.
+CREATE OR REPLACE FUNCTION undodb._rules(root oid, newer_columns int[], merging boolean, selected text[])
+RETURNS undodb.column_rule[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(
+    SELECT CASE WHEN n = ANY (newer_columns) OR column_name <> ALL (selected) OR merging AND is_generated THEN 'kept'
+                WHEN merging THEN kind::text WHEN selected IS NULL THEN 'exact' ELSE 'plain' END
+    FROM undodb._column_kinds(root) WITH ORDINALITY k (number, column_name, kind, is_declared, is_generated, n) ORDER BY n)::undodb.column_rule[];
+END $$;
+
+-- The field to write, or NULL for a conflict. An empty field is a NULL value.
+CREATE OR REPLACE FUNCTION undodb._rebased_field(rule undodb.column_rule, removed text, added text, present text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE
+    WHEN rule = 'kept' THEN present
+    WHEN present = added THEN removed
+    WHEN rule = 'exact' THEN NULL
+    WHEN removed = added OR rule = 'bookkeeping' THEN present
+    WHEN rule = 'counter' AND (removed || ' ' || added || ' ' || present) COLLATE "C" ~ '^-?[0-9.]+ -?[0-9.]+ -?[0-9.]+$'
+      THEN (present::numeric - added::numeric + removed::numeric)::text
+  END
+$$;
+
+-- The row to restore, given how it is at present, or NULL if a column that the undo must set has moved on.
+CREATE OR REPLACE FUNCTION undodb._rebased(removed text, added text, present text, rules undodb.column_rule[]) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+  before_action text[] := undodb._fields(removed);
+  after_action text[] := undodb._fields(added);
+  result text[] := undodb._fields(present);
+BEGIN
+  FOR i IN 1 .. cardinality(result) LOOP
+    result[i] := undodb._rebased_field(rules[i], before_action[i], after_action[i], result[i]);
+  END LOOP;
+  RETURN CASE WHEN array_position(result, NULL) IS NULL THEN undodb._from_fields(result) END;
+END $$;
+
+-- The column to name in a conflict: one that even a merge could not settle, else any that has moved on.
+-- "is_clash" says which. A row that was inserted has no "removed", and cannot be merged.
+CREATE OR REPLACE FUNCTION undodb._moved_on(removed text, added text, present text, rules undodb.column_rule[])
+RETURNS TABLE (place int, was text, became text, is_now text, is_clash boolean)
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT n::int, b, a, p, removed IS NULL OR undodb._rebased_field(rule, b, a, p) IS NULL AS is_clash
+  FROM unnest(undodb._fields(removed), undodb._fields(added), undodb._fields(present), rules) WITH ORDINALITY f (b, a, p, rule, n)
+  WHERE a <> p ORDER BY rule = 'kept', is_clash DESC, rule = 'bookkeeping', n LIMIT 1
+$$;
