@@ -12,6 +12,7 @@ LANGUAGE sql IMMUTABLE AS $$
     '_shown_task_actions', '_task_progress', '_undo_handle', '_undo_period', '_write_locked_tables',
     -- called around a schema change
     '_close_concurrent_change', '_close_schema_change', '_open_client_change', '_open_schema_change', '_suspend_concurrent_change',
+    '_fetch_all', '_open_past', '_parsed_images', '_require_same_files', '_extend_row_index', '_single_changes',
     -- called by the console and the history command
     '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines',
     '_resolve_effect_as', '_resolve_task_as', '_search_start',
