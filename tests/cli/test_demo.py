@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.cli_harness import finish, spawn, wait_until
 from tests.support.console_harness import Page
+from tests.support.harness import value
 from undodb.admin.server import _running_processes
 
 pytestmark = pytest.mark.any_postgres
@@ -77,6 +78,8 @@ def test_the_console_opens_on_the_demos_data(server, scratch):
     settings = {"TMPDIR": str(scratch), "UNDODB_PG_BIN": str(server.binaries)}
     with spawn("demo", "--console", "--port=0", env={**os.environ, **settings}) as process:
         try:
+            dsn = next(line for line in process.stdout if b" psql " in line).split()[-1].decode()
+            assert value(dsn, "SELECT count(*) FROM products") > 0
             address = next(line for line in process.stdout if b"?token=" in line).split()[-1].decode()
             with httpx2.Client(follow_redirects=True, trust_env=False) as client:
                 timeline = Page(client, client.get(address))
