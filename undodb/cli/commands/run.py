@@ -19,7 +19,15 @@ from undodb._shared.text import counted, extent, shortened
 from undodb.cli.commands.proxy import Actor, Wait, opened
 from undodb.cli.failures import Status
 from undodb.cli.options import Dsn
-from undodb.cli.task_options import TaskInvariant, TaskJudge, TaskMaxRows, TaskRules, TaskTable, task_checks
+from undodb.cli.task_options import (
+    TaskInvariant,
+    TaskJudge,
+    TaskMaxRows,
+    TaskRules,
+    TaskTable,
+    TaskUsual,
+    task_checks,
+)
 from undodb.cli.terminal import say
 from undodb.drivers.proxy.server import Settings
 from undodb.models import TaskState
@@ -49,6 +57,7 @@ def run(
         bool, typer.Option("--rollback-on-failure", help="Take it all back if the command fails.")
     ] = False,
     wait: Wait = 0,
+    task_usual: TaskUsual = False,
     task_max_rows: TaskMaxRows = None,
     task_table: TaskTable = None,
     task_invariant: TaskInvariant = None,
@@ -59,7 +68,7 @@ def run(
     """Run a command through the gate, and print the one handle that undoes all that it did."""
     from undodb.cli import asking, child  # They need a POSIX system, which the other commands do not.
 
-    checks = task_checks(task_max_rows, task_table, task_invariant, task_rules, task_judge)
+    checks = task_checks(task_max_rows, task_table, task_invariant, task_rules, task_judge, task_usual)
     if shutil.which(command[0]) is None:
         say(
             ("error: ", "bold red"),
