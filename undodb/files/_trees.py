@@ -4,13 +4,16 @@ It checks every path, then writes all new content to drafts, and only then touch
 is already as wanted is left alone, so an attempt that was killed can be repeated.
 """
 
+import itertools
 import os
 import shutil
 import stat
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from pydantic import Field, field_validator
@@ -23,6 +26,8 @@ from undodb.files._versions import Journaled, Version, is_unchanged
 from undodb.models import FileChange
 
 TOP = b"."
+
+_WRITERS = 16  # Each draft is synced, and a file system commits waiting syncs together.
 
 
 class Entry(Journaled):
@@ -140,7 +145,7 @@ def _shift(root: Root, change: TreeChange, top: Entry, advice: str) -> None:
             ending = step.found
             finishing.enter_context(_nodes.opened(folder, TOP, stat.S_IRWXU))
             drafts = finishing.enter_context(_drafted(folder, change, step))
-            for child in top.children:  # Writing the drafts took time.
+            for child in top.children if _nodes.names_in(drafts) else ():  # Writing the drafts took time.
                 _survey(folder, child, "")
         except ChangedError as error:
             raise Conflict(f"{error} {advice}") from None
@@ -197,16 +202,18 @@ def _drafted(root: int, change: TreeChange, top: _Step) -> Iterator[int]:
     os.mkdir(change.draft, stat.S_IRWXU, dir_fd=root)
     try:
         with _nodes.opened(root, change.draft.encode(), stat.S_IRWXU) as drafts:
-            for number, step in enumerate(top.below()):
-                if step.wanted and step.needs_draft:
-                    step.draft = str(number)
-                    _write(drafts, step.draft, step.wanted, change.content(step.wanted))
+            steps = [each for each in top.below() if each.needs_draft]
+            with ThreadPoolExecutor(_WRITERS) as pool:
+                list(pool.map(partial(_write_draft, drafts, change), steps, itertools.count()))
             yield drafts
     finally:
         shutil.rmtree(change.draft, dir_fd=root)
 
 
-def _write(folder: int, name: str, version: Version, content: bytes) -> None:
+def _write_draft(folder: int, change: TreeChange, step: _Step, number: int) -> None:
+    assert step.wanted
+    step.draft = name = str(number)
+    version, content = step.wanted, change.content(step.wanted)
     if version.kind == "link":
         os.symlink(content, name, dir_fd=folder)
         _settle_link(folder, name.encode(), version)
