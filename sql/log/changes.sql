@@ -1,7 +1,10 @@
 -- Reading the log. Only the recorder, purging and erasing touch its tables, so that the stored form can change.
 
 CREATE OR REPLACE VIEW undodb.row_changes AS
-SELECT action, id, layout, rows, op, before, after FROM undodb.changes;
+SELECT action, id, layout, rows, op,
+       CASE WHEN large_values IS NULL THEN before ELSE ARRAY[undodb._with_large_values(before[1])] END AS before,
+       CASE WHEN large_values IS NULL THEN after ELSE ARRAY[undodb._with_large_values(after[1])] END AS after
+FROM undodb.changes;
 
 -- All that actions did. Saved rows have the op "drop" or "alter", and a schema change has "schema" and no rows.
 CREATE OR REPLACE VIEW undodb.all_changes AS

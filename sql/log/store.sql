@@ -34,6 +34,12 @@ BEGIN
     action := undodb._open_action();
     INSERT INTO undodb.saved_rows (action, layout, rows, images) VALUES (action.id, layout_id, row_count, old_images);
     RETURN true;
+  ELSIF row_count = 1 AND octet_length(old_images[1]) > undodb._large_value_bytes()
+        AND octet_length(new_images[1]) > undodb._large_value_bytes() THEN
+    IF undodb._store_without_large_values(layout_id, old_images[1], new_images[1]) THEN
+      PERFORM undodb._tallied(rel, operation, 1) WHERE (undodb._open_action()).counts_rows;
+      RETURN true;
+    END IF;
   END IF;
   INSERT INTO undodb.changes (action, layout, op, rows, before, after, detail)
   SELECT a.id, layout_id, operation, row_count, old_images, new_images, extra FROM undodb.actions a

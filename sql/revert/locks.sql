@@ -35,7 +35,7 @@ BEGIN
 END $$;
 
 -- The strongest mode that each table needs. With a least mode given, the tables that refer to these need it too.
-CREATE OR REPLACE FUNCTION undodb._needed_locks(tables oid[], at_least text, OUT rels oid[], OUT lock_modes text[])
+CREATE OR REPLACE FUNCTION undodb._needed_locks(tables oid[], at_least text, silencing jsonb, OUT rels oid[], OUT lock_modes text[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   modes constant text[] := '{ROW EXCLUSIVE,SHARE ROW EXCLUSIVE,EXCLUSIVE,ACCESS EXCLUSIVE}';
@@ -45,7 +45,7 @@ BEGIN
         FROM unnest(tables) root, LATERAL (
           SELECT root, coalesce(at_least, modes[1])
           UNION ALL
-          SELECT root, lock_mode FROM undodb._user_code(root)
+          SELECT root, lock_mode FROM undodb._user_code(root, coalesce((silencing -> root::text)::int, undodb._trigger_event('any')))
           UNION ALL
           SELECT conrelid, at_least FROM undodb._references_to(root) WHERE at_least IS NOT NULL AND undodb._can_act_as_owner(conrelid)
         ) needs (rel, mode) GROUP BY rel) strongest;
@@ -68,10 +68,10 @@ BEGIN
 END $$;
 
 -- Writers wait behind a request for a strong lock, so it is made only when it is likely to be granted, and briefly.
-CREATE OR REPLACE FUNCTION undodb._lock_tables(tables oid[], at_least text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._lock_tables(tables oid[], at_least text, silencing jsonb DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-  needed record := undodb._needed_locks(tables, at_least);
+  needed record := undodb._needed_locks(tables, at_least, silencing);
   budget_ms int := least(undodb._deadlock_timeout_ms() / 4, 50);
   deadline timestamptz;
 BEGIN

@@ -1,7 +1,15 @@
 -- Switches the user's own code off while the undo writes. Its effects were recorded with the action's.
 
--- How to switch off, and back on, everything that would make the undo's writes differ from the images.
-CREATE OR REPLACE FUNCTION undodb._user_code(root oid) RETURNS TABLE (relid oid, off text, back_on text, lock_mode text)
+-- The bit of pg_trigger.tgtype for a kind of write, or those for any.
+CREATE OR REPLACE FUNCTION undodb._trigger_event(op text) RETURNS int
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE op WHEN 'insert' THEN 4 WHEN 'delete' THEN 8 WHEN 'any' THEN 4 | 8 | 16 END
+$$;
+
+-- How to switch off, and back on, everything that would make the undo's writes differ from the images. "events" are
+-- the kinds of write that it may make, or 0 if triggers and rules are silenced in another way.
+CREATE OR REPLACE FUNCTION undodb._user_code(root oid, events int DEFAULT undodb._trigger_event('any'))
+RETURNS TABLE (relid oid, off text, back_on text, lock_mode text)
 LANGUAGE plpgsql STABLE ROWS 3 AS $$
 #variable_conflict use_column
 BEGIN
@@ -12,13 +20,15 @@ BEGIN
     SELECT format('DISABLE %s %I', kind, name),
            format('ENABLE %s %s %I', CASE state WHEN 'A' THEN 'ALWAYS' WHEN 'R' THEN 'REPLICA' END, kind, name), lock_mode
     FROM (SELECT 'TRIGGER', tgname, tgenabled, 'SHARE ROW EXCLUSIVE' FROM pg_trigger
-          WHERE tgrelid = part AND undodb._is_user_trigger(oid) AND NOT undodb._keeps_firing(oid)
+          WHERE tgrelid = part AND CASE WHEN tgtype & events <> 0 AND tgfoid <> ALL (undodb._recorders())
+                                        THEN undodb._is_user_trigger(oid) AND NOT undodb._keeps_firing(oid) END
           UNION ALL
-          SELECT 'RULE', rulename, ev_enabled, 'ACCESS EXCLUSIVE' FROM pg_rewrite WHERE ev_class = part
+          SELECT 'RULE', rulename, ev_enabled, 'ACCESS EXCLUSIVE' FROM pg_rewrite WHERE ev_class = part AND events <> 0
     ) switches (kind, name, state, lock_mode) WHERE state <> 'D'
     UNION ALL
     SELECT 'NO FORCE ROW LEVEL SECURITY', 'FORCE ROW LEVEL SECURITY', 'ACCESS EXCLUSIVE'
     FROM pg_class WHERE oid = part AND part = root AND relrowsecurity AND relforcerowsecurity
+      AND NOT (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE oid = relowner)
   ) code (off, back_on, lock_mode)
   UNION ALL
   -- The stronger lock takes one of these rights itself.
@@ -44,13 +54,17 @@ BEGIN
   WHERE oid = root AND relacl IS NOT NULL AND NOT has_table_privilege(relowner, root, privilege);
 END $$;
 
+-- One that an operator has allowed, or pg_repack's: a write that it missed would be lost when the copy takes over.
 CREATE OR REPLACE FUNCTION undodb._keeps_firing(trigger_id oid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (
-    SELECT EXISTS (SELECT FROM pg_trigger t, undodb._with_ancestors(t.tgrelid) a
-                   WHERE t.oid = trigger_id AND t.tgconstraint = 0
-                     AND undodb._is_allowed('trigger', format('%s.%I', undodb._table_name(a.relid), t.tgname))));
+    SELECT t.tgconstraint = 0 AND (
+      EXISTS (SELECT FROM undodb._with_ancestors(t.tgrelid) a
+              WHERE undodb._is_allowed('trigger', format('%s.%I', undodb._table_name(a.relid), t.tgname)))
+      OR EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = t.tgfoid AND deptype = 'e'
+                   AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_repack')))
+    FROM pg_trigger t WHERE t.oid = trigger_id);
 END $$;
 
 -- The tables of other owners that a cascade from the roots can reach. Their AFTER triggers fire even when no
@@ -77,20 +91,40 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._cascades_lend_rights(roots oid[]) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN EXISTS (
+  RETURN NOT undodb._is_in_replica_mode() AND EXISTS (
     SELECT FROM unnest(undodb._outsiders_reached(roots)) rel, undodb._with_partitions(rel) part
     JOIN pg_trigger t ON t.tgrelid = part AND t.tgenabled <> 'D'
     WHERE undodb._is_user_trigger(t.oid) OR (t.tgfoid = 'unique_key_recheck'::regproc AND EXISTS (
       SELECT FROM pg_index WHERE indexrelid = t.tgconstrindid AND (indexprs IS NOT NULL OR indpred IS NOT NULL))));
 END $$;
 
--- The tables whose code is switched off: the roots, and the outsiders that have triggers or rules.
-CREATE OR REPLACE FUNCTION undodb._silenced_tables(roots oid[]) RETURNS oid[]
+-- Table -> the events for which its code is switched off: the roots, and the outsiders that have triggers or rules.
+-- Undoing only inserts, or only deletes, leaves an updated_at trigger alone, and so needs no table lock.
+CREATE OR REPLACE FUNCTION undodb._silencing(span undodb.span, roots oid[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  outsiders oid[] := undodb._outsiders_reached(roots);
+BEGIN
+  RETURN (
+    SELECT coalesce(jsonb_object_agg(rel, events), '{}') FROM (
+      SELECT rel, CASE WHEN count(DISTINCT op) > 1 THEN undodb._trigger_event('any') ELSE undodb._trigger_event(min(op)) END
+      FROM (
+        SELECT undodb._partition_root(undodb._layout_table(l)),
+               CASE op WHEN 'insert' THEN 'delete' WHEN 'update' THEN 'any' ELSE 'insert' END
+        FROM (SELECT DISTINCT layout, op FROM undodb._changes_in(span)) c JOIN undodb.layouts l ON l.id = c.layout
+        UNION ALL
+        SELECT undodb._partition_root(f.conrelid), 'any' FROM unnest(roots) root, undodb._references_to(root) f
+        WHERE f.confdeltype IN ('n', 'd') AND undodb._partition_root(f.conrelid) = ANY (roots)
+        UNION ALL
+        SELECT undodb._partition_root(rel), 'any' FROM unnest(outsiders) rel
+        WHERE EXISTS (SELECT FROM undodb._user_code(rel) WHERE off LIKE '% DISABLE %')
+      ) writes (rel, op) WHERE rel IS NOT NULL GROUP BY rel) tables (rel, events));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._has_code_to_silence(silencing jsonb) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN roots || ARRAY(
-    SELECT DISTINCT undodb._partition_root(rel) FROM unnest(undodb._outsiders_reached(roots)) rel
-    WHERE undodb._partition_root(rel) <> ALL (roots) AND EXISTS (SELECT FROM undodb._user_code(rel) WHERE off LIKE '% DISABLE %'));
+  RETURN EXISTS (SELECT FROM jsonb_each(silencing), undodb._user_code(key::oid, value::int) WHERE off LIKE '% DISABLE %');
 END $$;
 
 -- SET CONSTRAINTS goes by name, so it would also fire what is pending on another owner's trigger of that name.
@@ -140,14 +174,27 @@ BEGIN
   RETURN resume;
 END $$;
 
--- Returns the commands that restore everything to its exact state.
-CREATE OR REPLACE FUNCTION undodb._suspend_user_code(tables oid[]) RETURNS text[]
-LANGUAGE plpgsql AS $$
+-- Locks the tables that an undo of the span writes, and silences their code. Returns the commands that restore
+-- everything to its exact state.
+CREATE OR REPLACE FUNCTION undodb._lock_and_silence(span undodb.span, roots oid[], at_least text, in_replica_mode boolean)
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-  resume text[] := undodb._check_constraints_at_once(tables);
+  silencing jsonb := CASE WHEN in_replica_mode THEN (SELECT jsonb_object_agg(root, 0) FROM unnest(roots) root)
+                          ELSE undodb._silencing(span, roots) END;
+  tables oid[] := ARRAY(SELECT jsonb_object_keys(silencing)::oid);
+  resume text[];
   code record;
 BEGIN
-  FOR code IN SELECT c.* FROM unnest(tables) rel, undodb._user_code(rel) c LOOP
+  PERFORM undodb._lock_tables(tables, at_least, silencing);
+  IF undodb._partition_roots(span) <> roots THEN  -- a migration held the lock
+    RAISE lock_not_available;
+  END IF;
+  PERFORM undodb._require_current_definitions(roots);
+  IF in_replica_mode THEN
+    resume := ARRAY[undodb._enter_replica_mode(roots)];
+  END IF;
+  resume := undodb._check_constraints_at_once(tables) || resume;
+  FOR code IN SELECT c.* FROM jsonb_each(silencing), undodb._user_code(key::oid, value::int) c LOOP
     BEGIN
       PERFORM undodb._own_ddl(code.off);
     EXCEPTION WHEN insufficient_privilege THEN

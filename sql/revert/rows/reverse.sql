@@ -105,28 +105,27 @@ BEGIN
   RETURN CASE WHEN EXISTS (SELECT FROM undodb._changes_in(span)) THEN undodb._reverse_tables(plan) ELSE '[]' END;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._reverse_tables(plan undodb.plan) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._reverse_tables(plan undodb.plan, may_use_replica_mode boolean DEFAULT true) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   roots oid[] := undodb._partition_roots(plan.span);
-  silenced oid[] := undodb._silenced_tables(roots);
+  own undodb.span := undodb._next_writes(plan.undo);
+  in_replica_mode boolean := may_use_replica_mode AND undodb._suits_replica_mode(plan.span, roots);
   resume text[];
   replayed boolean;
   skipped jsonb := '[]';
 BEGIN
   PERFORM undodb._progress('Locking tables');
-  PERFORM undodb._lock_tables(silenced, plan.lock_mode);
-  IF undodb._partition_roots(plan.span) <> roots THEN  -- a migration held the lock
-    RAISE lock_not_available;
-  END IF;
-  PERFORM undodb._require_current_definitions(roots);
-  resume := undodb._suspend_user_code(silenced);
+  resume := undodb._lock_and_silence(plan.span, roots, plan.lock_mode, in_replica_mode);
   replayed := CASE WHEN undodb._may_replay(plan) THEN undodb._replay(plan, roots) END;
   IF replayed IS NOT TRUE THEN
     skipped := undodb._reverse_net_effect(plan, replayed IS FALSE);
   END IF;
+  PERFORM undodb._verify_unchecked_writes(own) WHERE in_replica_mode;
   PERFORM undodb._own_ddl(command) FROM unnest(resume) command;
   RETURN skipped;
+EXCEPTION WHEN SQLSTATE 'UDX20' THEN
+  RETURN undodb._reverse_tables(plan, false);
 END $$;
 
 -- Moves each sequence that a TRUNCATE restarted up to where it was. No rollback takes this back, so it is last.

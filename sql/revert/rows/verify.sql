@@ -82,7 +82,8 @@ DECLARE
   watched oid[];
   stray oid;
 BEGIN
-  IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (parts) AND tgenabled <> 'D' AND undodb._is_user_trigger(oid)) THEN
+  IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (parts) AND tgenabled <> 'D'
+             AND CASE WHEN tgfoid <> ALL (undodb._recorders()) THEN undodb._keeps_firing(oid) END) THEN
     watched := undodb._children(roots);
   ELSE
     watched := ARRAY(SELECT c.oid FROM pg_class c WHERE c.oid = ANY (ARRAY(SELECT undodb._write_locked_tables()))
