@@ -15,6 +15,7 @@ from tests.support.file_trees import exact_picture, plant_project
 from tests.support.harness import lacks
 from undodb.files import _trees, _versions
 from undodb.files._root import Root
+from undodb.files._tree_changes import Entry, TreeChange
 from undodb.shell._sandbox import Sandbox
 
 pytestmark = pytest.mark.any_postgres
@@ -30,7 +31,7 @@ def tried(path, command):
         lacks(why)
     ended, change = sandbox.try_out(command)
     assert (ended.status, ended.output) == (0, "")
-    return root, _trees.TreeChange.model_validate_json(change.model_dump_json())
+    return root, TreeChange.model_validate_json(change.model_dump_json())
 
 
 def in_a_child(work):
@@ -124,6 +125,4 @@ def test_an_owner_gets_back_what_it_has_locked_itself_out_of():
 @pytest.mark.parametrize("name", [b"..", b"../x", b"", b"."])
 def test_a_forged_change_cannot_leave_the_root(name):
     with pytest.raises(ValidationError, match="leads out"):
-        _trees.Entry(
-            name=b".", before=None, after=None, children=[{"name": name, "before": None, "after": None}]
-        )
+        Entry(name=b".", before=None, after=None, children=[{"name": name, "before": None, "after": None}])

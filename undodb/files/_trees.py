@@ -1,4 +1,4 @@
-"""A change to many files, folders and links at once. Making it and taking it back are one operation.
+"""Making a change to many paths, and taking it back, which is the same operation.
 
 It checks every path, then writes all new content to drafts, and only then touches the first path. A path that
 is already as wanted is left alone, so an attempt that was killed can be repeated.
@@ -8,96 +8,20 @@ import itertools
 import os
 import shutil
 import stat
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
-
-from pydantic import Field, field_validator
 
 from undodb.errors import Conflict
 from undodb.files import _nodes, _versions
 from undodb.files._nodes import is_folder
-from undodb.files._root import ChangedError, Identity, Root
-from undodb.files._versions import Journaled, Version, is_unchanged
-from undodb.models import FileChange
-
-TOP = b"."
+from undodb.files._root import ChangedError, Root
+from undodb.files._tree_changes import TOP, Entry, TreeChange, joined
+from undodb.files._versions import Version, is_unchanged
 
 _WRITERS = 16  # Each draft is synced, and a file system commits waiting syncs together.
-
-
-class Entry(Journaled):
-    """What stands under one name before and after. It is here if it changes, or anything below it does."""
-
-    name: bytes
-    before: Version | None
-    after: Version | None
-    children: list["Entry"] = Field(default=[])
-
-    @field_validator("children")
-    @classmethod
-    def _stay_inside(cls, children: list["Entry"]) -> list["Entry"]:
-        if any(b"/" in each.name or each.name in (b"", TOP, b"..") for each in children):
-            raise ValueError("a name leads out of its folder")
-        return children
-
-    def reversed(self) -> Self:
-        children = [each.reversed() for each in self.children]
-        return self.model_copy(update={"before": self.after, "after": self.before, "children": children})
-
-    def below(self, path: str = "") -> Iterator[tuple[str, "Entry"]]:
-        for child in self.children:
-            yield (shown := _joined(path, child.name)), child
-            yield from child.below(shown)
-
-
-class TreeChange(Journaled):
-    root: Identity
-    top: Entry
-    contents: dict[str, bytes]
-    """Compressed, by SHA-256. A file whose content stays as it is needs none."""
-    draft: str
-
-    @field_validator("top", "draft")
-    @classmethod
-    def _stay_inside(cls, value: Entry | str) -> Entry | str:
-        if (
-            value.name != TOP
-            if isinstance(value, Entry)
-            else "/" in value or not value.startswith(".undodb-")
-        ):
-            raise ValueError("a name leads out of the root")
-        return value
-
-    def content(self, version: Version) -> bytes:
-        return zlib.decompress(self.contents[version.sha256])
-
-    def file_changes(self) -> Iterator[FileChange]:
-        """Of regular files' content. What leaves one path and arrives at another has been moved."""
-        pairs = {path: (_regular(each.before), _regular(each.after)) for path, each in self.top.below()}
-        pairs = {path: (old, new) for path, (old, new) in pairs.items() if _digest(old) != _digest(new)}
-        left = {old.sha256: path for path, (old, new) in pairs.items() if old and not new}
-        sources = {
-            path: left.pop(new.sha256) for path, (_, new) in pairs.items() if new and new.sha256 in left
-        }
-        moved = set(sources.values())
-        for path, (old, new) in pairs.items():
-            if path not in moved:
-                before = self.content(old) if old else None
-                after = self.content(new) if new and path not in sources else None
-                yield FileChange(path=path, before=before, after=after, source=sources.get(path))
-
-
-def _regular(version: Version | None) -> Version | None:
-    return version if version and version.kind == "file" else None
-
-
-def _digest(version: Version | None) -> str | None:
-    return version.sha256 if version else None
 
 
 def make(root: Root, change: TreeChange) -> None:
@@ -159,19 +83,14 @@ def _shift(root: Root, change: TreeChange, top: Entry, advice: str) -> None:
         ending = step.wanted
 
 
-def _joined(path: str, name: bytes) -> str:
-    shown = name.decode(errors="backslashreplace")
-    return f"{path}/{shown}" if path not in ("", ".") else shown
-
-
 def _survey(folder: int | None, entry: Entry, parent: str) -> _Step:
     """What there is to do. Changes nothing, and raises if it would overwrite or remove later work."""
-    path, found = _joined(parent, entry.name), _nodes.version_of(folder, entry.name)
+    path, found = joined(parent, entry.name), _nodes.version_of(folder, entry.name)
     wanted = _wanted(path, found, entry.before, entry.after)
     with _nodes.entered(folder, entry.name, found) as inner:
         children = [_survey(inner, each, path) for each in entry.children]
         if not is_folder(wanted) and (others := _nodes.names_in(inner) - {each.name for each in children}):
-            raise ChangedError(f"The file {_joined(path, min(others))!r} was added later.")
+            raise ChangedError(f"The file {joined(path, min(others))!r} was added later.")
     return _Step(entry.name, found, wanted, children)
 
 

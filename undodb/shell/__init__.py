@@ -9,7 +9,7 @@ from undodb.errors import Refused
 from undodb.files import _trees
 from undodb.files._nodes import is_folder
 from undodb.files._root import Root
-from undodb.files._trees import Entry, TreeChange
+from undodb.files._tree_changes import Entry, TreeChange
 from undodb.files._versions import Journaled
 from undodb.models import FileChange, Tier, ToolCall
 from undodb.shell._arguments import CheckedCommand, places

@@ -10,7 +10,7 @@ from undodb.errors import Conflict, Refused
 from undodb.files import _nodes
 from undodb.files._nodes import is_folder
 from undodb.files._root import Identity, Root, draft_name
-from undodb.files._trees import TOP, Entry, TreeChange
+from undodb.files._tree_changes import TOP, Entry, TreeChange
 from undodb.files._versions import Version, can_own
 
 MAX_PATHS = 20_000

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from undodb.errors import Refused
 from undodb.files._root import Root
-from undodb.files._trees import TreeChange
+from undodb.files._tree_changes import TreeChange
 from undodb.shell import _overlay, _process, _seccomp
 from undodb.shell._process import Ended
 
