@@ -242,3 +242,28 @@ def test_history(serve, dsn):
     assert handles(table="products", everyone=True) == [theirs, mine[0]]
     assert agent.value(f"SELECT after FROM undodb.diff('{mine[0]}')")["name"] == "Mug"
     assert "UD003" in agent.error("undo", handle=theirs)
+
+
+def test_a_change_is_found_by_value_key_column_and_size(serve, dsn):
+    agent = serve()
+    renamed, priced = (
+        agent("execute", sql=sql)["handle"] for sql in (RENAME, "UPDATE products SET price = 1")
+    )
+    other = act(dsn, "UPDATE products SET name = 'Kettle' WHERE id = 8", "clerk")
+
+    def found(**filters):
+        return [each["handle"] for each in agent("history", **filters)["actions"]]
+
+    assert found(search="coffee") == found(column="name") == [renamed]
+    assert (found(min_rows=2), found(search="100%")) == ([priced], [])
+    assert found(table="products", key={"id": 8}, everyone=True) == [other, priced]
+    assert found(table="products", key={"id": 99}) == []
+    assert "argument table" in agent.error("history", key={"id": 8})
+    [_, first] = agent("history")["actions"]
+    assert (first["state"], first["change"]["after"]["name"]) == ("in_effect", "Mug")
+    assert (found(until=first["created_at"]), found(since=first["created_at"])) == (
+        [renamed],
+        [priced, renamed],
+    )
+    then = f"undodb.as_of(NULL::products, '{first['created_at']}'::timestamptz - interval '1 ms')"
+    assert agent.value(f"SELECT name FROM {then} WHERE id = 7") == "Coffee mug"

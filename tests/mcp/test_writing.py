@@ -266,6 +266,7 @@ def test_no_ddl_refuses_it_however_it_is_sent(serve, dsn):
     assert "not the schema" in agent.error("preview", sql="DROP TABLE orders")
     for handle in (dropped, undone):
         assert "not the schema" in agent.error("undo", handle=handle)
+    assert "the undo tool" in agent.error("execute", sql=f"SELECT undodb.undo('{dropped}'::text)")
     assert "42P01" in agent.error("execute", sql="DELETE FROM ordres")
     assert (snapshot(dsn), value(dsn, "SELECT count(*) FROM undodb.requests")) == (before, 0)
     for sql in (RENAME, "TRUNCATE orders", "SELECT run('DELETE FROM orders')"):

@@ -1,17 +1,18 @@
 """The schema, history and request_status tools. They run undodb's own queries, on a plain connection."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from pydantic import BaseModel, Field
 
 from undodb._shared import database
 from undodb._shared.database import Connection
-from undodb._shared.problems import NotFound
+from undodb._shared.problems import BadInput, NotFound
 from undodb._shared.text import LONGEST_MESSAGE, shortened
-from undodb._shared.timeline import Search, table_id
+from undodb._shared.timeline import Search, row_versions, single_changes, table_id
 from undodb.mcp.pages import fitting
-from undodb.mcp.replies import listed
-from undodb.models import RequestStatus, Tier
+from undodb.mcp.replies import glanced, listed
+from undodb.models import RequestStatus, RowChange, Tier
 
 _TABLES_PER_PAGE = 100
 
@@ -91,6 +92,8 @@ class Entry(BaseModel):
     undoes: str | None
     undone_by: str | None
     task: str | None
+    state: str = Field(description="in_effect, partly_undone or undone.")
+    change: RowChange | None = Field(description="Of an action that changed one row: that row, shortened.")
 
 
 class History(BaseModel):
@@ -119,11 +122,25 @@ def tables(conn: Connection, table: str | None, offset: int) -> Tables:
     return Tables(tables=found[:count], next_offset=offset + count if count < len(found) else None)
 
 
-def history(conn: Connection, actor: str | None, table: str | None, limit: int, offset: int) -> History:
-    search = Search(actor=actor, table=None if table is None else table_id(conn, table))
+def history(
+    conn: Connection, search: Search, table: str | None, key: str | None, limit: int, offset: int
+) -> History:
+    if key is not None and table is None:
+        raise BadInput("A key is of one table. Give the argument table too.")
+    if table is not None:
+        search = replace(search, table=table_id(conn, table))
+    if table is not None and key is not None:
+        search = replace(search, handles=[each["handle"] for each in row_versions(conn, table, key)])
     rows = search.newest(conn, offset + limit + 1)[offset:]
-    changes = database.schema_changes_of(conn, rows)
-    found = [Entry(**row, schema_changes=listed(changes.get(row["handle"], []))) for row in rows]
+    changes, singles = database.schema_changes_of(conn, rows), single_changes(conn, rows)
+    found = [
+        Entry(
+            **row,
+            schema_changes=listed(changes.get(row["handle"], [])),
+            change=glanced(RowChange(**singles[row["handle"]])) if row["handle"] in singles else None,
+        )
+        for row in rows
+    ]
     for entry in found:
         entry.statement = entry.statement and shortened(entry.statement, LONGEST_MESSAGE)
     count = fitting(found[:limit])

@@ -12,7 +12,7 @@ from undodb import errors
 from undodb._shared.problems import BadInput, Problem, Unreachable, explain
 from undodb._shared.text import LONGEST_MESSAGE, sentence, shortened
 from undodb.mcp.pages import Page, sample_row
-from undodb.models import Action, Preview, RowConflict, TaskState, Tier, UndoStatus
+from undodb.models import Action, Preview, RowChange, RowConflict, TaskState, Tier, UndoStatus
 
 REVERSIBILITY = "undodb/reversibility"
 FORMAT_VERSION = 1
@@ -91,19 +91,21 @@ def listed(lines: Sequence[str]) -> list[str]:
     return [*shown, f"and {len(lines) - len(shown):,} more"] if len(lines) > len(shown) else shown
 
 
+def glanced(row: RowChange) -> RowChange:
+    return row.model_copy(
+        update={side: sample_row(getattr(row, side)) for side in ("key", "before", "after")}
+    )
+
+
 def trimmed(preview: Preview) -> Preview:
     """A drop of a whole schema can reach thousands of objects, and a sample can hold a large document."""
     more = len(preview.tables) - MAX_LISTED
-    sample = [
-        row.model_copy(update={side: sample_row(getattr(row, side)) for side in ("key", "before", "after")})
-        for row in preview.sample
-    ]
     return preview.model_copy(
         update={
             "reasons": listed(preview.reasons) + ([f"it changes {more:,} more tables"] if more > 0 else []),
             "tables": preview.tables[:MAX_LISTED],
             "schema_changes": listed(preview.schema_changes),
-            "sample": sample,
+            "sample": list(map(glanced, preview.sample)),
         }
     )
 

@@ -20,7 +20,7 @@ from undodb._shared.problems import Problem
 from undodb.admin.scripts import VERSION
 from undodb.mcp import replies
 from undodb.mcp.settings import Settings
-from undodb.mcp.tools import BUILT_IN, Tools
+from undodb.mcp.tools import Tools
 
 _INSTRUCTIONS = (
     "A Postgres database in which your changes can be undone. Look at it with schema and query, and change "
@@ -81,7 +81,7 @@ def build(tools: Tools) -> MCPServer[None]:
         request_state_security=RequestStateSecurity.ephemeral(ttl=_FORM_SECONDS),
     )
     server.tools = tools
-    for name, (title, hints) in BUILT_IN.items():
+    for name, (title, hints) in tools.built_in.items():
         function = getattr(tools, name)
         server.add_tool(
             function,

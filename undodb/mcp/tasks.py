@@ -23,7 +23,8 @@ _STANDING = """
 _ENDINGS = {
     TaskState.OPEN: "The task is not kept, and its rollback is left to undodb worker. Tell the person.",
     TaskState.IN_REVIEW: "A person must keep the task or roll it back, and `reasons` says why. Its changes "
-    "stand meanwhile, and its held calls are not sent. Tell the person, and do not do the work again.",
+    "stand meanwhile, and its held calls are not sent. Tell the person, and do not do the work again. "
+    "Its state is in undodb.tasks.",
     TaskState.KEPT: "The task is kept.",
     TaskState.ROLLED_BACK: "The task is rolled back: none of its changes remain. `reasons` says why.",
     TaskState.NEEDS_ATTENTION: "The task is only partly rolled back. Tell the person what is `remaining`.",

@@ -1,35 +1,30 @@
 """The tools, as the model sees them. Their docstrings are their descriptions."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+import json
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import anyio
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, InputRequiredResult
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
-from undodb._shared import database
 from undodb._shared.problems import Problem
-from undodb.mcp import asking, lookups, outside, reading, undoing, writing
-from undodb.mcp.callers import Callers
-from undodb.mcp.links import Connection, Readers
-from undodb.mcp.offers import Offer, text_of
+from undodb._shared.timeline import Search
+from undodb.mcp import asking, lookups, reading, undoing, writing
+from undodb.mcp.links import Connection
 from undodb.mcp.pages import DEFAULT_ROWS, MAX_ROWS, Page
 from undodb.mcp.replies import TaskReply, Undone, Written, result
-from undodb.mcp.settings import Settings
+from undodb.mcp.service import Service
 from undodb.mcp.tasks import Tasks
-from undodb.models import OnConflict, Preview, RequestStatus, TaskState, Tier
-
-T = TypeVar("T")
+from undodb.models import OnConflict, Preview, RequestStatus, TaskState
 
 IDEMPOTENCY_KEY = "undodb/idempotency_key"
 MAX_WAIT_SECONDS = 50  # Clients commonly give up on a call after 60.
 
 _READS = {"read_only_hint": True, "destructive_hint": False, "idempotent_hint": True}
 _WRITES = {"read_only_hint": False, "destructive_hint": True, "idempotent_hint": False}
-BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
+_BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "query": ("Read rows", _READS),
     "schema": ("List tables", _READS),
     "preview": ("Preview a change", _READS),
@@ -40,62 +35,15 @@ BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "begin_task": ("Begin a task", _WRITES | {"destructive_hint": False}),
     "finish_task": ("Keep or roll back the task", _WRITES),
 }
-"""Each is a method of `Tools`. With its title and its hints."""
 
-_READERS = 3
 _POLL_SECONDS = 0.5
 
 Sql = Annotated[str, Field(description="Postgres SQL, with values written as literals.")]
 Offset = Annotated[int, Field(ge=0, le=2**30, description="The last page's next_offset.")]
 
 
-class Tools:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.callers = Callers(settings)
-        self.offers: dict[str, Offer] = {}
-        """The tools besides the built-in ones, once it is opened."""
-        self._readers = Readers(settings, _READERS)
-        self._lookups = anyio.CapacityLimiter(1)
-        self._outside = ExitStack()
-
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        """What is wrong with the settings shows at once, and not at the model's first call."""
-        try:
-            if self.settings.elicits:
-                asking.check_approver(self.settings)
-            await self.callers.run(None, lambda *_: None)
-            self.offers = self._outside.enter_context(outside.served(self.settings, BUILT_IN))
-            yield
-        finally:
-            with anyio.CancelScope(shield=True):
-                await self.close()
-
-    async def close(self) -> None:
-        """The other servers go last, since an open task's rollback needs them."""
-        await self.callers.close()
-        for link in self._readers.links:
-            await link.stop()
-            await link.close()
-        await anyio.to_thread.run_sync(self._outside.close)
-
-    async def call_outside(
-        self, offer: Offer, arguments: dict[str, Any], context: Context[Any, Any] | None
-    ) -> CallToolResult | InputRequiredResult:
-        offer.check(arguments)
-        if offer.tool.tier_of(offer.tool.executor.bind((), arguments))[0] is Tier.SAFE:
-            read = await self._readers.run(lambda conn: offer.call(conn, arguments, None))
-            self.callers.tasks_of(context).note_read([read.structured_content, text_of(read)])
-            return read
-
-        def call(conn: Connection, tasks: Tasks) -> CallToolResult:
-            tasks.admit(conn)
-            return offer.call(conn, arguments, tasks.handle)
-
-        # What has been sent cannot be cancelled, and its outcome must be recorded.
-        attempt = partial(self.callers.run, context, call, cancellable=False)
-        return await asking.with_approval(context, self.settings, attempt)
+class Tools(Service):
+    built_in = _BUILT_IN
 
     async def query(
         self,
@@ -215,13 +163,26 @@ class Tools:
         everyone: Annotated[bool, Field(description="Also other actors', which you cannot undo.")] = False,
         limit: Annotated[int, Field(ge=1)] = 20,
         offset: Annotated[int, Field(ge=0, le=10_000, description="Further back, query undodb.history.")] = 0,
+        search: Annotated[
+            str | None, Field(description="Text in a changed key or value, old or new.")
+        ] = None,
+        key: Annotated[
+            dict[str, Any] | None, Field(description='One row of the table, as {"id": 7}.')
+        ] = None,
+        column: Annotated[str | None, Field(description="Only updates that changed this column.")] = None,
+        min_rows: Annotated[int | None, Field(ge=0, le=2**62)] = None,
+        since: Annotated[AwareDatetime | None, Field(description="ISO 8601, with its zone.")] = None,
+        until: AwareDatetime | None = None,
     ) -> Annotated[CallToolResult, lookups.History]:
         """List your changes, newest first, with their handles.
 
         For one change's rows, before and after, query: SELECT * FROM undodb.diff('<handle>')
+        For a table as it was, query: SELECT * FROM undodb.as_of(NULL::<table>, now() - interval '1 hour')
         """
         actor = None if everyone else self.settings.actor
-        return result(await self._look_up(lookups.history, actor, table, min(limit, MAX_ROWS), offset))
+        wanted = Search(actor, since=since, until=until, column=column, min_rows=min_rows, text=search)
+        row = None if key is None else json.dumps(key)
+        return result(await self._look_up(lookups.history, wanted, table, row, min(limit, MAX_ROWS), offset))
 
     async def schema(
         self,
@@ -245,10 +206,3 @@ class Tools:
             if answer.status is not RequestStatus.PENDING or anyio.current_time() >= deadline:
                 return result(answer)
             await anyio.sleep(_POLL_SECONDS)
-
-    async def _look_up(self, lookup: Callable[..., T], *arguments: Any) -> T:
-        def work() -> T:
-            with database.connect(self.settings.dsn) as conn:
-                return lookup(conn, *arguments)
-
-        return await anyio.to_thread.run_sync(work, limiter=self._lookups, abandon_on_cancel=True)

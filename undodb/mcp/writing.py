@@ -49,7 +49,10 @@ def _refuse_ddl(conn: Connection, script: Script) -> None:
         each.command for each in script.statements if each.kind in kinds or each.facts.schema_changes
     ]:
         raise Problem(f"This {commands[0]} is DDL, or holds some. {NO_DDL}")
-    if reading.assessed(conn, script.text).footprint.is_open_ended:
+    footprint = reading.assessed(conn, script.text).footprint
+    if footprint.undoes:
+        raise Problem("An undo may be DDL, which this server refuses. Nothing was run. Use the undo tool.")
+    if footprint.is_open_ended:
         tried = conn.preview(script.text)
         if tried.schema_changes or tried.tier is Tier.IRREVERSIBLE:
             why = [*tried.schema_changes, *tried.reasons][0]
