@@ -9,6 +9,7 @@ INSERT INTO undodb.table_events (table_id, event, subject) SELECT DISTINCT table
 CREATE TABLE undodb.children (
   parent uuid NOT NULL,
   child uuid NOT NULL,
+  origin text NOT NULL,  -- the child's, which is cheaper to compare than its id, and goes stale in a restore
   joined bigint NOT NULL DEFAULT date_part('epoch', clock_timestamp()) * 1e9,  -- comparable with the ids of changes
   PRIMARY KEY (parent, child)
 );

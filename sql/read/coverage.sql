@@ -60,7 +60,7 @@ BEGIN
     WHEN EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = rel) THEN 'is written by a subscription, which is not recorded'
     WHEN (SELECT relpersistence = 'u' FROM pg_class WHERE oid = rel) AND pg_postmaster_start_time() > moment
       THEN 'is unlogged, and the server has been restarted since'
-    WHEN EXISTS (SELECT FROM undodb._unnoted_ties(rel)) OR EXISTS (SELECT FROM undodb._lost_children(rel))
+    WHEN EXISTS (SELECT FROM undodb._unfamiliar_ties(rel) WHERE NOT is_noted) OR EXISTS (SELECT FROM undodb._lost_children(rel))
       THEN 'has gained or lost a partition or child at a time that undodb did not see; run undodb install'
   END;
 END $$;

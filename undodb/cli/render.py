@@ -27,6 +27,7 @@ _STATE_STYLES = {
 }
 _TIER_STYLES = {"safe": "green", "reversible": "green", "compensable": "yellow", "irreversible": "bold red"}
 _LONGEST_VALUE = 200
+_LONGEST_IN_LISTING = 40
 _MOST_CONFLICTS = 20
 _MOST_SCHEMA_CHANGES = 20
 _CHANGE_STYLES = {"drops": "red", "creates": "green"}
@@ -176,17 +177,49 @@ def undone(
 
 
 def _state(entry: Row) -> Part:
-    if entry["undone_by"]:
-        return ("undone", "yellow")
+    if entry["state"] != "in_effect":
+        return (entry["state"].replace("_", " "), "yellow")
     if entry["tier"] != "reversible":
         return (entry["tier"], _TIER_STYLES[entry["tier"]])
     return ("" if entry["undo_until"] else "erased", "red")
 
 
+def _author(entry: Row) -> str:
+    """The role and the end user are named only where they say more than the login does."""
+    role = "" if entry["role"] == entry["db_user"] else f" as {entry['role']}"
+    end_user = f" for {entry['end_user']}" if entry["end_user"] else ""
+    return who(entry["actor"], entry["db_user"]) + role + end_user
+
+
+def _one_row(change: Row, length: int) -> Part:
+    """A row's change on one line: its key, then the columns that changed, or its other values."""
+    before, after = change["before"], change["after"]
+    if before is not None and after is not None:
+        sign, style = "~", "yellow"
+        pairs = {name: (_value(before.get(name)), _value(item)) for name, item in after.items()}
+        values = ", ".join(
+            f"{name}: {' -> '.join(where_they_differ(old, new, _LONGEST_IN_LISTING))}"
+            for name, (old, new) in pairs.items()
+            if old != new
+        )
+    else:
+        sign, style = {"insert": ("+", "green"), "delete": ("-", "red"), "update": ("~", "yellow")}[
+            change["op"]
+        ]
+        row = before or after or {}
+        values = " ".join(
+            _pairs({name: item for name, item in row.items() if name not in (change["key"] or {})})
+        )
+    return (
+        shortened(f"  {sign} {located(change['table_name'], change['key'])}  {values}".rstrip(), length),
+        style,
+    )
+
+
 def history(entries: Sequence[Row], changes: Mapping[str, Sequence[str]]) -> None:
     """Two lines to an action, which leaves room for its whole handle in 80 columns.
 
-    One that has schema `changes` under its handle gets a third.
+    One that changed a single row, or has schema `changes` under its handle, gets a line more.
     """
     cells: list[list[Part]] = [
         [(entry["handle"], "cyan"), times.shown(entry["created_at"]), f"{entry['rows']:,}", _state(entry)]
@@ -195,20 +228,24 @@ def history(entries: Sequence[Row], changes: Mapping[str, Sequence[str]]) -> Non
     heading, *lines = aligned([[(name, "bold") for name in ("handle", "when", "rows", "state")], *cells], [2])
     say(*heading)
     for line, entry in zip(lines, entries, strict=True):
-        author = f"  {who(entry['actor'], entry['db_user'])}  "
+        author = f"  {_author(entry)}  "
         did = f"undo {entry['undoes']}" if entry["undoes"] else " ".join((entry["statement"] or "").split())
         say(*line)
         say(author, (shortened(did, max((width() or 240) - len(author), 41)), "dim"))
         if found := changes.get(entry["handle"]):
             schema_changes([gravest(found)])
+        elif entry["change"]:
+            say(_one_row(entry["change"], width() or 240))
 
 
 def details(entry: Row) -> None:
     facts = {
-        "by": who(entry["actor"], entry["db_user"]),
+        "by": _author(entry),
+        "application": entry["application"],
         "at": times.shown(entry["created_at"]),
         "rows": f"{entry['rows']:,}",
         "tier": entry["tier"],
+        "state": "partly undone" if entry["state"] == "partly_undone" else None,
         "because": "; ".join(entry["reasons"] or []),
         "approved by": entry["approved_by"],
         "undo until": entry["undo_until"] and times.shown(entry["undo_until"]),

@@ -1,5 +1,6 @@
 """history, show, forget and purge."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,7 +18,7 @@ from undodb._shared.database import (
     value,
 )
 from undodb._shared.text import counted, shortened, who
-from undodb._shared.timeline import Search, table_id
+from undodb._shared.timeline import Search, row_versions, single_changes, table_id
 from undodb.cli import render
 from undodb.cli.failures import Failure, Status
 from undodb.cli.jsonio import answer, emit
@@ -25,16 +26,13 @@ from undodb.cli.options import KEY, Dsn, Json, Limit
 from undodb.cli.terminal import progress, say
 from undodb.models import RowChange
 
-_FILTERS = {"actor": "actor = %(actor)s", "since": "created_at >= %(since)s"}
-_DROPS_TABLE = """handle = ANY ((SELECT undodb._handles_reshaping())::text[]) AND EXISTS (
-    SELECT FROM undodb.schema_changes(handle) change, parse_ident(%(table)s) name
+_DROPS_OF_TABLE = """
+    SELECT array_agg(DISTINCT handle)
+    FROM unnest(undodb._handles_reshaping()) handle, undodb.schema_changes(handle) change,
+         parse_ident(%s) name
     WHERE change IN (SELECT format('drops table %%I.%%I', schema, name[cardinality(name)])
                      FROM unnest(CASE cardinality(name) WHEN 1 THEN current_schemas(false)::text[]
-                                 ELSE name[:1] END) schema))"""
-_HISTORY = "SELECT * FROM undodb.history WHERE {} ORDER BY created_at DESC LIMIT %(limit)s"
-_VERSIONS = """
-    SELECT * FROM undodb.row_versions(%(table)s::regclass, %(key)s::jsonb) WITH ORDINALITY
-    WHERE {} ORDER BY ordinality DESC LIMIT %(limit)s
+                                 ELSE name[:1] END) schema)
 """
 _ACTIONS = """
     SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction)
@@ -47,13 +45,29 @@ _LONGEST_INVERSE = 1000
 _DROPPED_TABLE = "SELECT CASE WHEN to_regclass(%s) IS NULL THEN undodb.dropped_table(%s)::text END"
 
 
+_Time = Annotated[str | None, typer.Option(metavar="TIME", help="2h, 14:00, yesterday or ISO 8601.")]
+
+
 def history(
     actor: Annotated[str | None, typer.Option(metavar="NAME", help="Only this actor's actions.")] = None,
+    not_actor: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Leave out this actor's. Repeatable.")
+    ] = None,
     table: Annotated[
         str | None, typer.Option("--table", metavar="TABLE", help="Only actions that changed this table.")
     ] = None,
     key: Annotated[str | None, KEY] = None,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help="2h, 14:00 or ISO 8601.")] = None,
+    column: Annotated[
+        str | None, typer.Option("--column", metavar="COLUMN", help="Only updates that changed this column.")
+    ] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only rows with this in a key or value, in any case.")
+    ] = None,
+    min_rows: Annotated[
+        int | None, typer.Option(min=0, max=2**62, metavar="N", help="Only actions of at least N rows.")
+    ] = None,
+    since: _Time = None,
+    until: _Time = None,
     limit: Limit = 50,
     dsn: Dsn = None,
     as_json: Json = False,
@@ -62,15 +76,30 @@ def history(
     if key is not None and table is None:
         raise Failure("--key needs --table. Name the row's table.", Status.USAGE)
     start = None if since is None else times.parse(since, or_yesterday=True)
+    end = None if until is None else times.parse(until, or_yesterday=True, is_end=True)
+    wanted = Search(
+        actor=actor,
+        not_actors=not_actor or None,
+        column=_unless_blank(column, "--column"),
+        text=_unless_blank(search, "--search"),
+        min_rows=min_rows,
+    )
     with connect(dsn) as conn, progress("Reading the history"):
-        filters = {"actor": actor, "since": None if start is None else times.resolve(conn, start)}
-        found = _newest(conn, filters, table, key, limit + 1 if limit else None)
+        wanted = replace(
+            wanted,
+            since=None if start is None else times.resolve(conn, start),
+            until=None if end is None else times.resolve(conn, end),
+        )
+        found = _newest(conn, wanted, table, key, limit + 1 if limit else None)
         shown = found[: limit or None]
         changes = {} if as_json or key is not None else schema_changes_of(conn, shown)
+        if key is None:
+            singles = single_changes(conn, shown)
+            shown = [{**entry, "change": singles.get(entry["handle"])} for entry in shown]
     if as_json:
         emit(shown)
     elif not shown:
-        say("No actions match." if actor or table or since else "No actions yet.")
+        say("No actions match." if table or wanted != Search() else "No actions yet.")
     elif key is None:
         render.history(shown, changes)
     else:
@@ -79,21 +108,27 @@ def history(
         say((f"These are the newest {limit:,}. Raise --limit for more; 0 shows all.", "dim"), err=True)
 
 
+def _unless_blank(text: str | None, option: str) -> str | None:
+    if text is not None and not text.strip():
+        raise Failure(f"{option} is empty. Give it a value, or leave it out.", Status.USAGE)
+    return text and text.strip()
+
+
 def _newest(
-    conn: Connection, filters: Row, table: str | None, key: str | None, limit: int | None
+    conn: Connection, wanted: Search, table: str | None, key: str | None, limit: int | None
 ) -> list[Row]:
-    params = {**filters, "table": table, "key": key, "limit": limit}
-    where = " AND ".join(_FILTERS[name] for name, wanted in filters.items() if wanted is not None) or "true"
+    if table is None:
+        return wanted.newest(conn, limit)
     if key is not None:
-        versions = rows(conn, _VERSIONS.format(where), params)
-        return [{name: item for name, item in row.items() if name != "ordinality"} for row in versions]
-    if table is not None:
-        # Whoever misses a table asks for it by name, and needs the handle that dropped it.
-        is_gone = value(conn, "SELECT to_regclass(%s) IS NULL", [table])
-        if is_gone and (drops := rows(conn, _HISTORY.format(f"{where} AND {_DROPS_TABLE}"), params)):
-            return drops
-    search = Search(table=None if table is None else table_id(conn, table), **filters)
-    return search.newest(conn, limit)
+        versions = row_versions(conn, table, key)
+        among = replace(wanted, table=table_id(conn, table), handles=[row["handle"] for row in versions])
+        matching = {entry["handle"] for entry in among.newest(conn, None)}
+        return [row for row in versions if row["handle"] in matching][:limit]
+    # Whoever misses a table asks for it by name, and needs the handle that dropped it.
+    is_gone = value(conn, "SELECT to_regclass(%s) IS NULL", [table])
+    if is_gone and wanted.text is wanted.column is None and (drops := value(conn, _DROPS_OF_TABLE, [table])):
+        return replace(wanted, handles=drops).newest(conn, limit)
+    return replace(wanted, table=table_id(conn, table)).newest(conn, limit)
 
 
 def _versions(versions: list[Row]) -> None:
