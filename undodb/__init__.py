@@ -22,6 +22,7 @@ from undodb.errors import (
 from undodb.models import (
     Action,
     Classification,
+    Dependant,
     Effect,
     EffectState,
     NetEffect,
@@ -57,6 +58,7 @@ __all__ = [
     "Connection",
     "Cursor",
     "Denied",
+    "Dependant",
     "Effect",
     "EffectState",
     "Error",

@@ -25,6 +25,10 @@ from undodb.tasks.verifier import Judge, Rule
 T = TypeVar("T")
 
 _UNDO = b"SELECT undodb.undo($1::pg_catalog.text, $2, $3)"
+_UNDO_ONLY = (
+    b"SELECT undodb.undo_only($1::pg_catalog.text, $2::pg_catalog.text, $3::pg_catalog.text[], "
+    b"$4::pg_catalog.jsonb, $5, $6)"
+)
 
 
 class _Shared(Guarded[Row]):

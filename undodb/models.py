@@ -29,6 +29,8 @@ class OnConflict(StrEnum):
     FAIL = "fail"
     SKIP = "skip"
     MERGE = "merge"
+    MERGE_OR_SKIP = "merge_or_skip"
+    CASCADE = "cascade"
 
 
 class RequestStatus(StrEnum):
@@ -129,6 +131,25 @@ class RowConflict(_Frozen):
     reason: str
     changed_by: str | None = None
     handle: str | None = None
+    column: str | None = None
+    """The column that has moved on. Its values `before` the action, `after` it and at `present` follow."""
+    before: Any = None
+    after: Any = None
+    present: Any = None
+    action: str | None = None
+    """The handle of the later action that is in the way."""
+    next: str | None = None
+    """What would get furthest: merge, merge_or_skip, cascade or salvage."""
+
+
+class Dependant(_Frozen):
+    """A later action that a cascade or a rewind takes back."""
+
+    handle: str
+    actor: str
+    db_user: str
+    created_at: datetime
+    statement: str | None = None
 
 
 class UndoResult(_Frozen):

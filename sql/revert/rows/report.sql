@@ -14,7 +14,7 @@ BEGIN
                                  'reason', c.reason)
               || CASE WHEN shown ->> 'shown' <> 'hidden' THEN jsonb_build_object(
                    'column', shown -> 'name', 'before', undodb._brief_value(m.was, shown), 'after', undodb._brief_value(m.became, shown),
-                   'present', undodb._brief_value(m.is_now, shown), 'reason', c.reason || ': ' || undodb._three_values(shown, m.was, m.became, m.is_now))
+                   'present', undodb._brief_value(m.is_now, shown), 'values', undodb._three_values(shown, m.was, m.became, m.is_now))
                  ELSE '{}' END,
          c.relid, c.image, c.witness_relid, c.witness, CASE WHEN c.is_changed THEN m.place END, coalesce(c.is_changed AND NOT m.is_clash, false)
   FROM (SELECT *, row_number() OVER (ORDER BY found_at, row_id) AS n
@@ -90,10 +90,11 @@ BEGIN
       SELECT DISTINCT ON (n) n, author FROM suspects, LATERAL (SELECT writers -> action::text) found (author)
       ORDER BY n, is_by_column DESC, author -> 'is_undo', change DESC
     )
-    SELECT jsonb_agg(conflict || jsonb_build_object(
+    SELECT jsonb_agg(conflict - 'values' || jsonb_build_object(
              'changed_by', author -> 'actor', 'action', author -> 'handle', 'is_mergeable', is_mergeable,
              'reason', concat(conflict ->> 'reason', ' (by ' || (author ->> 'actor') || ' at '
-                              || date_trunc('second', (author ->> 'created_at')::timestamptz) || ', action ' || (author ->> 'handle') || ')'))
+                              || date_trunc('second', (author ->> 'created_at')::timestamptz) || ')',
+                              ': ' || (conflict ->> 'values'), '; the action in the way is ' || (author ->> 'handle')))
            ORDER BY n)
     FROM listed LEFT JOIN authors USING (n));
 END $$;
