@@ -3,9 +3,11 @@
 # ruff: noqa: ASYNC109  # The timeout argument is psycopg's.
 
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Self, TypeVar, cast, overload
+from datetime import datetime
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 from uuid import UUID
 
+from psycopg import sql
 from psycopg.abc import Params, PQGen, Query
 from psycopg.rows import Row, TupleRow
 
@@ -29,6 +31,18 @@ _UNDO_ONLY = (
     b"SELECT undodb.undo_only($1::pg_catalog.text, $2::pg_catalog.text, $3::pg_catalog.text[], "
     b"$4::pg_catalog.jsonb, $5, $6)"
 )
+_SEARCH_ARGUMENTS = {"table": "tbl", "column": "column_name", "limit": "max_actions"}
+
+
+class _SearchFilters(TypedDict, total=False):
+    table: str
+    column: str
+    actor: str
+    not_actor: str
+    since: datetime
+    until: datetime
+    min_rows: int
+    limit: int | None
 
 
 class _Shared(Guarded[Row]):
@@ -75,6 +89,20 @@ class _Shared(Guarded[Row]):
 
 def _identifier(given: object) -> str:
     return str(given).replace("\0", "").strip().lower()
+
+
+def _as_of(table: str, moment: datetime) -> sql.Composed:
+    return sql.SQL("SELECT * FROM undodb.as_of(NULL::{}, {})").format(
+        sql.Identifier(*table.split(".")), moment
+    )
+
+
+def _search(text: str | None, filters: _SearchFilters) -> sql.Composed:
+    arguments = (
+        sql.SQL("{} => {}").format(sql.Identifier(_SEARCH_ARGUMENTS.get(name, name)), wanted)
+        for name, wanted in {"text": text, **filters}.items()
+    )
+    return sql.SQL("SELECT * FROM undodb.search({})").format(sql.SQL(", ").join(arguments))
 
 
 def _unless_none(**arguments: object) -> dict[str, Any]:
@@ -157,6 +185,14 @@ class Connection(_Shared[Row], Driver[Row]):
         """Take back an action, a transaction or a task of this actor, as part of the present transaction."""
         return self._run(self._undo(handle, on_conflict, dry_run))
 
+    def as_of(self, table: str, moment: datetime) -> Cursor[Row]:
+        """The rows that `table`, or `schema.table`, had at that moment."""
+        return self.execute(_as_of(table, moment))
+
+    def search(self, text: str | None = None, **filters: Unpack[_SearchFilters]) -> Cursor[Row]:
+        """The newest actions with `text` in a key or a value, as `undodb.search` gives them."""
+        return self.execute(_search(text, filters))
+
     def run_approved(self, request_id: str | UUID) -> Any:
         """Run the call that a person has approved. Returns its cursor, or a tool's `ToolResult`."""
         return self._run(self._run_approved(self.cursor(), request_id))
@@ -232,6 +268,12 @@ class AsyncConnection(_Shared[Row], AsyncDriver[Row]):
         self, handle: str | UUID, on_conflict: OnConflict | str = OnConflict.FAIL, *, dry_run: bool = False
     ) -> UndoResult:
         return await self._run(self._undo(handle, on_conflict, dry_run))
+
+    async def as_of(self, table: str, moment: datetime) -> AsyncCursor[Row]:
+        return await self.execute(_as_of(table, moment))
+
+    async def search(self, text: str | None = None, **filters: Unpack[_SearchFilters]) -> AsyncCursor[Row]:
+        return await self.execute(_search(text, filters))
 
     async def run_approved(self, request_id: str | UUID) -> Any:
         return await self._run(self._run_approved(self.cursor(), request_id))

@@ -8,11 +8,13 @@ from undodb.classify.tree import ROUTINES, Node, constant, dotted, object_type, 
 SCHEMA = "undodb"
 UNDO_FUNCTIONS = frozenset({"undo", "undo_since"})
 _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
+    "as_of",
     "conflicts",
     "diff",
     "inverse",
     "row_versions",
     "schema_changes",
+    "search",
     "current_handle",
     "status",
     "policy",

@@ -14,6 +14,7 @@ from undodb.cli.commands import (
     history,
     install,
     mcp,
+    past,
     proxy,
     roles,
     settings,
@@ -28,7 +29,15 @@ _Command = Callable[..., None]
 
 _PANELS: dict[str, Sequence[_Command]] = {
     "Start": (demo.demo, install.install, install.status, install.extension, install.uninstall),
-    "Write and undo": (execute.exec_, execute.preview, history.history, history.show, undo.undo, mcp.mcp),
+    "Write and undo": (
+        execute.exec_,
+        execute.preview,
+        history.history,
+        history.show,
+        past.as_of,
+        undo.undo,
+        mcp.mcp,
+    ),
     "Any client": (running.run, proxy.proxy),
     "Supervise": (
         console.console,

@@ -11,7 +11,7 @@ def _checked_key(text: str | None) -> str | None:
     try:
         if text is None or isinstance(json.loads(text), dict):
             return text
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     raise typer.BadParameter("""a key is a JSON object, such as '{"id": 7}'""")
 

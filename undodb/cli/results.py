@@ -28,13 +28,15 @@ class ResultSet:
     types: list[int]
     rows: list[list[str | None]]
 
-    def as_json(self) -> dict[str, object]:
+    def json_rows(self) -> list[list[object]]:
         readers = [_AS_JSON.get(oid, str) for oid in self.types]
-        rows = [
+        return [
             [None if text is None else read(text) for read, text in zip(readers, row, strict=True)]
             for row in self.rows
         ]
-        return {"columns": self.columns, "rows": rows}
+
+    def as_json(self) -> dict[str, object]:
+        return {"columns": self.columns, "rows": self.json_rows()}
 
     def print(self) -> None:
         cells: list[list[Part]] = [

@@ -26,12 +26,15 @@ from undodb.tasks.tools import by_name, defined, namesakes, why_not_defined
 _GIVE_UP = b"SELECT pg_catalog.to_jsonb(ARRAY(SELECT undodb._give_up_lapsed()))"
 _ADOPT = b"SELECT pg_catalog.to_jsonb(undodb._adopt_task($1))"
 _PURGE = b"SELECT pg_catalog.to_jsonb(CASE WHEN undodb._caller_is_operator() THEN undodb.purge() ELSE 0 END)"
+_INDEX = b"SELECT pg_catalog.to_jsonb(undodb._extend_row_index($1))"
 _WANTED_TOOLS = b"""SELECT pg_catalog.to_jsonb(ARRAY(
     SELECT DISTINCT tool FROM undodb.effects WHERE due_at OPERATOR(pg_catalog.<) pg_catalog.now()))"""
 
 _IDLE_SECONDS = 0.25
 _LONGEST_RECONNECT_WAIT = 10
 _SECONDS_BETWEEN_PURGES = 300
+_SECONDS_BETWEEN_INDEXING = 5
+_ACTIONS_INDEXED_PER_ROUND = 5000
 _EFFECTS_PER_ROUND = 100
 
 _log = logging.getLogger("undodb.worker")
@@ -47,7 +50,7 @@ class Worker:
         self._conninfo = conninfo
         self._chosen = None if tools is None else by_name(tools)
         self._stopping = threading.Event()
-        self._next_purge = 0.0
+        self._next_purge = self._next_indexing = 0.0
         self._lacking: set[str] = set()
         self._done: Counter[str] = Counter()
         self._has_connected = False
@@ -56,7 +59,7 @@ class Worker:
 
     def run_once(self) -> dict[str, int]:
         """Do all that is due now. Returns how many effects reached each state, with `tasks` and `purged`."""
-        self._done, self._next_purge = Counter(), 0.0
+        self._done, self._next_purge, self._next_indexing = Counter(), 0.0, 0.0
         self._serve(once=True)
         return dict(self._done)
 
@@ -123,7 +126,15 @@ class Worker:
             self._done["tasks"] += 1
         if time.monotonic() >= self._next_purge:
             yield from self._keep_house(conn, known)
-        return self._done.total() > before
+        is_behind = time.monotonic() >= self._next_indexing and (yield from self._index_rows(conn))
+        return is_behind or self._done.total() > before
+
+    def _index_rows(self, conn: Driver[Any]) -> Flow[bool]:
+        """Add a batch of actions to the index of rows' versions. Returns whether more are waiting."""
+        if (yield scopes.ask(conn, _INDEX, _ACTIONS_INDEXED_PER_ROUND)) >= _ACTIONS_INDEXED_PER_ROUND:
+            return True
+        self._next_indexing = time.monotonic() + _SECONDS_BETWEEN_INDEXING
+        return False
 
     def _record_late(self, lease: Lease, *, waits: bool) -> Flow[None]:
         for _ in range(len(self._unrecorded)):
