@@ -2,7 +2,8 @@
 
 # ruff: noqa: ASYNC109  # The timeout argument is psycopg's.
 
-from collections.abc import Callable, Generator, Iterable
+import json
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 from uuid import UUID
@@ -63,9 +64,9 @@ class _Shared(Guarded[Row]):
     def _preview(self, cursor: cursors.AnyCursor, query: Query, params: Params | None) -> Flow[Preview]:
         return (yield from self._guard.preview(self, cursors.make_call(cursor, query, params)))
 
-    def _undo(self, handle: str | UUID, on_conflict: str, dry_run: bool) -> Flow[UndoResult]:
+    def _undo(self, call: bytes, handle: str | UUID, *arguments: object) -> Flow[UndoResult]:
         self._check_connection_ok()
-        command = wire.own(self, _UNDO, _identifier(handle), on_conflict, bool(dry_run))
+        command = wire.own(self, call, _identifier(handle), *arguments)
         done = yield from self._guard.execute(self, Call.of(self, [command]))
         if done.make_action and done.replayed_rows is None:
             yield from self._guard.announce(done.make_action())
@@ -89,6 +90,13 @@ class _Shared(Guarded[Row]):
 
 def _identifier(given: object) -> str:
     return str(given).replace("\0", "").strip().lower()
+
+
+def _selection(
+    table: str, columns: Sequence[str] | None, row_key: Mapping[str, Any] | None
+) -> tuple[str | None, ...]:
+    names = None if columns is None else wire.array([columns] if isinstance(columns, str) else columns)
+    return table, names, None if row_key is None else json.dumps(dict(row_key), default=str)
 
 
 def _as_of(table: str, moment: datetime) -> sql.Composed:
@@ -183,7 +191,21 @@ class Connection(_Shared[Row], Driver[Row]):
         self, handle: str | UUID, on_conflict: OnConflict | str = OnConflict.FAIL, *, dry_run: bool = False
     ) -> UndoResult:
         """Take back an action, a transaction or a task of this actor, as part of the present transaction."""
-        return self._run(self._undo(handle, on_conflict, dry_run))
+        return self._run(self._undo(_UNDO, handle, on_conflict, bool(dry_run)))
+
+    def undo_only(
+        self,
+        handle: str | UUID,
+        table: str,
+        *,
+        columns: Sequence[str] | None = None,
+        row_key: Mapping[str, Any] | None = None,
+        on_conflict: OnConflict | str = OnConflict.FAIL,
+        dry_run: bool = False,
+    ) -> UndoResult:
+        """Take back one table, some of its columns or one of its rows. The rest stays undoable."""
+        chosen = _selection(table, columns, row_key)
+        return self._run(self._undo(_UNDO_ONLY, handle, *chosen, on_conflict, bool(dry_run)))
 
     def as_of(self, table: str, moment: datetime) -> Cursor[Row]:
         """The rows that `table`, or `schema.table`, had at that moment."""
@@ -267,7 +289,20 @@ class AsyncConnection(_Shared[Row], AsyncDriver[Row]):
     async def undo(
         self, handle: str | UUID, on_conflict: OnConflict | str = OnConflict.FAIL, *, dry_run: bool = False
     ) -> UndoResult:
-        return await self._run(self._undo(handle, on_conflict, dry_run))
+        return await self._run(self._undo(_UNDO, handle, on_conflict, bool(dry_run)))
+
+    async def undo_only(
+        self,
+        handle: str | UUID,
+        table: str,
+        *,
+        columns: Sequence[str] | None = None,
+        row_key: Mapping[str, Any] | None = None,
+        on_conflict: OnConflict | str = OnConflict.FAIL,
+        dry_run: bool = False,
+    ) -> UndoResult:
+        chosen = _selection(table, columns, row_key)
+        return await self._run(self._undo(_UNDO_ONLY, handle, *chosen, on_conflict, bool(dry_run)))
 
     async def as_of(self, table: str, moment: datetime) -> AsyncCursor[Row]:
         return await self.execute(_as_of(table, moment))

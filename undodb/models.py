@@ -161,6 +161,10 @@ class UndoResult(_Frozen):
     skipped: list[RowConflict] = []
     dry_run: bool = False
     """Nothing was changed: the other fields say what an undo would do."""
+    dependants: list[Dependant] = []
+    """The first 1,000 later actions that a cascade or a rewind takes back."""
+    taken_from: dict[str, int] = {}
+    """How many of those actions, in all, each actor loses."""
 
 
 class Request(_Frozen):

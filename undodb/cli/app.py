@@ -8,6 +8,7 @@ import typer
 from undodb.admin.scripts import VERSION
 from undodb.cli.commands import (
     approvals,
+    columns,
     console,
     demo,
     execute,
@@ -17,6 +18,7 @@ from undodb.cli.commands import (
     past,
     proxy,
     roles,
+    salvage,
     settings,
     tasks,
     undo,
@@ -34,10 +36,10 @@ _PANELS: dict[str, Sequence[_Command]] = {
         execute.preview,
         history.history,
         history.show,
-        past.as_of,
         undo.undo,
         mcp.mcp,
     ),
+    "Get data back": (past.as_of, undo.rewind, salvage.salvage, columns.column),
     "Any client": (running.run, proxy.proxy),
     "Supervise": (
         console.console,

@@ -1,21 +1,23 @@
-"""undo, by handle or by actor and time."""
+"""undo, by handle or by actor and time, and rewind."""
 
-from collections.abc import Sequence
+import shlex
 from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
 from undodb._shared import times
-from undodb._shared.database import Connection, connect, full_handle, rows, schema_changes, value
-from undodb._shared.text import sentence
-from undodb.cli import render
+from undodb._shared.database import Connection, connect, full_handle
+from undodb.cli.confirming import Yes
 from undodb.cli.failures import Failure, Status
-from undodb.cli.jsonio import emit
-from undodb.cli.options import Dsn, Json
-from undodb.cli.terminal import progress, say
-from undodb.errors import Conflict
-from undodb.models import OnConflict, UndoResult
+from undodb.cli.options import KEY, Dsn, Json
+from undodb.cli.terminal import say
+from undodb.cli.undoing import Undoing
+from undodb.models import OnConflict
+
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")]
+_Table = Annotated[str | None, typer.Option("--table", metavar="TABLE", help="Only this table.")]
+_Key = Annotated[str | None, KEY]
 
 
 def undo(
@@ -31,83 +33,99 @@ def undo(
     ] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="2h, 14:00 or ISO 8601.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")] = None,
+    table: _Table = None,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this column of --table. Repeatable.")
+    ] = None,
+    key: _Key = None,
     on_conflict: Annotated[
         OnConflict, typer.Option(help="What to do about a row that was changed later.")
     ] = OnConflict.FAIL,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")
-    ] = False,
+    dry_run: _DryRun = False,
+    yes: Yes = False,
     dsn: Dsn = None,
     as_json: Json = False,
 ) -> None:
-    """Undo one handle, or all that an actor did since a time."""
-    period = _period(since, until)
-    if (handle is None) == (period is None) or (period and actor is None):
-        raise Failure("Give either a handle, or --actor and --since. See: undodb undo --help", Status.USAGE)
-    how = [on_conflict.value, dry_run]
+    """Undo one handle or a part of it, or all that an actor did since a time."""
+    if since is None and until is not None:
+        raise _misused("--until needs --actor and --since")
+    if (handle is None) == (since is None) or (since is not None and actor is None):
+        raise _misused("Give either a handle, or --actor and --since")
+    if (table is None and (column or key)) or (table is not None and handle is None):
+        raise _misused("--column and --key need --table, and --table needs a handle")
+    start = None if since is None else _past(since, "--since")
+    end = None if until is None else times.parse(until, is_end=True)
+    asks = on_conflict is OnConflict.CASCADE and not yes
     with connect(dsn) as conn:
-        target = None if handle is None else full_handle(conn, handle)
-        try:
-            if period:
-                start, end = (moment if moment is None else times.resolve(conn, moment) for moment in period)
-                if start and not as_json:
-                    say(f"{actor}, from {times.shown(start)} to {times.shown(end) if end else 'now'}:")
-                result = _run(conn, "SELECT undodb.undo_since(%s, %s, %s, %s, %s)", [actor, start, end, *how])
-            else:
-                result = _run(conn, "SELECT undodb.undo(%s::text, %s, %s)", [target, *how], actor)
-        except Conflict as conflict:
-            raise _refused(conflict, on_conflict, as_json) from None
-        if as_json:
-            emit(result)
-            return
-        described = target if dry_run else result.handle
-        changes = schema_changes(conn, described) if described else []
-        calls = rows(conn, "SELECT * FROM undodb.effects WHERE undone_by = %s", [result.handle])
-    render.undone(result, changes, calls, dry_run=dry_run)
+        if start is not None:
+            undoing = _of_period(conn, str(actor), start, end, on_conflict, asks, as_json)
+        else:
+            target = full_handle(conn, str(handle))
+            call, chosen = "undodb.undo(%s::text, %s, %s)", []
+            if table is not None:
+                call = "undodb.undo_only(%s::text, %s::text, %s::text[], %s::jsonb, %s, %s)"
+                chosen = [table, column or None, key]
+            options = [("--table", table), *(("--column", name) for name in column or []), ("--key", key)]
+            again = _command(target, *(word for pair in options if pair[1] for word in pair))
+            undoing = Undoing(
+                f"SELECT {call}", [target, *chosen, on_conflict.value], again, target, actor, asks
+            )
+        undoing.carry_out(conn, dry_run=dry_run, as_json=as_json)
 
 
-def _period(since: str | None, until: str | None) -> tuple[times.Moment, times.Moment | None] | None:
-    if since is None:
-        if until is not None:
-            raise Failure("--until needs --actor and --since. See: undodb undo --help", Status.USAGE)
-        return None
-    start = times.parse(since)
+def rewind(
+    moment: Annotated[str, typer.Argument(metavar="TIME", help="2h, 14:00 or ISO 8601.")],
+    table: _Table = None,
+    key: _Key = None,
+    dry_run: _DryRun = False,
+    yes: Yes = False,
+    dsn: Dsn = None,
+    as_json: Json = False,
+) -> None:
+    """Return a row, a table or the database to a moment, undoing everyone's work since. For operators."""
+    if key is not None and table is None:
+        raise Failure("--key needs --table. See: undodb rewind --help", Status.USAGE)
+    wanted = _past(moment, "That time")
+    with connect(dsn) as conn:
+        resolved = times.resolve(conn, wanted)
+        if not as_json:
+            say(f"{' '.join(filter(None, [table, key])) or 'The database'}, back to {times.shown(resolved)}:")
+        call = "SELECT undodb.rewind(%s, %s::regclass, %s::jsonb, %s)"
+        Undoing(call, [resolved, table, key], asks=not yes).carry_out(conn, dry_run=dry_run, as_json=as_json)
+
+
+def _misused(rule: str) -> Failure:
+    return Failure(f"{rule}. See: undodb undo --help", Status.USAGE)
+
+
+def _command(*words: object) -> str:
+    return shlex.join(["undodb", "undo", *map(str, words)])
+
+
+def _past(text: str, name: str) -> times.Moment:
+    moment = times.parse(text)
     # Taking it for yesterday's would undo a day's work when the time zone is not the one in mind.
-    if isinstance(start, datetime) and start > datetime.now(UTC):
+    if isinstance(moment, datetime) and moment > datetime.now(UTC):
         raise Failure(
-            f"--since is in the future: {start:%Y-%m-%d %H:%M %Z}. For an earlier day, give the date too.",
+            f"{name} is in the future: {moment:%Y-%m-%d %H:%M %Z}. For an earlier day, give the date too.",
             Status.USAGE,
         )
-    return start, None if until is None else times.parse(until)
+    return moment
 
 
-def _run(conn: Connection, call: str, params: Sequence[object], actor: str | None = None) -> UndoResult:
-    with progress("Undoing") as report, conn.transaction():
-        conn.add_notice_handler(lambda notice: report(notice.message_primary or ""))
-        conn.execute("SET LOCAL undodb.progress = on")
-        if actor is not None:
-            conn.execute("SELECT undodb.begin_action(%s)", [actor])
-        return UndoResult(**value(conn, call, params))
-
-
-def _refused(conflict: Conflict, on_conflict: OnConflict, as_json: bool) -> Failure:
-    """The server's message gives the next step in SQL, and this one on the command line."""
-    found = conflict.conflicts
-    if as_json:
-        emit({"conflicts": found})
-    elif len(found) > 1:
-        render.conflicts(found)
-    if not found:
-        return Failure(str(conflict), Status.CONFLICT)
-    first, others = found[0], " Other rows conflict too." if len(found) > 1 else ""
-    choices = {
-        OnConflict.FAIL: ", or pass --on-conflict skip or merge",
-        OnConflict.MERGE: ", or pass --on-conflict skip",
-    }
-    # No mode gets round a conflict in the schema, and there the server offers none.
-    choice = choices.get(on_conflict, "") if "'skip'" in str(conflict) else ""
-    return Failure(
-        f"Conflict in {render.located(first.table_name, first.key)}: {sentence(first.reason)}{others} "
-        f"Nothing was changed. Undo the later change first{choice}.",
-        Status.CONFLICT,
-    )
+def _of_period(
+    conn: Connection,
+    actor: str,
+    start: times.Moment,
+    end: times.Moment | None,
+    on_conflict: OnConflict,
+    asks: bool,
+    as_json: bool,
+) -> Undoing:
+    since, until = times.resolve(conn, start), None if end is None else times.resolve(conn, end)
+    if not as_json:
+        say(f"{actor}, from {times.shown(since)} to {times.shown(until) if until else 'now'}:")
+    ending = ["--until", until.isoformat()] if until else []
+    again = _command("--actor", actor, "--since", since.isoformat(), *ending)
+    call = "SELECT undodb.undo_since(%s, %s, %s, %s, %s)"
+    return Undoing(call, [actor, since, until, on_conflict.value], again, asks=asks)
