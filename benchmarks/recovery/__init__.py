@@ -1,0 +1,1 @@
+"""Mistakes on a database that keeps working, each repaired and compared with a twin that was spared it."""
