@@ -13,6 +13,9 @@ from benchmarks.report import Figure, Row
 
 _VERSIONS = """SELECT * FROM undodb.row_versions('pgbench_accounts', '{"aid": 1}')"""
 _SCANS = {"every row fetched": "SELECT * FROM {}", "summed": "SELECT sum(abalance) FROM {}"}
+# Postgres stores all that such a function returns before the query reads any of it.
+_PASS_THROUGH = """CREATE FUNCTION pg_temp.accounts() RETURNS SETOF pgbench_accounts LANGUAGE plpgsql STABLE
+                   AS 'BEGIN RETURN QUERY SELECT * FROM pgbench_accounts; END'"""
 
 # Copies of one real action, each on another account, since a million real transactions would take minutes.
 _MULTIPLY = r"""
@@ -49,7 +52,8 @@ def _as_of(lab: Lab) -> Iterator[Row]:
         0,
     ):
         raise AssertionError("as_of did not give the table as it was.")
-    sources = {"plain": sql.SQL("pgbench_accounts"), "as_of": past}
+    conn.execute(_PASS_THROUGH)
+    sources = {"plain": sql.SQL("pgbench_accounts"), "as_of": past, "floor": sql.SQL("pg_temp.accounts()")}
     for scan, query in _SCANS.items():
         variants = {
             name: partial(_scan, conn, sql.SQL(query).format(source)) for name, source in sources.items()
@@ -58,6 +62,7 @@ def _as_of(lab: Lab) -> Iterator[Row]:
         title = f"{scale * 100_000:,} rows, 1% changed, {scan}"
         yield Row(f"{title}: plain scan", times["plain"])
         yield Row(f"{title}: as_of / plain scan", times["as_of"] / times["plain"], at_most=3)
+        yield Row(f"{title}: any PL/pgSQL function / plain scan", times["floor"] / times["plain"])
 
 
 def _history_of(lab: Lab, actions: int) -> tuple[Connection, float]:

@@ -12,6 +12,9 @@ from benchmarks.lab import Connection
 
 Values = dict[str, Any]
 
+_BEGIN = """SELECT set_config('shop.tick', %(tick)s::text, true),
+                   set_config('shop.tenant', %(tenant)s::text, true)"""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -34,7 +37,8 @@ REQUESTS = {
     "buy": Request(
         8,
         [
-            "UPDATE accounts SET balance = balance - %(amount)s WHERE id = %(account)s AND deleted_at IS NULL",
+            """UPDATE accounts SET balance = balance - %(amount)s
+               WHERE id = %(account)s AND deleted_at IS NULL""",
             "UPDATE products SET stock = stock - 1 WHERE id = %(product)s",
             "INSERT INTO orders (id, account, placed_at) VALUES (%(tick)s, %(account)s, shop_time())",
             "INSERT INTO order_lines VALUES (%(tick)s, %(tick)s, %(product)s, 1, %(amount)s)",
@@ -101,7 +105,7 @@ def _commits(conn: Connection, request: Request, values: Values) -> bool:
     """The row that is looked up goes into `values`, so that the twin works on the same one."""
     with suppress(psycopg.Error, LookupError), conn.transaction():
         conn.execute(
-            "SELECT set_config('shop.tick', %(tick)s::text, true), set_config('shop.tenant', %(tenant)s::text, true)",
+            _BEGIN,
             values,
         )
         if request.looks_up and "found" not in values:

@@ -32,7 +32,7 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._index_actions(handles text[]) RETURNS void
-LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan AS $$
+LANGUAGE plpgsql SET plan_cache_mode = auto AS $$
 BEGIN
   WITH images AS MATERIALIZED (
     SELECT a.id, a.created_at, c.layout, c.image FROM undodb.actions a, LATERAL (

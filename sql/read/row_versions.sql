@@ -33,18 +33,12 @@ BEGIN
   RETURN result;
 END $$;
 
--- Whether an image holds these values at these positions.
+-- Whether an image holds these values at these positions. Looking for the first value spares most images their parsing.
 CREATE OR REPLACE FUNCTION undodb._image_has(image text, positions int[], wanted text[]) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-  fields text[];
-BEGIN
-  IF image IS NULL OR (wanted[1] !~ $re$["\\]$re$ AND strpos(image, wanted[1]) = 0) THEN
-    RETURN false;
-  END IF;
-  fields := undodb._fields(image);
-  RETURN wanted = ARRAY(SELECT undodb._unquote(fields[p]) FROM unnest(positions) p);
-END $$;
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN strpos(image, coalesce(undodb._as_in_image(wanted[1]), '')) > 0
+              THEN undodb._values_at(image, positions) = wanted ELSE false END
+$$;
 
 -- The layouts in which the table's rows can be found: its own, its children's, dropped ones too, and those of earlier tables of
 -- the same names. The OID may be that of a dropped table.
@@ -80,19 +74,19 @@ $$;
 -- Every recorded change of the row with this key, as a place in undodb.all_changes. It may be kept to some actions.
 CREATE OR REPLACE FUNCTION undodb._row_places(rel oid, printed_key jsonb, action_ids bigint[] DEFAULT NULL)
 RETURNS TABLE (action bigint, id bigint, n bigint, layout bigint, op text, before text, after text)
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan AS $$
-BEGIN
-  RETURN QUERY
+LANGUAGE sql STABLE AS $$
   WITH searched AS MATERIALIZED (SELECT (k.layout).id, k.positions, k.wanted FROM undodb._key_in_layouts(rel, printed_key) k)
   SELECT c.action, c.id, r.n, c.layout, c.op, r.before, r.after
-  FROM searched s JOIN undodb.all_changes c ON c.layout = s.id, unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
-  WHERE (action_ids IS NULL OR c.action = ANY (action_ids))
-    AND (undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted));
-END $$;
+  FROM searched s JOIN (SELECT * FROM undodb.all_changes WHERE action_ids IS NULL
+                        UNION ALL
+                        SELECT * FROM undodb.all_changes WHERE action = ANY (action_ids)) c ON c.layout = s.id,
+       unnest(c.before, c.after) WITH ORDINALITY r (before, after, n)
+  WHERE undodb._image_has(r.before, s.positions, s.wanted) OR undodb._image_has(r.after, s.positions, s.wanted)
+$$;
 
 -- The handles of the actions that may have touched the row. NULL if the index goes by other columns than this key's.
 CREATE OR REPLACE FUNCTION undodb._handles_by_key(rel oid, printed_key jsonb) RETURNS text[]
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off AS $$
+LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
 DECLARE
   indexed_until timestamptz := undodb._indexed_until();
   hashes bigint[];
@@ -114,12 +108,12 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb.row_versions(tbl regclass, row_key jsonb)
 RETURNS TABLE (handle text, actor text, db_user text, created_at timestamptz, table_name text, op text, key jsonb,
                before jsonb, after jsonb)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_custom_plan
-/* pinned settings */ AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
   printed jsonb := undodb._printed_key(tbl, row_key);
   displays jsonb := undodb._displays(ARRAY(SELECT l.id FROM undodb._layouts_holding(tbl) l));
   handles text[];
+  action_ids bigint[];
 BEGIN
   -- A search by a value confirms that value.
   IF EXISTS (SELECT FROM jsonb_object_keys(printed) name
@@ -128,11 +122,13 @@ BEGIN
   END IF;
   PERFORM undodb._catch_up_row_index();
   handles := undodb._handles_by_key(tbl, printed);
+  action_ids := CASE WHEN handles IS NOT NULL THEN ARRAY(SELECT i.id FROM undodb.actions i WHERE i.handle = ANY (handles)) END;
   RETURN QUERY
   SELECT a.handle, a.actor, a.db_user, a.created_at, shown.*
-  FROM undodb._row_places(tbl, printed, CASE WHEN handles IS NOT NULL
-                                             THEN ARRAY(SELECT i.id FROM undodb.actions i WHERE i.handle = ANY (handles)) END) p
-  JOIN undodb.reachable_actions a ON a.id = p.action AND (handles IS NULL OR a.handle = ANY (handles)),
+  FROM undodb._row_places(tbl, printed, action_ids) p
+  JOIN (SELECT * FROM undodb.reachable_actions WHERE handles IS NULL
+        UNION ALL
+        SELECT * FROM undodb.reachable_actions r WHERE r.handle = ANY (handles)) a ON a.id = p.action,
        undodb._shown_change(displays -> p.layout::text, p.op, p.before, p.after) shown
   WHERE NOT EXISTS (
     SELECT FROM jsonb_array_elements(displays -> p.layout::text -> 'columns') c WHERE printed ? (c ->> 'name') AND c ->> 'shown' <> 'plain')

@@ -32,10 +32,16 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT strpos(lower(haystack COLLATE "default"), lower(needle COLLATE "default")) > 0
 $$;
 
--- A quick test that spares most images their parsing. An image doubles each quote and backslash.
+-- An image doubles each quote and backslash.
+CREATE OR REPLACE FUNCTION undodb._as_in_image(value text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT replace(replace(value, '"', '""'), E'\\', E'\\\\')
+$$;
+
+-- A quick test that spares most images their parsing.
 CREATE OR REPLACE FUNCTION undodb._may_hold(images text[], needle text) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT needle IS NULL OR undodb._contains(array_to_string(images, ''), replace(replace(needle, '"', '""'), E'\\', E'\\\\'))
+  SELECT needle IS NULL OR undodb._contains(array_to_string(images, ''), undodb._as_in_image(needle))
 $$;
 
 -- Whether some row has the text at one of the places. With "must_change", only places that an update changed count.

@@ -21,14 +21,14 @@ END $$;
 -- A table that was dropped and brought back has the rows that it had, so only a child that is still gone adds its saved ones.
 CREATE OR REPLACE FUNCTION undodb._net_images(past undodb.past) RETURNS TABLE (is_old boolean, images text[])
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET debug_print_plan = off
-SET plan_cache_mode = force_custom_plan SET quote_all_identifiers = off AS $$
+SET quote_all_identifiers = off AS $$
 BEGIN
   RETURN QUERY
   WITH known AS MATERIALIZED (SELECT * FROM undodb._past_layouts(past.rel)),
   saves AS MATERIALIZED (SELECT * FROM undodb._past_saves(past.rel, past.actions)),
   batches AS MATERIALIZED (
     SELECT c.layout, c.before, c.after FROM undodb.row_changes c JOIN known k ON (k.layout).id = c.layout
-    WHERE c.action = ANY (past.actions) AND c.id > k.joined AND (c.id < past.snapshot OR past.snapshot IS NULL)
+    WHERE c.action IN (SELECT unnest(past.actions)) AND c.id > k.joined AND (c.id < past.snapshot OR past.snapshot IS NULL)
     UNION ALL
     SELECT c.layout, c.before, NULL FROM saves s JOIN undodb.all_changes c ON (c.action, c.id, c.op) = (s.action, s.id, s.loss::text)
     WHERE s.schema_change = CASE
