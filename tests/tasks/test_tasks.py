@@ -458,7 +458,7 @@ def test_only_tables_objects_to_any_change_that_it_cannot_place_in_its_tables(ds
     conn = agent(dsn, on_approval=lambda _: True)
     checks = [rules.only_tables("orders", schema_changes=True)]
     for statement, reason in {
-        "GRANT SELECT ON notes TO PUBLIC": "GRANT changes the schema",
+        "GRANT SELECT ON notes TO PUBLIC": "it changes public.notes",
         "SELECT setval('notes_id_seq', 9)": "setval() sets a sequence",
         "TRUNCATE visits": "it changes public.visits",
         "ALTER TABLE notes ADD seen boolean": "it changes public.notes",
