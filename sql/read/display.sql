@@ -13,10 +13,10 @@ CREATE OR REPLACE FUNCTION undodb._caller_may_select(rel oid, column_name text D
 LANGUAGE sql STABLE AS $$
   SELECT CASE WHEN rel IS NULL THEN pg_has_role(undodb._reading_role(), undodb._installer(), 'MEMBER') ELSE EXISTS (
     SELECT FROM undodb._with_ancestors(rel) a JOIN pg_class c ON c.oid = a.relid
-    WHERE (a.distance = 0 OR c.relkind = 'p') AND NOT undodb._row_security_applies(c.oid)
+    WHERE (a.distance = 0 OR c.relkind = 'p') AND NOT undodb._row_security_applies(a.relid)
       AND has_schema_privilege(undodb._reading_role(), c.relnamespace, 'USAGE')
-      AND CASE WHEN column_name IS NULL THEN has_table_privilege(undodb._reading_role(), c.oid, 'SELECT')
-               ELSE has_column_privilege(undodb._reading_role(), c.oid, column_name, 'SELECT') END) END
+      AND CASE WHEN column_name IS NULL THEN has_table_privilege(undodb._reading_role(), a.relid, 'SELECT')
+               ELSE has_column_privilege(undodb._reading_role(), a.relid, column_name, 'SELECT') END) END
 $$;
 
 -- How to show a layout: {table, columns: [{name, base, generated, is_key, shown}]}. A column is shown "plain",
