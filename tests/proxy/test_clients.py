@@ -11,6 +11,7 @@ import asyncpg
 import pytest
 
 from tests.support.harness import lacks, run, snapshot, value
+from tests.support.migration_tools import node_modules
 from tests.support.schemas import exact_dump
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -106,7 +107,7 @@ def test_asyncpg(url, check_undone):
 
 @pytest.mark.outside_tools
 def test_node_postgres_and_postgres_js(url, check_undone, tmp_path):
-    output_of("npm", "install", "--prefix", tmp_path, "--no-audit", "pg@8", "pg-cursor@2", "postgres@3")
+    (tmp_path / "node_modules").symlink_to(node_modules("pg@8", "pg-cursor@2", "postgres@3"))
     output_of("node", shutil.copy(PROGRAMS / "node.mjs", tmp_path), env={**os.environ, "DATABASE_URL": url})
     check_undone(7)
 

@@ -69,6 +69,17 @@ def test_a_held_statement_fails_its_transaction_and_runs_once_approved(url, dsn)
     assert value(dsn, "SELECT tier FROM undodb.history") == "irreversible"
 
 
+def test_a_write_that_is_held_only_once_it_has_run(url, dsn):
+    before = snapshot(dsn)
+    with Wire(url) as wire:
+        replies = wire.ask(query("INSERT INTO loose VALUES (2) RETURNING loud(id)"))
+    assert ([kind for kind, _ in replies], sqlstates(replies), snapshot(dsn)) == (
+        ["E", "Z"],
+        ["UD004"],
+        before,
+    )
+
+
 @pytest.mark.parametrize("begin", ["", "BEGIN"])
 def test_a_statement_waits_for_the_answer(serve, dsn, begin):
     with Wire(serve(dsn, wait=600)) as wire:

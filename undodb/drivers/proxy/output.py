@@ -14,7 +14,7 @@ from undodb._postgres import AnyError
 from undodb.drivers.proxy import messages
 from undodb.drivers.proxy.channels import CHUNK, Channel
 from undodb.drivers.proxy.messages import HEADER, Fatal
-from undodb.errors import Refused
+from undodb.errors import Error, Refused
 from undodb.gate.wire import Command
 
 MOST_HELD_BYTES = 4 << 30
@@ -196,7 +196,8 @@ class Output:
             if messages.POSITION in fields and (start := whole.find(failed.query)) > 0:
                 before = len(whole[:start].decode(encoding, "replace"))
                 fields[messages.POSITION] = b"%d" % (int(fields[messages.POSITION]) + before)
-        self.send_notices()
+        if not isinstance(error, Error):
+            self.send_notices()
 
 
 class Rest:

@@ -5,7 +5,7 @@ from contextlib import closing
 from types import GeneratorType
 from typing import Any
 
-from undodb._postgres import AnyError, error_for
+from undodb._postgres import error_for
 from undodb.drivers.proxy.backend import Backend
 from undodb.drivers.proxy.channels import Channel, Closed
 from undodb.drivers.proxy.messages import Fatal
@@ -42,7 +42,9 @@ class Runner:
                 else:
                     reply = self._carry_out(request, on)
                 failure = None
-            except AnyError as error:
+            except (Fatal, Closed):
+                raise
+            except Exception as error:
                 failure = error
 
     def _carry_out(self, request: IORequest, on: Backend) -> Any:

@@ -143,9 +143,7 @@ class Session:
             client.write(self._gate.describe(name).description)
         elif portal.description:
             client.write(portal.description)
-        elif client.buffer.startswith(b"E", client.at) and client.buffer.startswith(
-            name + b"\0", client.at + 5
-        ):
+        elif client.buffer.startswith(messages.execute(name, 0)[:-4], client.at):  # It is about to run.
             portal.wants_description = True
         else:
             formats = messages.read_arguments(portal.arguments)[2]

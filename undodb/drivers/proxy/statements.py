@@ -80,7 +80,7 @@ class Statements:
             raise
         finally:
             backend.output = None
-        if shape.is_write or "ROLLBACK" in controls or "ROLLBACK TO" in controls:
+        if shape.is_write or shape.facts.prepared or "ROLLBACK" in controls or "ROLLBACK TO" in controls:
             self._last_handle = ""
         if done.make_action:
             for make_action in (*done.earlier_actions, done.make_action):
