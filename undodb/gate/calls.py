@@ -1,6 +1,7 @@
 """A call: the exact text and parameters that will be sent, and what the text says about them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
@@ -13,7 +14,8 @@ from undodb._postgres import (
     binary_as_text,
 )
 from undodb.classify import protected_setting, read_script
-from undodb.errors import Refused, Unreadable
+from undodb.errors import Error, Refused, Unreadable
+from undodb.gate import templates
 from undodb.gate.flows import AnyConnection
 from undodb.gate.shapes import Shape
 from undodb.gate.wire import TEXT, Command
@@ -31,7 +33,19 @@ def _read(query: bytes, encoding: str, server_version: int) -> Shape:
     return Shape.of(read_script(text, server_version), encoding)
 
 
-_read_cached = lru_cache(maxsize=1024)(_read)
+@lru_cache(maxsize=1024)
+def _read_template(template: bytes, encoding: str, server_version: int) -> Shape | None:
+    with suppress(Error):
+        if templates.fits_any_numbers(shape := _read(template, encoding, server_version)):
+            return shape
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _read_cached(query: bytes, encoding: str, server_version: int) -> Shape:
+    template = templates.template_of(query)
+    shared = template and _read_template(template, encoding, server_version)
+    return shared or _read(query, encoding, server_version)
 
 
 @dataclass(slots=True)
