@@ -20,7 +20,7 @@ EXCEPTION WHEN OTHERS THEN
   IF NOT undodb._is_rejection(SQLSTATE) THEN
     RAISE;
   END IF;
-  UPDATE pg_temp.undodb_targets SET has_unfinished_check = true;
+  UPDATE pg_temp.undodb_targets SET has_unfinished_check = true WHERE true;
 END $$;
 
 -- Takes the noted rows out of the undo, each with its other version. Returns whether there were any.
@@ -104,7 +104,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
   skipping boolean := undodb._skips(plan);
 BEGIN
-  UPDATE pg_temp.undodb_targets SET has_unfinished_check = false;
+  UPDATE pg_temp.undodb_targets SET has_unfinished_check = false WHERE true;
   PERFORM undodb._note_conflicts(relid, undodb._changed_since_sql(relid, skipping), 'the row was changed later',
     CASE WHEN undodb._identifying_key(relid) IS NULL THEN 'the row was changed or deleted later' ELSE 'the row was deleted later' END)
   FROM pg_temp.undodb_targets;

@@ -63,7 +63,7 @@ EXCEPTION WHEN OTHERS THEN
   IF NOT undodb._is_rejection(SQLSTATE) THEN
     RAISE;
   END IF;
-  UPDATE pg_temp.undodb_targets SET has_unfinished_check = true;
+  UPDATE pg_temp.undodb_targets SET has_unfinished_check = true WHERE true;
   RETURN false;  -- the images no longer fit the table, as the write will find
 END $$;
 
