@@ -158,8 +158,16 @@ def test_refund_agent(shop):
 
 def test_the_tasks_page(shop):
     before = snapshot(shop)
-    assert python(shop, "-c", code("docs/tasks.md", "python")).startswith("closing 1\nrolled_back")
+    output = python(shop, "-c", code("docs/tasks.md", "python"))
+    assert output.startswith("closing 1\nrolled_back")
+    assert output.splitlines()[-1] in read("docs/tasks.md")
     assert snapshot(shop) == before
+
+
+def test_the_verifier_page(shop):
+    before = snapshot(shop)
+    state, reasons = python(shop, "-c", code("docs/verifier.md", "python")).splitlines()
+    assert (state, reasons[2:-2] in read("docs/verifier.md"), snapshot(shop)) == ("in_review", True, before)
 
 
 def test_every_example_is_listed_and_tested():
