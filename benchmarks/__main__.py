@@ -11,7 +11,20 @@ from undodb.admin.binaries import ServerError, find_binaries
 from undodb.admin.server import Server
 
 # Each is a module of this package with a function `run(lab: Lab) -> Iterator[Row]`.
-NAMES = ("tpcb", "bulk", "million", "long_history", "guard", "proxy", "schema", "production", "console", "notifications")
+NAMES = (
+    "tpcb",
+    "bulk",
+    "million",
+    "long_history",
+    "merge",
+    "upgrade",
+    "guard",
+    "proxy",
+    "schema",
+    "production",
+    "console",
+    "notifications",
+)
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ CREATE TABLE undodb.remainders (
   after text[] COLLATE "C",
   PRIMARY KEY (action, left_by, id, layout, op)
 );
+CREATE INDEX remainders_left_by ON undodb.remainders (left_by);
 ALTER TABLE undodb.remainders ALTER before SET STATISTICS 0, ALTER after SET STATISTICS 0;
 
 CREATE TABLE undodb.remaining_schema_changes (

@@ -1,4 +1,4 @@
--- The end of CREATE EXTENSION: makes pg_dump keep the history, and starts tracking.
+-- The end of CREATE EXTENSION and of an update: makes pg_dump keep the history, and starts tracking.
 DO $$
 DECLARE
   outer_settings jsonb := current_setting('undodb.outer');

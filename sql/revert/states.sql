@@ -12,6 +12,24 @@ LANGUAGE sql STABLE AS $$
   SELECT EXISTS (SELECT FROM undodb.reversals r WHERE r.action = $1.handle AND r.left_by = $1.left_by AND r.is_direct)
 $$;
 
+-- Zero if the change cancels itself. Summed over changes, it compares two net effects.
+CREATE OR REPLACE FUNCTION undodb._net_weight(old text, new text, seed bigint) RETURNS numeric
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT coalesce(undodb._weight(1, new, seed), 0)::numeric + coalesce(undodb._weight(-1, old, seed), 0)
+$$;
+
+-- What the undo has left, without the changes that come to nothing.
+CREATE OR REPLACE FUNCTION undodb._settled_remainders(undo_id bigint) RETURNS undodb.span
+LANGUAGE plpgsql AS $$
+DECLARE
+  seed bigint := undodb._random_seed();
+BEGIN
+  DELETE FROM undodb.remainders WHERE left_by = undo_id AND action IN (
+    SELECT action FROM undodb.remainders, unnest(before, after) images (old, new) WHERE left_by = undo_id
+    GROUP BY action HAVING sum(undodb._net_weight(old, new, seed # layout)) = 0);
+  RETURN undodb._left_by(undo_id);
+END $$;
+
 -- Of the actions that the undo left something of, those that it left just as they were.
 CREATE OR REPLACE FUNCTION undodb._untouched(earlier undodb.span, remaining undodb.span) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
@@ -23,7 +41,7 @@ BEGIN
     EXCEPT
     SELECT action FROM (SELECT *, 1 AS sign FROM undodb._changes_in(earlier) UNION ALL SELECT *, -1 FROM undodb._changes_in(remaining)) c,
          unnest(before, after) images (old, new)
-    GROUP BY action HAVING sum(coalesce(undodb._weight(sign, new, seed # layout), 0) - coalesce(undodb._weight(sign, old, seed # layout), 0)) <> 0
+    GROUP BY action HAVING sum(sign * undodb._net_weight(old, new, seed # layout)) <> 0
     EXCEPT
     SELECT action FROM undodb._schema_changes_in(earlier) c WHERE NOT EXISTS (
       SELECT FROM undodb.remaining_schema_changes r WHERE (r.action, r.left_by, r.id) = (c.action, remaining.left_by[1], c.id) AND r.is_whole));
@@ -65,7 +83,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._mark(undo undodb.actions, handles text[]) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
-  remaining undodb.span := undodb._left_by(undo.id);
+  remaining undodb.span := undodb._settled_remainders(undo.id);
   -- Something always remains of an irreversible action whose tables were rescued.
   unfinished undodb.span := undodb._remaining(ARRAY(
     SELECT handle FROM undodb.actions a WHERE handle = ANY (handles) AND (id IN (SELECT unnest(remaining.remainders))

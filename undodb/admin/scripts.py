@@ -8,6 +8,8 @@ from pathlib import Path
 from psycopg import sql
 
 VERSION = version("undodb")
+# The releases from which ALTER EXTENSION can update, with their formats.
+_RELEASES = {"0.1.0": 1}
 # The folders of `sql/`. Each calls only itself and those before it.
 LAYERS = ("catalog", "log", "capture", "read", "revert", "gate", "tasks", "api")
 
@@ -105,24 +107,41 @@ def install_script(
     )
     covering = "PERFORM undodb._cover_all();" if cover else ""
     return _as_one_statement(
-        [_step("begin"), definitions if define else "", set_up.as_string(), covering, _step("end")]
+        [
+            _step("begin"),
+            _step("no_old_extension"),
+            definitions if define else "",
+            set_up.as_string(),
+            covering,
+            _step("end"),
+        ]
     )
 
 
 def extension_files() -> dict[str, str]:
-    """The files that `CREATE EXTENSION undodb` needs, by name."""
+    """The files that `CREATE EXTENSION undodb` and `ALTER EXTENSION undodb UPDATE` need, by name."""
     control = (
         f"comment = 'Undo for what AI agents write'\ndefault_version = '{VERSION}'\n"
         "schema = undodb\nsuperuser = false\nencoding = 'UTF8'\n"
     )
-    parts = [
-        '\\echo Use "CREATE EXTENSION undodb" to load this file. \\quit',
-        _step("begin"),
-        _step("no_plain_install"),
-        *map(_read, _migrations()),
-        *_definitions(),
-        _FINISH,
-        _step("extension"),
-        _step("end"),
-    ]
-    return {"undodb.control": control, f"undodb--{VERSION}.sql": "\n\n".join(parts)}
+    scripts = {
+        VERSION: [_step("no_plain_install"), *map(_read, _migrations()), *_definitions()],
+        **{
+            f"{release}--{VERSION}": [
+                f"DO $$ BEGIN {_PAUSE_EVENTS} END $$;",
+                *(_read(path) for path in _migrations() if _format_of(path) > its_format),
+                *_definitions(),
+                _step("prune"),
+            ]
+            for release, its_format in _RELEASES.items()
+        },
+    }
+    guard = (
+        '\\echo Use "CREATE EXTENSION undodb" or "ALTER EXTENSION undodb UPDATE" to load this file. \\quit'
+    )
+    return {"undodb.control": control} | {
+        f"undodb--{name}.sql": "\n\n".join(
+            [guard, _step("begin"), *parts, _FINISH, _step("extension"), _step("end")]
+        )
+        for name, parts in scripts.items()
+    }

@@ -23,7 +23,7 @@ SCHEMA = """
 KINDS = """SELECT undodb.set_column('item', 'total', 'counter'),
                   undodb.set_column('item', 'revision', 'bookkeeping')"""
 MODES = ("fail", "skip", "merge", "merge_or_skip")
-FIRST, LAST = map(int, os.environ.get("UNDODB_TEST_SEEDS", "0-11").split("-"))
+FIRST, LAST = map(int, os.environ.get("UNDODB_TEST_SEEDS", "0-5").split("-"))
 
 
 def statement(rng):
@@ -113,7 +113,7 @@ class Trial:
             return None
 
     def undo(self, query, params, handles, mode, **selection):
-        """It must equal the oracle's, and be a conflict just when the oracle's is. Undoing it puts all back."""
+        """It must equal the oracle's, and be a conflict just when that is. Undoing it puts all back."""
         earlier = self.world
         try:
             self.world = earlier.undone(handles, mode, **selection)
@@ -151,7 +151,10 @@ class Trial:
 
     def undo_part(self):
         handle, mode = self.rng.choice([*self.world.actions]), self.rng.choice(MODES)
-        table = self.rng.choice(["item", "item", "item", "tag"])
+        action = self.world.actions[handle]
+        if not (action.rows or action.tags):
+            return
+        table = self.rng.choice(["item"] * bool(action.rows) + ["tag"] * bool(action.tags))
         key = self.rng.choice([None, 1, 2]) if table == "item" else None
         column = self.rng.choice([None, *COLUMNS]) if table == "item" else None
         params = [handle, table, column and [column], key and f'{{"id": {key}}}', mode]

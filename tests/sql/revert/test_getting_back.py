@@ -1,0 +1,254 @@
+"""Partial undos, column kinds, cascade and rewind, where the oracle's few tables do not reach."""
+
+import threading
+
+import psycopg
+import pytest
+
+import undodb
+from tests.support.clients import dump, psql
+from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
+
+SHOP = """
+    CREATE TABLE item (id int PRIMARY KEY, price int, stock int CHECK (stock >= 0), "updatedAt" timestamptz);
+    CREATE TABLE sale (id int PRIMARY KEY, item int REFERENCES item, code text UNIQUE);
+    INSERT INTO item SELECT n, n * 10, 5, '2020-01-01Z' FROM generate_series(1, 3) n;
+    GRANT ALL ON item, sale TO PUBLIC
+"""
+ITEMS = "SELECT id, price, stock FROM item ORDER BY id"
+
+
+@pytest.fixture
+def dsn(installed):
+    return installed(SHOP)
+
+
+def state(dsn, handle):
+    return value(dsn, "SELECT state FROM undodb.history WHERE handle = %s", [handle])
+
+
+def now(dsn):
+    return value(dsn, "SELECT clock_timestamp()")
+
+
+def since(dsn, start, mode):
+    return value(dsn, "SELECT undodb.undo_since('bot', %s, NULL, %s)", [start, mode])
+
+
+def conflict(dsn, handle, mode="fail"):
+    with pytest.raises(undodb.Conflict) as caught:
+        undo(dsn, handle, mode)
+    return caught.value
+
+
+def test_a_conflict_names_the_column_its_values_the_action_and_the_way_on(dsn):
+    handle = act(dsn, "UPDATE item SET price = 0 WHERE id = 1")
+    restocked = act(dsn, """UPDATE item SET stock = 9, "updatedAt" = now() WHERE id = 1""", "kim")
+    [found] = conflict(dsn, handle).conflicts
+    assert (found.column, found.action, found.next) == ("stock", restocked, "merge")
+    repriced = act(dsn, "UPDATE item SET price = 7 WHERE id = 1", "lee")
+    act(dsn, "UPDATE item SET stock = 8 WHERE id = 1", "kim")
+    for mode in ("fail", "merge"):
+        error = conflict(dsn, handle, mode)
+        [found] = error.conflicts
+        assert (found.column, found.before, found.after, found.present) == ("price", 10, 0, 7)
+        assert (found.action, found.changed_by) == (repriced, "lee")
+        assert f"SELECT undodb.undo('{handle}', 'cascade')" in str(error)
+    run(dsn, "SELECT undodb.mask('item', 'price')")
+    assert 'price was "***", became "***", and is "***" now' in str(conflict(dsn, handle))
+
+
+def test_a_spent_counter_is_skipped_alone_and_can_be_undone_later(dsn):
+    run(dsn, "SELECT undodb.set_column('item', 'stock', 'counter')")
+    handle = act(dsn, "UPDATE item SET stock = stock + 100")
+    run(dsn, "UPDATE item SET stock = stock - CASE id WHEN 1 THEN 104 ELSE 1 END")
+    [skipped] = undo(dsn, handle, "merge_or_skip")["skipped"]
+    assert (skipped["key"], skipped["present"], "item_stock_check" in skipped["reason"]) == (
+        {"id": 1},
+        1,
+        True,
+    )
+    run(dsn, "UPDATE item SET stock = stock + 200 WHERE id = 1")
+    assert undo(dsn, handle, "merge")["status"] == "undone"
+    assert rows(dsn, "SELECT stock FROM item ORDER BY id") == [(101,), (4,), (4,)]
+
+
+def test_a_kind_follows_its_column_through_a_rename_and_a_restore(server, dsn, new_database):
+    run(dsn, "SELECT undodb.set_column('item', 'stock', 'counter')")
+    run(
+        dsn,
+        "ALTER TABLE item DROP price; ALTER TABLE item RENAME stock TO shelf; ALTER TABLE item ADD stock int",
+    )
+    restored = new_database()
+    psql(server, restored, dump(server, dsn))
+    for each in (dsn, restored):
+        assert rows(each, "SELECT column_name, kind FROM undodb.column_kinds()") == [
+            ("shelf", "counter"),
+            ("updatedAt", "bookkeeping"),
+        ]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ("set_column('sale', 'code', 'counter')", "would not be exact"),
+        ("set_column('item', 'id', 'counter')", "in the key"),
+        ("set_column('item', 'stock', 'sum')", "plain, bookkeeping or counter"),
+        ("undo_only(%(handle)s, 'nothing')", "No single table"),
+        ("undo_only(%(handle)s, 'item', '{prize}')", "never had a column 'prize'"),
+        ("undo_only(%(handle)s, 'sale')", "did not change that table"),
+        ("rewind(now() + interval '1 hour')", "in the past"),
+        ("rewind(now(), NULL, '{\"id\": 1}')", "needs its table"),
+    ],
+)
+def test_bad_input_names_its_cause(dsn, call, cause):
+    with pytest.raises(psycopg.Error, match=cause):
+        run(dsn, f"SELECT undodb.{call}", {"handle": act(dsn, "UPDATE item SET price = 0")})
+
+
+def test_a_constraint_keeps_back_only_the_older_change_of_a_row(dsn):
+    start = now(dsn)
+    made = act(dsn, "INSERT INTO item VALUES (4, 40, 1)", "bot")
+    changed = act(dsn, "UPDATE item SET price = 0 WHERE id = 4", "bot")
+    run(dsn, "INSERT INTO sale VALUES (1, 4)")
+    assert since(dsn, start, "skip")["status"] == "partial"
+    assert (rows(dsn, ITEMS)[-1], state(dsn, made), state(dsn, changed)) == (
+        (4, 40, 1),
+        "in_effect",
+        "undone",
+    )
+
+
+def test_a_row_whose_key_moved_is_skipped_whole(dsn):
+    start = now(dsn)
+    act(dsn, "UPDATE item SET price = 0", "bot")
+    act(dsn, "UPDATE item SET id = 9 WHERE id = 1", "bot")
+    run(dsn, "UPDATE item SET stock = 1 WHERE id = 9")
+    since(dsn, start, "skip")
+    assert rows(dsn, ITEMS) == [(2, 20, 5), (3, 30, 5), (9, 0, 1)]
+    assert since(dsn, start, "merge")["status"] == "undone"
+    assert rows(dsn, ITEMS) == [(1, 10, 1), (2, 20, 5), (3, 30, 5)]
+
+
+def test_many_actions_on_one_busy_row_are_merged_in_one_piece(dsn):
+    run(dsn, "SELECT undodb.set_column('item', 'stock', 'counter')")
+    start = now(dsn)
+    with connect(dsn) as conn:
+        for _ in range(100):
+            conn.execute(
+                "SELECT undodb.begin_action('bot'); UPDATE item SET stock = stock + 5, price = price + 1"
+            )
+            conn.execute("UPDATE item SET stock = stock + 1")
+    assert since(dsn, start, "merge")["status"] == "undone"
+    assert rows(dsn, ITEMS) == [(1, 10, 105), (2, 20, 105), (3, 30, 105)]
+
+
+def test_undos_that_build_on_each_other_come_off_newest_first(dsn):
+    handle = act(dsn, "UPDATE item SET price = 0")
+    first = value(dsn, """SELECT undodb.undo_only(%s, 'item', row_key => '{"id": 1}')""", [handle])
+    assert (first["status"], state(dsn, handle)) == ("partial", "partly_undone")
+    rest = undo(dsn, handle)["handle"]
+    assert "later undo" in str(conflict(dsn, first["handle"]))
+    undo(dsn, rest)
+    undo(dsn, first["handle"])
+    assert (state(dsn, handle), value(dsn, "SELECT sum(price) FROM item")) == ("in_effect", 0)
+
+
+def test_an_action_is_partly_undone_while_its_undo_is(dsn):
+    handle = act(dsn, "UPDATE item SET price = 0")
+    undone = undo(dsn, handle)["handle"]
+    run(dsn, "UPDATE item SET stock = 1 WHERE id = 1")
+    undo(dsn, undone, "skip")
+    assert state(dsn, handle) == state(dsn, undone) == "partly_undone"
+    assert "only in part" in str(conflict(dsn, handle, "merge"))
+    undo(dsn, undone, "merge")
+    assert (state(dsn, handle), undo(dsn, handle, "merge")["status"]) == ("in_effect", "undone")
+
+
+def test_forget_reaches_what_an_undo_left(dsn):
+    handle = act(dsn, "INSERT INTO sale VALUES (1, 1, 'secret'), (2, 1, 'other')")
+    run(dsn, """SELECT undodb.undo_only(%s, 'sale', row_key => '{"id": 2}')""", [handle])
+    assert value(dsn, "SELECT count(*) FROM undodb.remainders") == 1
+    run(dsn, """SELECT undodb.forget('sale', '{"id": 1}')""")
+    assert value(dsn, "SELECT count(*) FROM undodb.remainders") == 0
+
+
+def test_an_agent_takes_back_one_column_through_the_wrapper(agent, dsn):
+    conn = agent(dsn)
+    handle = conn.execute("UPDATE item SET price = 0, stock = 0 WHERE id < 3").action.handle
+    assert conn.undo_only(handle, "item", columns=["price"], row_key={"id": 2}).status == "partial"
+    assert rows(dsn, ITEMS)[:2] == [(1, 0, 0), (2, 20, 0)]
+    with pytest.raises(undodb.Refused):
+        conn.undo(handle, "cascade")
+
+
+def test_cascade_takes_what_is_in_the_way_and_nothing_else(dsn):
+    handle = act(dsn, "INSERT INTO item VALUES (4, 40, 1)", "bot")
+    sold = act(dsn, "INSERT INTO sale VALUES (1, 4, 'a'); UPDATE item SET stock = 0 WHERE id = 1", "kim")
+    chain = [act(dsn, f"UPDATE item SET price = {n} WHERE id = 1", "lee") for n in range(8)]
+    act(dsn, "UPDATE item SET price = 1 WHERE id = 2; UPDATE item SET price = price WHERE id = 4", "mo")
+    before = snapshot(dsn)
+    result = undo(dsn, handle, "cascade")
+    assert [each["handle"] for each in result["dependants"]] == [sold, *chain]
+    assert result["taken_from"] == {"kim": 1, "lee": 8}
+    assert rows(dsn, ITEMS) == [(1, 10, 5), (2, 1, 5), (3, 30, 5)]
+    undo(dsn, result["handle"])
+    assert (snapshot(dsn), state(dsn, sold)) == (before, "in_effect")
+
+
+def test_only_an_operator_takes_other_peoples_work(dsn, new_role):
+    own = as_role(dsn, new_role())
+    handle = act(own, "UPDATE item SET price = 0")
+    for call in (f"undo('{handle}', 'cascade')", "rewind(now())", "set_column('item', 'stock', 'counter')"):
+        with pytest.raises(undodb.Refused, match="operator"):
+            run(own, f"SELECT undodb.{call}")
+
+
+def test_rewind_refuses_a_stretch_that_was_not_recorded(dsn):
+    start = now(dsn)
+    run(
+        dsn,
+        "SELECT undodb.untrack('item'); UPDATE item SET price = 0 WHERE id = 1; SELECT undodb.track('item')",
+    )
+    act(dsn, "UPDATE item SET price = 0 WHERE id = 2; INSERT INTO sale VALUES (1, 1)")
+    for table in (None, "item"):
+        with pytest.raises(undodb.NotUndoable, match="not wholly recorded"):
+            run(dsn, "SELECT undodb.rewind(%s, %s)", [start, table])
+    assert value(dsn, "SELECT undodb.rewind(%s, 'sale')", [start])["status"] == "undone"
+
+
+def test_rewind_goes_to_between_an_undo_and_its_redo(dsn):
+    handle = act(dsn, "UPDATE item SET price = 0")
+    undone = undo(dsn, handle)["handle"]
+    moment, then = now(dsn), snapshot(dsn)
+    undo(dsn, undone)
+    undo(dsn, handle)
+    act(dsn, "DELETE FROM item")
+    run(dsn, "SELECT undodb.rewind(%s)", [moment])
+    assert (snapshot(dsn), state(dsn, handle)) == (then, "undone")
+
+
+@pytest.mark.parametrize(
+    "call", ["undo(%(handle)s, 'merge')", "undo(%(handle)s, 'cascade')", "rewind(%(start)s)"]
+)
+def test_beside_a_racing_writer_exactly_the_listed_work_goes(dsn, call):
+    start, done = now(dsn), threading.Event()
+    handle = act(dsn, "UPDATE item SET price = 0", "bot")
+
+    def sell():
+        with connect(dsn) as conn:
+            while not done.wait(0.02):
+                conn.execute("UPDATE item SET stock = stock + 1 WHERE id = 1")
+
+    writer = threading.Thread(target=sell)
+    writer.start()
+    try:
+        run(dsn, "UPDATE item SET stock = stock + 1 WHERE id = 1")
+        run(dsn, f"SELECT undodb.{call}", {"handle": handle, "start": start})
+    finally:
+        done.set()
+        writer.join()
+    standing = value(
+        dsn, "SELECT count(*) FROM undodb.history WHERE statement ~ 'stock' AND state = 'in_effect'"
+    )
+    assert rows(dsn, ITEMS) == [(1, 10, 5 + standing), (2, 20, 5), (3, 30, 5)]
