@@ -16,12 +16,19 @@ NAMES = (
     "bulk",
     "million",
     "long_history",
+<<<<<<< ours
     "merge",
     "upgrade",
     "guard",
     "proxy",
     "schema",
     "production",
+=======
+    "past",
+    "guard",
+    "proxy",
+    "schema",
+>>>>>>> theirs
     "console",
     "notifications",
 )

@@ -110,6 +110,13 @@ def test_the_sql_page(server, shop):
     assert snapshot(shop) == before
 
 
+def test_the_getting_back_page(server, shop):
+    prices = rows(shop, "SELECT price FROM products ORDER BY id")
+    output = psql(server, shop, code("docs/getting-back.md", "sql"))
+    assert all(word in output for word in ("partial", "partly_undone", '{"postgres": 1}'))
+    assert rows(shop, "SELECT price FROM products ORDER BY id") == prices
+
+
 def test_the_examples_setup_and_preview_and_undo(server, shop, empty_dsn):
     output = launch(empty_dsn, "sh", "-ec", code("examples/README.md", "sh"), path=[server.binaries])
     assert "public.order_lines would lose 2 (67%), by a cascade" in output
