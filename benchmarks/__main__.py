@@ -16,19 +16,13 @@ NAMES = (
     "bulk",
     "million",
     "long_history",
-<<<<<<< ours
+    "past",
     "merge",
     "upgrade",
     "guard",
     "proxy",
     "schema",
     "production",
-=======
-    "past",
-    "guard",
-    "proxy",
-    "schema",
->>>>>>> theirs
     "console",
     "notifications",
 )
