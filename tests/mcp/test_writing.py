@@ -2,12 +2,14 @@
 
 # ruff: noqa: F811  # The fixtures are imported.
 
+import json
+
 import psycopg
 import pytest
 from mcp.types import ElicitationCapability, ElicitResult, UrlElicitationCapability
 
 from tests.support.cli_harness import NAME, RENAME
-from tests.support.harness import as_role, rows, run, snapshot, value
+from tests.support.harness import act, as_role, rows, run, snapshot, value
 from tests.support.mcp_harness import dsn, serve, wait_for_blocked  # noqa: F401
 
 pytestmark = pytest.mark.any_postgres
@@ -92,7 +94,8 @@ MISTAKES = [
     ("query", {"sql": "SELECT 1", "offset": -1}, "offset"),
     ("undo", {"handle": "nonsense"}, "UnknownHandle (UD003)"),
     ("undo", {"handle": "\0"}, "NUL"),
-    ("undo", {"handle": "a", "on_conflict": "force"}, "'fail', 'skip' or 'merge'"),
+    ("undo", {"handle": "a", "on_conflict": "force"}, "'merge' or 'merge_or_skip'"),
+    ("undo", {"handle": "a", "columns": ["name"]}, "argument table"),
     ("request_status", {"request_id": "nonsense"}, "No request of yours"),
     ("history", {"table": "nowhere"}, "does not exist"),
     ("approve", {}, "Unknown tool"),
@@ -271,3 +274,22 @@ def test_no_ddl_refuses_it_however_it_is_sent(serve, dsn):
     assert (snapshot(dsn), value(dsn, "SELECT count(*) FROM undodb.requests")) == (before, 0)
     for sql in (RENAME, "TRUNCATE orders", "SELECT run('DELETE FROM orders')"):
         assert agent("undo", handle=agent("execute", sql=sql)["handle"])["status"] == "undone"
+
+
+def test_a_conflict_names_its_values_and_a_part_can_be_undone(serve, dsn):
+    agent, products = serve(), "SELECT name, price FROM products ORDER BY id"
+    handle = agent("execute", sql="UPDATE products SET name = upper(name), price = 1")["handle"]
+    later = act(dsn, "UPDATE products SET name = repeat('x', 5000) WHERE id = 7", "clerk")
+    advice, listed = agent.error("undo", handle=handle).split("\n")
+    assert "'merge_or_skip'" in advice
+    conflict = json.loads(listed)
+    shown = [conflict[name] for name in ("key", "column", "before", "after", "action", "changed_by")]
+    assert shown == [{"id": 7}, "name", "Coffee mug", "COFFEE MUG", later, "clerk"]
+    assert len(conflict["present"]) < 300
+
+    agent("undo", handle=handle, table="products", columns=["price"], key={"id": 8})
+    assert rows(dsn, products)[1] == ("TEAPOT", 24)
+    assert agent("history")["actions"][-1]["state"] == "partly_undone"
+    [skipped] = agent("undo", handle=handle, on_conflict="merge_or_skip")["skipped"]
+    assert (skipped["column"], rows(dsn, products)[1]) == ("name", ("Teapot", 24))
+    assert "an operator can undo both" in agent.error("undo", handle=handle)

@@ -31,6 +31,14 @@ _NEXT_STEPS = {
     "57014": "Ask for less, or in a cheaper way.",
     "25006": "query only reads. Use the execute tool for it.",
 }
+_MAX_CONFLICTS = 3
+_AFTER_A_CONFLICT = {
+    "merge": "on_conflict 'merge' restores only the columns that you changed, and keeps that work.",
+    "merge_or_skip": "on_conflict 'merge_or_skip' undoes all that it can, and lists the rest.",
+    "cascade": "Undo the later `action` first if it is yours. If not, tell the person: an operator can undo "
+    "both, with on_conflict 'cascade'.",
+}
+_ONLY_A_PERSON = "Tell the person: an operator can copy the old rows out with undodb salvage."
 _LOST = (
     "A write may or may not have been committed. Look in the history tool before you repeat it, "
     "or repeat it under the same idempotency_key. The next call reconnects."
@@ -97,6 +105,11 @@ def glanced(row: RowChange) -> RowChange:
     )
 
 
+def glanced_conflict(conflict: RowConflict) -> RowConflict:
+    values = conflict.model_dump(include={"before", "after", "present"}, exclude_unset=True)
+    return conflict.model_copy(update={"key": sample_row(conflict.key)} | (sample_row(values) or {}))
+
+
 def trimmed(preview: Preview) -> Preview:
     """A drop of a whole schema can reach thousands of objects, and a sample can hold a large document."""
     more = len(preview.tables) - MAX_LISTED
@@ -141,10 +154,14 @@ def _for_a_model(error: psycopg.Error | Problem | OSError) -> str:
     advice = (
         f"{cause} {error.diag.message_hint or _NEXT_STEPS[state]}" if state in _NEXT_STEPS else explain(error)
     )
-    if isinstance(error, errors.Conflict) and error.conflicts:
-        advice += (
-            " If the later change must stay, on_conflict 'merge' restores only the columns that you changed, "
-            "and 'skip' leaves those rows alone."
+    if isinstance(error, errors.Conflict) and (conflicts := error.conflicts) and conflicts[0].next:
+        shown = [
+            glanced_conflict(each).model_dump_json(exclude_unset=True) for each in conflicts[:_MAX_CONFLICTS]
+        ]
+        which = "The first conflicts" if len(conflicts) > len(shown) else "In the way"
+        step = _AFTER_A_CONFLICT.get(conflicts[0].next, _ONLY_A_PERSON)
+        advice = "\n".join(
+            [f"Nothing was changed, since later work is in the undo's way. {step} {which}:", *shown]
         )
     return f"{type(error).__name__} ({state}): {advice}" if state else advice
 

@@ -39,6 +39,7 @@ _BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
 _POLL_SECONDS = 0.5
 
 Sql = Annotated[str, Field(description="Postgres SQL, with values written as literals.")]
+Key = Annotated[dict[str, Any] | None, Field(description='Only this row of the table, as {"id": 7}.')]
 Offset = Annotated[int, Field(ge=0, le=2**30, description="The last page's next_offset.")]
 
 
@@ -106,16 +107,19 @@ class Tools(Service):
         handle: Annotated[str, Field(description="From a result, history, a task or an earlier undo.")],
         context: Context,
         on_conflict: Annotated[
-            Literal["fail", "skip", "merge"],
+            Literal["fail", "skip", "merge", "merge_or_skip"],
             Field(
                 description="For a row that was changed later: fail changes nothing at all, skip leaves that "
-                "row, and merge restores only the columns that you changed."
+                "row, merge restores only the columns that you changed, and merge_or_skip does both."
             ),
         ] = "fail",
         dry_run: Annotated[bool, Field(description="Only say what would happen.")] = False,
+        table: Annotated[str | None, Field(description="Take back only what it did to this table.")] = None,
+        columns: Annotated[list[str] | None, Field(description="And only to these columns.")] = None,
+        key: Key = None,
     ) -> Annotated[CallToolResult, Undone]:
         """Take back one of your own changes, or a whole task, exactly. It never overwrites later work."""
-        wish = undoing.Wish(handle.strip().lower(), OnConflict(on_conflict), dry_run)
+        wish = undoing.Wish(handle.strip().lower(), OnConflict(on_conflict), dry_run, table, columns, key)
 
         def write(conn: Connection, tasks: Tasks) -> Undone:
             if wish.handle == tasks.handle:
@@ -166,9 +170,7 @@ class Tools(Service):
         search: Annotated[
             str | None, Field(description="Text in a changed key or value, old or new.")
         ] = None,
-        key: Annotated[
-            dict[str, Any] | None, Field(description='One row of the table, as {"id": 7}.')
-        ] = None,
+        key: Key = None,
         column: Annotated[str | None, Field(description="Only updates that changed this column.")] = None,
         min_rows: Annotated[int | None, Field(ge=0, le=2**62)] = None,
         since: Annotated[AwareDatetime | None, Field(description="ISO 8601, with its zone.")] = None,

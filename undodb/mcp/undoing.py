@@ -1,23 +1,25 @@
 """The undo tool."""
 
+import json
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from undodb._shared.problems import Problem
+from undodb._shared.problems import BadInput, Problem
 from undodb._shared.text import counted
 from undodb.mcp.links import Connection
-from undodb.mcp.pages import sample_row
-from undodb.mcp.replies import MAX_LISTED, NO_DDL, Undone, reversibility, trimmed
+from undodb.mcp.replies import MAX_LISTED, NO_DDL, Undone, glanced_conflict, reversibility, trimmed
 from undodb.mcp.settings import Settings
 from undodb.models import EffectState, OnConflict, RowConflict, UndoResult, UndoStatus
 
 _UNDO = "SELECT undodb.undo(%s::pg_catalog.text, %s, %s)"
+_UNDO_ONLY = """SELECT undodb.undo_only(
+    %s::pg_catalog.text, %s::pg_catalog.text, %s::pg_catalog.text[], %s::pg_catalog.jsonb, %s, %s)"""
 _SCHEMA_CHANGE = "SELECT undodb.schema_changes(%s::pg_catalog.text) LIMIT 1"
 _EFFECTS = "SELECT handle, tool, state, error FROM undodb.effects WHERE handle = %(id)s OR task = %(id)s"
 _GONE = (EffectState.FAILED, EffectState.CANCELLED, EffectState.COMPENSATED)
 _WORDS = {
     UndoStatus.UNDONE: "Undone.",
-    UndoStatus.PARTIAL: "Undone in part. `skipped` lists what was left as it is.",
+    UndoStatus.PARTIAL: "Undone in part. `skipped` lists what was left as it is, and can still be undone.",
     UndoStatus.ALREADY_UNDONE: "It had been undone already. Nothing changed.",
     UndoStatus.COMPENSATING: "Its outside effects are being taken back by a worker.",
 }
@@ -29,6 +31,20 @@ class Wish(NamedTuple):
     handle: str
     on_conflict: OnConflict
     dry_run: bool
+    table: str | None
+    columns: list[str] | None
+    key: dict[str, Any] | None
+
+    def query(self) -> tuple[str, list[object]]:
+        how = [self.on_conflict.value, self.dry_run]
+        if self.table is not None:
+            key = None if self.key is None else json.dumps(self.key)
+            return _UNDO_ONLY, [self.handle, self.table, self.columns, key, *how]
+        if self.columns is not None or self.key is not None:
+            raise BadInput(
+                "columns and key choose from one table. Nothing was run. Give the argument table too."
+            )
+        return _UNDO, [self.handle, *how]
 
 
 class _Effect(NamedTuple):
@@ -42,12 +58,14 @@ def undo(conn: Connection, wish: Wish, settings: Settings) -> Undone:
     if not settings.allows_ddl and (change := conn.execute(_SCHEMA_CHANGE, [wish.handle]).fetchone()):
         raise Problem(f"That action {change[0]}, so its undo is DDL. {NO_DDL}")
     # Not conn.undo(), which does not give the undo's own action.
-    cursor = conn.execute(_UNDO, [wish.handle, wish.on_conflict.value, wish.dry_run])
+    cursor = conn.execute(*wish.query())
     [(outcome,)] = cursor.fetchall()
     done, action = UndoResult(**outcome), cursor.action
     if done.status is UndoStatus.COMPENSATING and settings.has_outside_tools and not wish.dry_run:
         done = _once_compensated(conn, wish.handle, done)
     message = _WORDS[done.status]
+    if done.status is UndoStatus.PARTIAL and not done.skipped:
+        message = "That part is undone. The rest stays in effect, and can still be undone."
     if wish.dry_run:
         message = f"Nothing changed. A real undo would end as '{done.status}'."
     elif action and action.undo_until:
@@ -60,7 +78,7 @@ def undo(conn: Connection, wish: Wish, settings: Settings) -> Undone:
         dry_run=wish.dry_run,
         rows=done.rows,
         effects=trimmed(action.preview) if action else None,
-        skipped=[row.model_copy(update={"key": sample_row(row.key)}) for row in done.skipped[:MAX_LISTED]],
+        skipped=list(map(glanced_conflict, done.skipped[:MAX_LISTED])),
         **reversibility(action),
     )
 

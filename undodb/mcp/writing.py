@@ -17,7 +17,7 @@ from undodb.models import Action, Preview, Request, Tier
 _LASTS_ONE_SESSION = frozenset(
     {"SET", "RESET", "RESET ALL", "SET CONSTRAINTS", "LISTEN", "PREPARE", "LOCK", "DECLARE"}
 )
-_IS_UNDONE = "SELECT 1 FROM undodb.history WHERE handle = %s AND undone_by IS NOT NULL"
+_IS_UNDONE = "SELECT 1 FROM undodb.history WHERE handle = %s AND state <> 'in_effect'"
 
 
 def _checked(sql: str) -> Script:
@@ -100,7 +100,9 @@ def _outcome(action: Action | None) -> str:
 def _replay(conn: Connection, action: Action | None) -> str:
     said = "It had already run under this key, so nothing ran now. This is the first result."
     if action and conn.execute(_IS_UNDONE, [action.handle]).fetchone():
-        return f"{said} That change has since been undone. To make it again, give a new key."
+        return (
+            f"{said} That change has since been undone, at least in part. To make it again, give a new key."
+        )
     return said
 
 
