@@ -79,7 +79,7 @@ BEGIN
   PERFORM undodb._begin_installers_work('install undodb');
   -- A layout's id is the time at which it was stored, which is when its table got its triggers.
   PERFORM undodb._distrust_actions_before((SELECT to_timestamp(max(id) / 1e9) FROM undodb.layouts)) WHERE is_first;
-  PERFORM undodb._forget_planned_layouts();
+  PERFORM undodb._forget_planned_layouts(), undodb._note_catalog();
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._fail_on_busy_tables(busy oid[]) RETURNS void

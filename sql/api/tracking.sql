@@ -101,5 +101,6 @@ BEGIN
   ELSE
     INSERT INTO undodb.settings VALUES ('event_triggers', 'off') ON CONFLICT DO NOTHING;
     PERFORM undodb._drop_event_triggers();
+    PERFORM undodb._note_catalog();
   END IF;
 END $$;

@@ -11,6 +11,10 @@ LANGUAGE sql STABLE AS $$
   SELECT 'Without event triggers, a table or column that another client drops is not saved, and guard_drops has no effect.'
   WHERE NOT undodb._follows_ddl()
   UNION ALL
+  SELECT format('The schema has drifted, and these changes were not saved: %s%s. Run undodb install to accept it as it is.',
+                array_to_string(drift[:10], '; '), '; and ' || nullif(greatest(cardinality(drift) - 10, 0), 0) || ' more')
+  FROM (SELECT ARRAY(SELECT undodb._drift()) OFFSET 0) found (drift) WHERE drift <> '{}'
+  UNION ALL
   SELECT format('supautils skips event triggers for superusers and its reserved roles: %s. What they drop is not saved or guarded, '
                 'and their new tables are not recorded until undodb install runs.', string_agg(quote_ident(rolname), ', ' ORDER BY rolname))
   FROM pg_roles WHERE undodb._follows_ddl() AND undodb._skips_event_triggers(rolname) HAVING count(*) > 0

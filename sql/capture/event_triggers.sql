@@ -9,7 +9,8 @@ CREATE OR REPLACE FUNCTION undodb._saves_drops() RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT count(*) = 3 AND NOT undodb._skips_event_triggers(coalesce(nullif(current_setting('role'), 'none'), session_user)::name)
   FROM pg_event_trigger
-  WHERE evtfoid IN ('undodb._around_ddl'::regproc, 'undodb._after_drop'::regproc) AND evtenabled IN ('A', 'O')
+  WHERE evtfoid IN ('undodb._before_client_ddl'::regproc, 'undodb._after_client_drop'::regproc, 'undodb._after_client_ddl'::regproc)
+    AND evtenabled IN ('A', 'O')
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._drop_event_triggers() RETURNS void
@@ -40,22 +41,15 @@ BEGIN
   CREATE EVENT TRIGGER undodb_after_constraint_drop ON sql_drop WHEN TAG IN ('ALTER TABLE')
   EXECUTE FUNCTION undodb._after_constraint_drop();
   ALTER EVENT TRIGGER undodb_after_constraint_drop ENABLE ALWAYS;
-  CREATE EVENT TRIGGER undodb_keep_schema ON ddl_command_start WHEN TAG IN ('DROP SCHEMA')
-  EXECUTE FUNCTION undodb._keep_history();
-  CREATE EVENT TRIGGER undodb_keep_objects ON sql_drop EXECUTE FUNCTION undodb._keep_history();
-  PERFORM undodb._watch_drops();
+  CREATE EVENT TRIGGER undodb_keep_objects ON sql_drop EXECUTE FUNCTION undodb._keep_own_objects();
+  ALTER EVENT TRIGGER undodb_keep_objects ENABLE ALWAYS;
+  -- Event triggers fire in order of name, so a new table is tracked before its schema change closes.
+  CREATE EVENT TRIGGER undodb_open_change ON ddl_command_start EXECUTE FUNCTION undodb._before_client_ddl();
+  CREATE EVENT TRIGGER undodb_record_drop ON sql_drop EXECUTE FUNCTION undodb._after_client_drop();
+  CREATE EVENT TRIGGER undodb_record_change ON ddl_command_end EXECUTE FUNCTION undodb._after_client_ddl();
+  ALTER EVENT TRIGGER undodb_open_change ENABLE ALWAYS;
+  ALTER EVENT TRIGGER undodb_record_drop ENABLE ALWAYS;
+  ALTER EVENT TRIGGER undodb_record_change ENABLE ALWAYS;
 EXCEPTION WHEN insufficient_privilege THEN
   NULL;  -- undodb.status() says what that leaves uncovered
-END $$;
-
--- Event triggers fire in order of name, so a new table is tracked before its step closes.
-CREATE OR REPLACE FUNCTION undodb._watch_drops() RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-  CREATE EVENT TRIGGER undodb_step_open ON ddl_command_start EXECUTE FUNCTION undodb._around_ddl();
-  CREATE EVENT TRIGGER undodb_step_drop ON sql_drop EXECUTE FUNCTION undodb._after_drop();
-  CREATE EVENT TRIGGER undodb_step_close ON ddl_command_end EXECUTE FUNCTION undodb._around_ddl();
-  ALTER EVENT TRIGGER undodb_step_open ENABLE ALWAYS;
-  ALTER EVENT TRIGGER undodb_step_drop ENABLE ALWAYS;
-  ALTER EVENT TRIGGER undodb_step_close ENABLE ALWAYS;
 END $$;

@@ -1,4 +1,4 @@
--- What the wrapper calls around a schema change, and the rehearsal that earns it the name reversible.
+-- What the gate calls around DDL. Where event triggers record it, these only check that they have.
 
 -- This changes whenever the backend writes to the catalog. NULL if nothing is counted.
 CREATE OR REPLACE FUNCTION undodb._catalog_writes() RETURNS text
@@ -7,111 +7,123 @@ LANGUAGE sql AS $$
   WHERE oid < 16384 AND relkind = 'r' AND current_setting('track_counts')::boolean
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._names_a_temporary_table(words text[]) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT EXISTS (SELECT FROM unnest(CASE words[1] WHEN 'alter' THEN undodb._target_words(words) ELSE words END) word
-                 JOIN pg_class ON relname = undodb._as_name(word) AND relnamespace = pg_my_temp_schema())
-$$;
-
-CREATE OR REPLACE FUNCTION undodb._open_step(words text[], path name[]) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
-BEGIN
-  IF (undodb._latest_action()).is_provisional IS NOT TRUE OR current_setting('transaction_read_only')::boolean THEN
-    RETURN;
-  END IF;
-  IF words[1] = 'drop' AND EXISTS (
-       SELECT FROM unnest(words) word, undodb._as_name(word) name
-       WHERE name = 'information_schema'
-         OR EXISTS (SELECT FROM pg_class WHERE relname = name AND relnamespace = 'pg_catalog'::regnamespace)) THEN
-    PERFORM undodb._mark_irreversible('it drops a part of Postgres''s own catalog');
-  END IF;
-  PERFORM undodb._begin_statement(words, path, true);
-  PERFORM set_config('undodb.catalog_writes', CASE WHEN undodb._names_a_temporary_table(words) THEN 'expected'
-                                                   ELSE undodb._catalog_writes() END, true);
-END $$;
-
--- Whether the statement may write a described relation's catalog rows again, just as they were.
-CREATE OR REPLACE FUNCTION undodb._may_repeat_itself(step undodb.schema_changes) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT (undodb._command(words) IN ('alter table', 'create view') AND NOT words && '{rename,schema}'
-          OR words[1] = 'cluster'
-          OR words[1] = 'comment' AND words[3] IN ('table', 'view', 'column', 'index', 'constraint'))
-     AND EXISTS (SELECT FROM undodb._each_root(step.detail -> 'roots') WHERE class = 'pg_class'::regclass)
-  FROM undodb._text_array(step.detail -> 'open' -> 'words') words
-$$;
-
--- A statement that wrote to the catalog and shows no difference has changed something that no part describes.
-CREATE OR REPLACE FUNCTION undodb._close_step() RETURNS void
+-- "texts" are the DDL statements that are about to run: one, or those in the body of a DO block.
+CREATE OR REPLACE FUNCTION undodb._open_schema_change(texts text[], path name[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
-  wrote boolean :=
-    (current_setting('undodb.catalog_writes', true) IN ('expected', undodb._catalog_writes())) IS NOT TRUE;
-  step undodb.schema_changes := undodb._unclosed_step((undodb._latest_action()).id);
-  differences jsonb;
+  action undodb.actions := undodb._latest_action();
+  statements jsonb := (SELECT coalesce(jsonb_agg(tokens), '[]') FROM unnest(texts) script, undodb._statements(script) tokens);
+  change undodb.open_schema_changes;
 BEGIN
-  IF step.id IS NULL THEN
+  IF (action.via_gate OR action.is_provisional) IS NOT TRUE OR current_setting('transaction_read_only')::boolean THEN
     RETURN;
   END IF;
-  differences := undodb._end_step(step);
-  IF differences = '[]' AND wrote
-     AND NOT (undodb._may_repeat_itself(step)
-              AND undodb._differences(step.detail -> 'parts', undodb._parts(step.detail -> 'roots'), false) = '[]') THEN
-    PERFORM undodb._mark_irreversible('it changes an object that undodb does not know how to take back');
+  -- CLUSTER fires no event trigger, and those of a CONCURRENTLY form fire after the action has been committed.
+  IF NOT undodb._saves_drops() OR statements -> 0 ->> 0 = 'cluster' OR (statements -> 0 ? 'concurrently' AND statements -> 0 ? 'index') THEN
+    change := undodb._open_change(statements, path);
+    change.action := action.id;
+    PERFORM undodb._store_open_change(change);
   END IF;
+  PERFORM set_config('undodb.saw_ddl', '', true), set_config('undodb.catalog_writes', undodb._catalog_writes(), true);
 END $$;
 
--- The open step of a CONCURRENTLY form is about to be committed. Until it is closed, nothing can be undone.
-CREATE OR REPLACE FUNCTION undodb._suspend_concurrent_step() RETURNS void
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  UPDATE undodb.actions a
-  SET tier = 'irreversible', undo_until = NULL, reasons = ARRAY[undodb._unfinished()]
-  FROM undodb._latest_action() latest
-  WHERE a.handle = latest.handle AND a.tier = 'reversible' AND (undodb._unclosed_step(a.id)).id IS NOT NULL
+CREATE OR REPLACE FUNCTION undodb._take_open_change(action_id bigint) RETURNS undodb.open_schema_changes
+LANGUAGE sql AS $$
+  DELETE FROM undodb.open_schema_changes WHERE action = action_id RETURNING *
 $$;
+
+-- Why the statements may have changed more than their differences show, or NULL. They have written to the catalog.
+CREATE OR REPLACE FUNCTION undodb._why_undescribed(open undodb.open_schema_changes, differences jsonb) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT min(CASE
+    WHEN NOT undodb._is_described(tokens) THEN 'undodb cannot take back its ' || upper(undodb._command(tokens))
+    WHEN tokens[1] = 'drop' AND EXISTS (
+           SELECT FROM unnest(tokens) token, undodb._as_name(token) name
+           WHERE name = 'information_schema' OR EXISTS (SELECT FROM pg_class WHERE relname = name AND relnamespace = 'pg_catalog'::regnamespace))
+      THEN 'it drops a part of Postgres''s own catalog'
+    WHEN differences -> 0 ? 'is_renamed' AND jsonb_array_length(open.statements) > 1
+      THEN 'it renames an object in the same block as other DDL, which undodb can follow only with event triggers'
+    WHEN differences = '[]' AND open.objects = '{}' AND NOT undodb._names_a_temporary_object(tokens)
+      THEN undodb._unknown_change() END)
+  FROM jsonb_array_elements(open.statements) statement, undodb._text_array(statement) tokens
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._unknown_change() RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT 'it changes an object that undodb does not know how to take back'
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._close_schema_change() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
+DECLARE
+  wrote boolean := (current_setting('undodb.catalog_writes', true) = undodb._catalog_writes()) IS NOT TRUE;
+  action undodb.actions := undodb._latest_action();
+  open undodb.open_schema_changes;
+  created undodb.object[];
+  change undodb.schema_changes;
+BEGIN
+  IF (action.via_gate OR action.is_provisional) IS NOT TRUE OR current_setting('transaction_read_only')::boolean THEN
+    RETURN;
+  END IF;
+  open := undodb._take_open_change(action.id);
+  IF open.id IS NULL THEN
+    IF wrote AND current_setting('undodb.saw_ddl', true) IS DISTINCT FROM 'on' THEN
+      PERFORM undodb._mark_irreversible(undodb._unknown_change());
+    END IF;
+    RETURN;
+  END IF;
+  created := undodb._scope(open.objects || undodb._created_by_name(open), false);
+  -- No event trigger has followed the tables that are new, or have joined or left a tree.
+  PERFORM undodb._cover_if_wanted(rel, false) FROM unnest(undodb._tables_among(created)) rel
+  WHERE ('pg_class'::regclass, rel)::undodb.object <> ALL (open.objects) OR open.statements @? '$[*][*] ? (@ == "partition" || @ == "inherit")';
+  change := undodb._compare_harmlessly(open, CASE WHEN open.aspect IS NULL THEN created END);
+  IF wrote THEN
+    change.obstacles := array_remove(change.obstacles || undodb._why_undescribed(open, change.differences), NULL);
+  END IF;
+  PERFORM undodb._note_recorded(undodb._record_change(open, change));
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._unfinished() RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
   SELECT 'its statement is still running or was cut off, so look at the table''s indexes for what it changed'
 $$;
 
--- For CREATE or DROP INDEX CONCURRENTLY, whose step was opened in an earlier transaction. NULL if nothing changed.
-CREATE OR REPLACE FUNCTION undodb._close_concurrent_step(action_handle text) RETURNS jsonb
+-- The open schema change of a CONCURRENTLY form is about to be committed. Until it is closed, nothing can be undone.
+CREATE OR REPLACE FUNCTION undodb._suspend_concurrent_change() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  UPDATE undodb.actions a
+  SET tier = 'irreversible', undo_until = NULL, reasons = ARRAY[undodb._unfinished()]
+  FROM undodb._latest_action() latest
+  WHERE a.handle = latest.handle AND a.tier = 'reversible' AND EXISTS (SELECT FROM undodb.open_schema_changes WHERE action = a.id)
+$$;
+
+-- For CREATE or DROP INDEX CONCURRENTLY, which was opened in an earlier transaction. NULL if nothing changed.
+CREATE OR REPLACE FUNCTION undodb._close_concurrent_change(action_handle text) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
   action_id bigint := (SELECT id FROM undodb.actions
                        WHERE handle = action_handle AND db_user = session_user::text COLLATE "default" FOR UPDATE);
-  step undodb.schema_changes := undodb._unclosed_step(action_id);
-  differences jsonb;
-  obstacles text[];
+  open undodb.open_schema_changes := undodb._take_open_change(action_id);
+  change undodb.schema_changes;
 BEGIN
-  IF step.id IS NULL THEN
+  IF open.id IS NULL THEN
     RETURN NULL;
   END IF;
   UPDATE undodb.actions
   SET tier = 'reversible', undo_until = created_at + undodb._policy('undo_window')::interval, reasons = NULL
   WHERE handle = action_handle AND reasons = ARRAY[undodb._unfinished()];
-  -- Its locks are gone by now, so whatever else has changed in the table meanwhile is told apart by kind.
-  SELECT jsonb_agg(d) INTO differences
-  FROM jsonb_array_elements(undodb._differences(step.detail -> 'parts',
-                                                undodb._parts(undodb._roots_after(step.detail)), false)) d
-  WHERE CASE step.detail -> 'open' -> 'words' ->> 0
-    WHEN 'create' THEN NOT d ? 'before' AND d -> 'after' ->> 'kind' = 'index'
-    ELSE NOT d ? 'after' AND d -> 'before' ->> 'name' ~* '^(index|[a-z ]+ (of|on) INDEX|clustering of) ' END;
-  IF differences IS NULL THEN
-    DELETE FROM undodb.schema_changes WHERE action = action_id AND id = step.id;
+  change := undodb._compare_concurrent(open);
+  IF change.differences = '[]' AND change.obstacles = '{}' THEN
     RETURN NULL;
   END IF;
-  UPDATE undodb.schema_changes SET detail = jsonb_build_object('differences', differences)
-  WHERE action = action_id AND id = step.id;
-  obstacles := ARRAY(SELECT undodb._caveats(differences)
-                     UNION ALL
-                     SELECT 'another index of the table changed at the same time'
-                     FROM undodb._each_difference(differences) WHERE kind = 'index' HAVING count(*) > 1);
-  IF obstacles <> '{}' THEN
-    UPDATE undodb.actions SET tier = 'irreversible', undo_until = NULL, reasons = obstacles WHERE handle = action_handle;
+  change.action := action_id;
+  INSERT INTO undodb.schema_changes SELECT (change).*;
+  PERFORM undodb._note_recorded(change);
+  IF change.obstacles <> '{}' THEN
+    UPDATE undodb.actions SET tier = 'irreversible', undo_until = NULL, reasons = change.obstacles WHERE handle = action_handle;
   END IF;
   RETURN (SELECT jsonb_build_object('tier', tier, 'undo_until', undo_until, 'reasons', coalesce(reasons, '{}'),
                                     'schema_changes', undodb._schema_changes(action_id))
@@ -130,15 +142,6 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._needs_rehearsal() RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT a.is_provisional AND a.tier = 'reversible' AND undodb._excess(a) IS NULL
-     AND EXISTS (SELECT FROM undodb.schema_changes WHERE action = a.id AND NOT is_noted)
+     AND EXISTS (SELECT FROM undodb.schema_changes WHERE action = a.id)
   FROM undodb._latest_action() a
 $$;
-
--- The tables that an action's steps could not copy, as the keys of an object.
-CREATE OR REPLACE FUNCTION undodb._unsaved_tables(action_id bigint) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN (SELECT coalesce(jsonb_object_agg(name, true), '{}')
-          FROM undodb.schema_changes, jsonb_array_elements_text(detail -> 'unsaved') name
-          WHERE action = action_id AND NOT is_noted);
-END $$;

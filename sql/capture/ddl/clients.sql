@@ -1,180 +1,282 @@
--- Saves what any other client drops, where the installer may create event triggers.
+-- Records every client's DDL, where the installer may create event triggers. ddl_command_end and sql_drop say what a
+-- statement touched, and whatever was not described beforehand makes the action irreversible.
 --
--- A step is opened on what the statement seems to name (client_statements.sql). sql_drop then says exactly what went,
--- and whatever went unsaved makes the action irreversible.
+-- One command can run inside another, so the setting undodb.ddl_stack has an entry for each, the innermost first:
+--   an address   that of its row in undodb.open_schema_changes
+--   + and an id  it can only make new objects, so there was nothing to describe
+--   !            DROP INDEX CONCURRENTLY
+--   -            it is not recorded
+-- An "x" before it marks an extension's script, which is all part of the outer command, and a "*" a command that had
+-- another inside. The setting outlasts the transaction, since a CONCURRENTLY form commits in its middle.
 
--- A statement that is its own whole transaction, and drops nothing, can never be part of an action worth keeping.
-CREATE OR REPLACE FUNCTION undodb._is_worth_noting(tag text) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._ddl_stack() RETURNS text[]
+LANGUAGE sql STABLE AS $$
+  SELECT string_to_array(coalesce(current_setting('undodb.ddl_stack', true), ''), ' ')
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._set_ddl_stack(stack text[]) RETURNS text
+LANGUAGE sql AS $$
+  SELECT set_config('undodb.ddl_stack', array_to_string(stack, ' '), false)
+$$;
+
+-- The session's DDL is recorded only where it loses values: a restore would be slowed for nothing, pg_repack changes
+-- nothing, and an exempt role's writes are missing anyway.
+CREATE OR REPLACE FUNCTION undodb._records_only_losses() RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  application text := current_setting('application_name');
 BEGIN
-  RETURN tag LIKE 'DROP %' OR (NOT undodb._is_restoring() AND statement_timestamp() <> transaction_timestamp())
-      OR current_query() ~* $re$\m(drop|begin\s*(;|work|transaction|isolation)|start\s+transaction)$re$;
+  RETURN application = 'pg_repack' OR NOT undodb._is_recorded_session()
+      OR (undodb._is_restoring() AND (application = 'pg_restore' OR (
+            application = 'psql' AND statement_timestamp() = transaction_timestamp() AND strpos(current_query(), 'row_security') = 0)));
 END $$;
 
--- The wrapper judges its own DDL, and so does an undo that is running.
-CREATE OR REPLACE FUNCTION undodb._makes_its_own_steps() RETURNS boolean
+-- The gate has opened a schema change for this CONCURRENTLY form, perhaps on another connection of a pool.
+CREATE OR REPLACE FUNCTION undodb._gate_has_opened(wanted jsonb) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM undodb.open_schema_changes WHERE statements = wanted AND action IS NOT NULL
+                 AND id > (date_part('epoch', statement_timestamp()) - 60) * 1e9)
+$$;
+
+-- Returns the command's entry for the stack.
+CREATE OR REPLACE FUNCTION undodb._open_command(tag text, call_stack text, path name[]) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
+  command text := undodb._command(string_to_array(lower(tag), ' '));
   action undodb.actions := undodb._latest_action();
+  only_losses boolean := action.via_gate IS NOT TRUE AND undodb._records_only_losses();
+  statements jsonb := '[]';
+  change undodb.open_schema_changes;
 BEGIN
-  RETURN (action.via_gate OR (action.is_undo AND action.is_open)) IS TRUE;
+  IF (action.is_undo AND action.is_open) OR tag = 'REINDEX' THEN
+    RETURN '-';
+  ELSIF only_losses AND current_setting('application_name') = 'pg_restore' AND action.tier = 'reversible' THEN
+    PERFORM undodb._mark_irreversible('it is part of a restore, whose DDL is not recorded');
+  END IF;
+  IF only_losses AND tag <> 'ALTER TABLE' AND tag NOT LIKE 'DROP %' THEN
+    RETURN '-';
+  ELSIF command IN ('create table', 'select into', 'create sequence', 'create type', 'create domain', 'create materialized') THEN
+    RETURN '+' || (undodb._blank_change(path)).id;
+  END IF;
+  BEGIN
+    statements := undodb._starting_statements(command, call_stack);
+  EXCEPTION WHEN OTHERS THEN
+    NULL;  -- the end of the command then finds that nothing was described
+  END;
+  IF tag IN ('DROP SCHEMA', 'DROP OWNED') THEN
+    PERFORM undodb._keep_own_schema(statements);
+  END IF;
+  IF statements -> 0 ? 'concurrently' AND undodb._gate_has_opened(statements) THEN
+    RETURN '-';
+  END IF;
+  change := undodb._open_change(statements, path, only_losses);
+  IF change.id IS NULL OR (change.objects = '{}' AND command IN ('grant', 'revoke')
+                           AND undodb._names_a_temporary_object(undodb._text_array(statements -> 0))) THEN
+    RETURN '-';
+  ELSIF command = 'drop index' AND statements -> 0 ->> 2 = 'concurrently' THEN
+    -- It must be the first thing that its transaction writes. No client's code runs that could change the setting.
+    RETURN '!' || left(set_config('undodb.dropped_index', change::text, false), 0);
+  END IF;
+  RETURN undodb._store_open_change(change);
 END $$;
 
--- Whether what the statement changes is among the parts that a step describes. To rebuild an index or to refill a
--- materialized view changes none.
-CREATE OR REPLACE FUNCTION undodb._is_described(tag text, words text[]) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-  kinds constant text := 'table|index|view|materialized view|sequence|foreign table|type|domain|schema|function|'
-                         'procedure|routine|aggregate|trigger|rule|policy';
-  statement text := array_to_string(words, ' ');
-BEGIN
-  RETURN coalesce(CASE
-    WHEN tag = 'COMMENT' THEN statement ~ format('^comment on (%s|column|constraint) ', kinds)
-    WHEN tag IN ('GRANT', 'REVOKE') THEN statement !~ $re$ on (foreign|language|large object)\M$re$
-    WHEN tag = 'ALTER DEFAULT PRIVILEGES' THEN statement ~ ' in schema '
-    WHEN tag = 'ALTER PUBLICATION' THEN statement ~ ' (add|drop) table '
-    ELSE lower(tag) ~ format('^(create|alter|drop) (%s)$', kinds)
-      OR tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE STATISTICS', 'CREATE EXTENSION', 'DROP EXTENSION', 'REINDEX',
-                 'REFRESH MATERIALIZED VIEW') END, false);
-END $$;
-
--- Returns whether it opened a step. A nested statement, as in an extension's script, is part of the outer one's work.
-CREATE OR REPLACE FUNCTION undodb._open_client_step(tag text, context text, path name[], is_nested boolean)
-RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._open_client_change(tag text, call_stack text, path name[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
 DECLARE
-  words text[];
-  is_unknown boolean;
+  stack text[] := undodb._ddl_stack();
+  entry text;
 BEGIN
-  IF NOT undodb._is_worth_noting(tag) OR undodb._makes_its_own_steps() THEN
-    RETURN false;
+  IF starts_with(stack[1], 'x') AND pg_current_xact_id_if_assigned() IS NOT NULL THEN
+    entry := 'x-';
+  ELSE
+    IF call_stack IS NULL THEN
+      stack := '{}';  -- what a CONCURRENTLY form left when it failed
+    ELSIF stack <> '{}' THEN
+      stack[1] := '*' || ltrim(stack[1], '*');
+    END IF;
+    entry := CASE WHEN tag LIKE '% EXTENSION' THEN 'x' ELSE '' END || undodb._open_command(tag, call_stack, path);
   END IF;
-  words := undodb._starting_statement(tag, context);
-  is_unknown := NOT (is_nested OR undodb._is_described(tag, words));
-  -- CONCURRENTLY must be the first thing that its transaction writes.
-  IF NOT is_unknown AND (
-       words IS NULL OR words[2:3] && '{temp,temporary}' OR 'concurrently' = ANY (words)
-       OR (words[1] NOT IN ('create', 'select') AND undodb._objects_in(words, path) = '[]')) THEN
-    RETURN false;
-  END IF;
-  -- Retyped values are copied only for a transaction that is known to drop something.
-  PERFORM undodb._begin_statement(coalesce(words, '{}'), path, (
-    current_query() ~* $re$\mdrop\s+(?!constraint\M|default\M|not\M|index\M|view\M|type\M)$re$
-    OR EXISTS (SELECT FROM undodb.schema_changes WHERE action = (SELECT (undodb._latest_action()).id) AND NOT is_noted)));
-  IF is_unknown THEN
-    UPDATE undodb.schema_changes c SET detail = c.detail || jsonb_build_object('obstacle', 'undodb cannot take back its ' || tag)
-    FROM undodb._unclosed_step((undodb._latest_action()).id) step WHERE c.action = step.action AND c.id = step.id;
-  END IF;
-  RETURN true;
-EXCEPTION
-  WHEN lock_not_available OR deadlock_detected OR SQLSTATE 'UD005' THEN
-    RAISE;
-  WHEN OTHERS THEN
-    RETURN false;  -- the migration must not fail because undodb is there
+  entry := undodb._set_ddl_stack(entry || stack) || set_config('undodb.saw_ddl', 'on', true);
 END $$;
 
--- Brings the transaction's steps into the history.
-CREATE OR REPLACE FUNCTION undodb._count_noted_steps() RETURNS void
+-- It runs as the caller, to learn the caller's path.
+CREATE OR REPLACE FUNCTION undodb._before_client_ddl() RETURNS event_trigger
 LANGUAGE plpgsql AS $$
 DECLARE
-  action_id bigint := (undodb._open_action()).id;
-  obstacles text[];
+  call_stack text;
 BEGIN
-  WITH counted AS (UPDATE undodb.schema_changes SET is_noted = false
-                   WHERE action = action_id AND is_noted AND NOT detail ? 'open' RETURNING detail)
-  SELECT array_agg(obstacle) INTO obstacles FROM counted, jsonb_array_elements_text(detail -> 'obstacles') obstacle;
-  PERFORM undodb._lose(obstacle) FROM unnest(obstacles) obstacle;
+  IF pg_catalog.current_setting('undodb.own_ddl', true) OPERATOR(pg_catalog.=) 'on' THEN
+    RETURN;
+  END IF;
+  IF pg_catalog.current_setting('undodb.dropped_index', true) OPERATOR(pg_catalog.<>) '' THEN
+    call_stack := pg_catalog.set_config('undodb.dropped_index', '', false);
+  END IF;
+  -- A restore without privileges has closed undodb's schema. The end of the command then finds that nothing was described.
+  IF NOT pg_catalog.has_schema_privilege('undodb', 'USAGE') THEN
+    call_stack := pg_catalog.set_config('undodb.ddl_stack', pg_catalog.concat('+0 ', pg_catalog.current_setting('undodb.ddl_stack', true)), false);
+    RETURN;
+  END IF;
+  GET DIAGNOSTICS call_stack = PG_CONTEXT;
+  PERFORM undodb._open_client_change(TG_TAG, pg_catalog.substring(call_stack, $re$\n(.*)$re$), pg_catalog.current_schemas(false));
 END $$;
 
--- A drop cannot be undone: refuses it under guard_drops, and otherwise marks the action.
-CREATE OR REPLACE FUNCTION undodb._lose(reason text) RETURNS void
+-- The schema change of the innermost command, or NULL. A client can write the stack, so the row must be the kind that
+-- only a running command has.
+CREATE OR REPLACE FUNCTION undodb._running_change(tag text, removes boolean) RETURNS undodb.open_schema_changes
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+  entry text := ltrim((undodb._ddl_stack())[1], 'x*');
+  change undodb.open_schema_changes;
+BEGIN
+  IF starts_with(entry, '+') THEN
+    change := undodb._blank_change(NULL);
+    change.id := CASE entry WHEN '+0' THEN change.id ELSE least(change.id, entry::bigint) END;
+  ELSIF entry = '!' AND tag = 'DROP INDEX' THEN
+    change := nullif(current_setting('undodb.dropped_index'), '')::undodb.open_schema_changes;
+  ELSIF starts_with(entry, '(') AND removes THEN
+    DELETE FROM undodb.open_schema_changes WHERE ctid = entry::tid AND action IS NULL RETURNING * INTO change;
+  ELSIF starts_with(entry, '(') THEN
+    SELECT * INTO change FROM undodb.open_schema_changes WHERE ctid = entry::tid AND action IS NULL;
+  END IF;
+  RETURN change;
+END $$;
+
+-- Refuses a drop that could not be undone, if guard_drops is on. Through the gate a person decides.
+CREATE OR REPLACE FUNCTION undodb._guard_drop(reason text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  IF undodb._policy('guard_drops') = 'on' THEN
+  IF undodb._policy('guard_drops') = 'on' AND (undodb._latest_action()).via_gate IS NOT TRUE THEN
     PERFORM undodb._fail('UD005',
                          format('guard_drops is on, and this drop could not be undone: %s. Nothing was dropped. '
                                 'An operator can run: undodb policy guard_drops off', reason));
   END IF;
-  PERFORM undodb._mark_irreversible(reason);
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._close_client_step() RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
+CREATE OR REPLACE FUNCTION undodb._after_client_drop() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-  step undodb.schema_changes := undodb._unclosed_step((undodb._latest_action()).id);
-  drops_tracked boolean := step.detail ? 'drops_tracked';
-BEGIN
-  IF step.is_noted IS NOT TRUE THEN
-    RETURN;
-  END IF;
-  BEGIN
-    PERFORM undodb._end_step(step);
-  EXCEPTION WHEN OTHERS THEN
-    UPDATE undodb.schema_changes SET detail = jsonb_build_object(
-      'differences', '[]'::jsonb, 'obstacles', ARRAY['a schema change could not be recorded: ' || SQLERRM])
-    WHERE action = step.action AND id = step.id;
-  END;
-  IF drops_tracked OR EXISTS (SELECT FROM undodb.schema_changes WHERE action = step.action AND NOT is_noted) THEN
-    PERFORM undodb._count_noted_steps();
-  END IF;
-END $$;
-
--- It runs as the caller, to learn the caller's path. The setting undodb.ddl is a stack with a letter for each
--- running command, since one can run inside another: "s" if it has a step.
-CREATE OR REPLACE FUNCTION undodb._around_ddl() RETURNS event_trigger
-LANGUAGE plpgsql AS $$
-DECLARE
-  stack text := coalesce(pg_catalog.current_setting('undodb.ddl', true), '');
-  context text;
-BEGIN
-  IF pg_catalog.current_setting('undodb.own_ddl', true) OPERATOR(pg_catalog.=) 'on' THEN
-    RETURN;
-  ELSIF TG_EVENT OPERATOR(pg_catalog.=) 'ddl_command_start' THEN
-    GET DIAGNOSTICS context = PG_CONTEXT;
-    stack := pg_catalog.concat(CASE WHEN undodb._open_client_step(TG_TAG, pg_catalog.substring(context, $re$\n(.*)$re$),
-                                                                  pg_catalog.current_schemas(false),
-                                                                  stack OPERATOR(pg_catalog.<>) '')
-                                    THEN 's' ELSE '-' END, stack);
-  ELSE
-    IF pg_catalog.starts_with(stack, 's') THEN
-      PERFORM undodb._close_client_step();
-    END IF;
-    stack := pg_catalog.substr(stack, 2);
-  END IF;
-  stack := pg_catalog.set_config('undodb.ddl', stack, true);
-EXCEPTION WHEN insufficient_privilege THEN
-  NULL;  -- a restore without privileges has closed undodb's schema; a drop is then marked as unsaved
-END $$;
-
-CREATE OR REPLACE FUNCTION undodb._after_drop() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-  step undodb.schema_changes;
-  gone record;
+  open undodb.open_schema_changes;
+  unseen record;
 BEGIN
   IF current_setting('undodb.own_ddl', true) = 'on' THEN
     RETURN;
   END IF;
-  -- A table was tracked if its recorder went with it.
-  FOR gone IN
-    WITH dropped AS MATERIALIZED (SELECT * FROM pg_event_trigger_dropped_objects())
-    SELECT objid, object_identity FROM dropped d
-    WHERE CASE object_type
-      WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped
-                                          WHERE object_type = 'trigger' AND address_names[3] LIKE $re$undodb\_truncate%$re$)
-      WHEN 'table column' THEN undodb._table_id(objid) IS NOT NULL ELSE false END
-  LOOP
-    EXIT WHEN undodb._makes_its_own_steps();
-    step := undodb._unclosed_step((undodb._latest_action()).id);
-    IF step.detail -> 'roots' @> jsonb_build_array(undodb._root('pg_class', gone.objid)) THEN
-      UPDATE undodb.schema_changes SET detail = detail || '{"drops_tracked": true}'
-      WHERE action = step.action AND id = step.id AND NOT detail ? 'drops_tracked';
+  open := undodb._running_change(TG_TAG, false);
+  IF open.items IS NULL THEN
+    RETURN;
+  END IF;
+  WITH dropped AS MATERIALIZED (SELECT * FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary)
+  SELECT format('%s %s was dropped by a statement that undodb could not follow, so it was not saved', object_type, object_identity) AS reason,
+         -- A table was tracked if its recorder went with it.
+         CASE object_type
+           WHEN 'table' THEN address_names IN (SELECT address_names[1:2] FROM dropped
+                                               WHERE object_type = 'trigger' AND starts_with(address_names[3], 'undodb_truncate'))
+           WHEN 'table column' THEN undodb._table_id(objid) IS NOT NULL ELSE false END AS was_tracked INTO unseen
+  FROM dropped WHERE (object_type IN ('table', 'table column') OR (original OR normal) AND TG_TAG LIKE 'DROP %')
+    AND objid NOT IN (SELECT unnest(open.doomed)) AND NOT open.items @> jsonb_build_array(jsonb_build_object('key', object_type || ' ' || objid))
+    AND NOT (object_type = 'trigger' AND starts_with(address_names[3], 'undodb_'))
+  ORDER BY 2 DESC, original DESC LIMIT 1;
+  IF FOUND THEN
+    PERFORM undodb._guard_drop(unseen.reason) WHERE unseen.was_tracked;
+    PERFORM undodb._record_client_change(undodb._blank_change(NULL), undodb._failed_change(undodb._blank_change(NULL), unseen.reason));
+  END IF;
+END $$;
+
+-- A rewrite that no statement foresaw may have recomputed any column.
+CREATE OR REPLACE FUNCTION undodb._before_rewrite() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+  column_rewrite constant int := 4;
+  rel oid := pg_event_trigger_table_rewrite_oid();
+BEGIN
+  IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' AND pg_event_trigger_table_rewrite_reason() & column_rewrite > 0
+     AND (undodb._running_change(TG_TAG, false)).retypes @> jsonb_build_array(jsonb_build_object('tables', ARRAY[rel::bigint])) IS FALSE THEN
+    PERFORM undodb._note_recomputed(rel, attname) FROM pg_attribute WHERE attrelid = rel AND attnum > 0 AND undodb._is_own_row(xmin);
+  END IF;
+END $$;
+
+-- The objects that the ending command has made, and why its work is not all described, if it is not.
+CREATE OR REPLACE FUNCTION undodb._command_results(tag text, open undodb.open_schema_changes, OUT created undodb.object[], OUT obstacle text)
+LANGUAGE plpgsql AS $$
+DECLARE
+  touched undodb.object[] := '{}';
+  done record;
+  object undodb.object;
+BEGIN
+  created := undodb._created_by_name(open);
+  FOR done IN SELECT classid, objid, command_tag, schema_name, object_identity FROM pg_event_trigger_ddl_commands() LOOP
+    CONTINUE WHEN done.schema_name = 'pg_temp' OR strpos(done.object_identity, ' on pg_temp') > 0;
+    object := CASE WHEN done.classid IS NOT NULL THEN undodb._object_of(done.classid, done.objid) END;
+    IF done.classid IS NULL AND open.objects <> '{}' THEN  -- GRANT names no object
+      NULL;
+    ELSIF object.id IS NULL OR NOT undodb._is_user_schema(coalesce(done.schema_name, '')::name)
+          OR object.class::regclass::text NOT IN ('pg_class', 'pg_type', 'pg_proc', 'pg_namespace', 'pg_extension') THEN
+      obstacle := 'undodb cannot take back its ' || tag;
+    -- What CREATE OR REPLACE has made must have been looked for beforehand.
+    ELSIF done.command_tag IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO', 'CREATE SEQUENCE', 'CREATE TYPE', 'CREATE DOMAIN',
+                               'CREATE MATERIALIZED VIEW', 'CREATE SCHEMA') THEN
+      created := created || object;
     ELSE
-      PERFORM undodb._lose(format('%s was dropped by a statement that does not name it, so it was not saved',
-                                  gone.object_identity));
+      touched := touched || object;
     END IF;
   END LOOP;
+  IF obstacle IS NULL AND NOT touched <@ (open.objects || created) THEN
+    obstacle := format('its %s changed an object that undodb had not found in it', tag);
+  ELSIF obstacle IS NULL AND (FOUND OR tag = 'ALTER PUBLICATION') AND open.statements <> '[]'
+        AND NOT undodb._is_described(undodb._text_array(open.statements -> 0)) AND (touched <> '{}' OR done.classid IS NULL) THEN
+    obstacle := 'undodb cannot take back its ' || tag;
+  END IF;
+END $$;
+
+-- The outer command's differences include what the commands inside it did to the same objects.
+CREATE OR REPLACE FUNCTION undodb._absorb_inner_changes(outer_change undodb.schema_changes) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  covered jsonb := jsonb_path_query_array(outer_change.differences, '$[*] ? (!exists(@.is_renamed)).*.key');
+  created jsonb := jsonb_path_query_array(outer_change.differences, '$[*] ? (!exists(@.before)).after ? (@.is_main == true).object_oid');
+BEGIN
+  UPDATE undodb.schema_changes c SET differences = (
+    SELECT coalesce(jsonb_agg(d), '[]') FROM jsonb_array_elements(c.differences) d, coalesce(d -> 'before', d -> 'after') item
+    WHERE NOT covered ? (item ->> 'key') AND NOT created @> (item -> 'object_oid'))
+  WHERE action = outer_change.action AND id > outer_change.id;
+  DELETE FROM undodb.schema_changes WHERE action = outer_change.action AND id > outer_change.id AND differences = '[]' AND obstacles = '{}';
+END $$;
+
+-- An action is undone whole, so guard_drops looks at all of its schema changes.
+CREATE OR REPLACE FUNCTION undodb._record_client_change(open undodb.open_schema_changes, change undodb.schema_changes)
+RETURNS undodb.schema_changes LANGUAGE plpgsql AS $$
+BEGIN
+  change := undodb._record_change(open, change);
+  IF change.obstacles <> '{}' OR open.saved <> '{}' THEN
+    PERFORM undodb._guard_drop(obstacle) FROM undodb._schema_obstacles(change.action) obstacle
+    WHERE undodb._policy('guard_drops') = 'on' AND EXISTS (SELECT FROM undodb.saved_rows WHERE action = change.action AND loss IS NOT NULL);
+  END IF;
+  RETURN change;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._after_client_ddl() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
+DECLARE
+  stack text[] := undodb._ddl_stack();
+  open undodb.open_schema_changes;
+  results record;
+  change undodb.schema_changes;
+  setting text;
+BEGIN
+  IF current_setting('undodb.own_ddl', true) = 'on' THEN
+    RETURN;
+  END IF;
+  open := undodb._running_change(TG_TAG, true);
+  setting := undodb._set_ddl_stack(array_remove(stack[2:], ''));
+  IF open.id IS NULL THEN
+    RETURN;
+  END IF;
+  results := undodb._command_results(TG_TAG, open);
+  open.obstacles := array_remove(open.obstacles || results.obstacle, NULL);
+  change := undodb._record_client_change(open, undodb._compare_harmlessly(open, results.created));
+  IF starts_with(stack[1], '*') THEN
+    PERFORM undodb._absorb_inner_changes(change);
+  END IF;
 END $$;

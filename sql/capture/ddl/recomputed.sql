@@ -1,39 +1,20 @@
 -- ALTER COLUMN ... USING can give every value a new meaning, as dollars become cents, and the recorder sees none of it.
 -- Older images of that column then no longer belong in the table.
 
--- The columns that a script gives anything but their own value under a cast, which is what migration tools write.
-CREATE OR REPLACE FUNCTION undodb._recomputed_columns(script text) RETURNS SETOF text
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-  name constant text := $re$("(?:[^"]|"")+"|[[:alpha:]_][\w$]*)$re$;
-  casts constant text := $re$(?:[\s)]*(?:::|\mas\M)[\w\s".]+(?:\([\d\s,]+\))?(?:\[\])?)*[\s)]*$re$;
-  quoted constant text := $re$("[^"]*"|'[^']*')$re$;
-BEGIN
-  -- Comments go. Quotes are matched too, and kept, since what is inside one starts no comment.
-  script := regexp_replace(script, quoted || $re$|--[^\n\r]*|$re$ || undodb._comment_pattern(script), $re$\1$re$, 'g');
-  RETURN QUERY
-  SELECT DISTINCT (parse_ident(retyped[1]))[1]
-  FROM regexp_split_to_table(script, $re$\malter\s+(column\s+)?$re$, 'i') clause,
-       regexp_match(clause, '^' || name || $re$\s+(?:set\s+data\s+)?type\M[^;]*\musing\M([^;]*)$re$, 'i') retyped,
-       regexp_match(retyped[2], $re$^[\s(]*(?:cast\s*\([\s(]*)?$re$ || name || casts || $re$(?:,|\Z)$re$, 'i') source
-  WHERE retyped IS NOT NULL AND parse_ident(source[1]) IS DISTINCT FROM parse_ident(retyped[1]);
-END $$;
+CREATE OR REPLACE FUNCTION undodb._note_recomputed(rel oid, column_name text) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._add_table_event(relid, 'recomputed', column_name) FROM undodb._with_ancestors(rel)
+  WHERE undodb._table_id(relid) IS NOT NULL
+$$;
 
-CREATE OR REPLACE FUNCTION undodb._before_rewrite() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-DECLARE
-  callers text;
+-- A plain cast is noted too, since older images can follow it.
+CREATE OR REPLACE FUNCTION undodb._note_conversions(differences jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
-  IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
-    -- A statement that a function runs, or that a DO block builds, shows only in the call stack.
-    GET DIAGNOSTICS callers = PG_CONTEXT;
-    PERFORM undodb._add_table_event(relid, 'recomputed', name)
-    FROM undodb._with_ancestors(pg_event_trigger_table_rewrite_oid()), undodb._recomputed_columns(
-      coalesce(substring(callers FROM $re$^[^\n]*?\nSQL statement "(.*?)"\nPL/pgSQL function $re$), current_query())) name
-    WHERE undodb._table_id(relid) IS NOT NULL;
-  END IF;
-EXCEPTION WHEN OTHERS THEN
-  NULL;  -- the migration must not fail because undodb is there
+  PERFORM CASE WHEN before ->> 'conversion' = 'computed' THEN undodb._note_recomputed(rel, after ->> 'own_name')
+               ELSE undodb._add_table_event(rel, 'cast', after ->> 'own_name') END
+  FROM jsonb_to_recordset(differences) d (before jsonb, after jsonb), CAST(after ->> 'object_oid' AS oid) rel
+  WHERE before ->> 'conversion' IN ('computed', 'cast', 'kept') AND after ? 'table_id';
 END $$;
 
 -- The columns of the table that were recomputed after a moment, under their names of that time.

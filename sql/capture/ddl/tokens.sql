@@ -1,98 +1,120 @@
--- A statement as a list of words: names and keywords in lower case, a quoted name after one double quote, and
--- the marks . , ( and ). The words only suggest where to look. What happened is read from the catalog.
+-- The tokenizer. A token is a name or keyword in lower case, a quoted name after one double quote, a lone single quote for
+-- any string, a number, "::", or any other single character. Comments are left out.
 
--- Comments nest, and a pattern can follow them only so far. The deeper one is slower, so it is used only where needed.
-CREATE OR REPLACE FUNCTION undodb._comment_pattern(script text) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._token_pattern(has_escapes boolean) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN script ~ $re$/\*(?:[^*]|\*+[^*/])*/\*$re$
-              THEN repeat($re$/\*(?:$re$, 8) || repeat($re$|[^*/]|\*(?!/)|/(?!\*))*\*/$re$, 8)
-              ELSE $re$/\*(?:[^*]|\*+[^*/])*\*+/$re$ END
+  -- A quote need not be closed, so that one which is cut off reaches the end of the text.
+  SELECT $re$\s*(?:--[^\n\r]*|/\*|::|(?:[uU]&)?"(?:[^"]|"")*"?|\d[\w.]*$re$
+      || $re$|(?:[A-Za-z_]|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|\$(?:(?:[A-Za-z_]|[^\x01-\x7f])(?:\w|[^\x01-\x7f])*)?\$?$re$
+      || CASE WHEN has_escapes THEN '|[eEnN]?' ELSE $re$|(?:[bBnNxX]|[uU]&)?'(?:[^']|''|'[ \t]*[\n\r]\s*')*'?|[eE]$re$ END
+      || $re$'(?:[^'\\]|\\.|''|'[ \t]*[\n\r]\s*')*'?|.)$re$
 $$;
 
--- The statements in a text that may be DDL.
-CREATE OR REPLACE FUNCTION undodb._ddl_statements(script text) RETURNS jsonb
+-- The place after the comment whose opening ends just before "place". Comments nest.
+CREATE OR REPLACE FUNCTION undodb._after_comment(script text, place int) RETURNS int
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-  dollar_quotes text := (
-    SELECT string_agg(DISTINCT format($re$\$%1$s\$(?:[^$]|\$(?!%1$s\$))*\$%1$s\$|$re$, m[1]), '')
-    FROM regexp_matches(script, $re$\$((?:[[:alpha:]_]\w*)?)(?=\$)$re$, 'g') m);
-  token text := concat(dollar_quotes, undodb._comment_pattern(script),
-                       $re$|--[^\n\r]*|[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"(?:[^"]|"")*"$re$,
-                       $re$|(?:\w|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|[;,.()]$re$);
+  depth int := 1;
+  closing int;
+  opening int;
 BEGIN
-  RETURN (
-    SELECT coalesce(jsonb_agg(words[1:5000] ORDER BY number), '[]') FROM (
-      SELECT number,
-             array_agg(CASE WHEN word LIKE '"%' THEN '"' || replace(substr(word, 2, length(word) - 2), '""', '"')
-                            ELSE lower(word COLLATE "C") END ORDER BY n) AS words
-      FROM (SELECT m[1] AS word, n, count(*) FILTER (WHERE m[1] = ';') OVER (ORDER BY n) AS number
-            FROM regexp_matches(script, token, 'g') WITH ORDINALITY found (m, n)) numbered
-      WHERE word !~ $re$^(?:[-/$;'0-9]|[eE]')$re$ GROUP BY number) statements
-    WHERE words[1] IN ('create', 'alter', 'drop', 'comment', 'grant', 'revoke')
-      OR (words[1] = 'select' AND 'into' = ANY (words)));
+  WHILE depth > 0 LOOP
+    closing := strpos(substr(script, place), '*/');
+    IF closing = 0 THEN
+      RETURN length(script) + 1;
+    END IF;
+    opening := nullif(strpos(substr(script, place, closing), '/*'), 0);
+    depth := depth + CASE WHEN opening IS NULL THEN -1 ELSE 1 END;
+    place := place + coalesce(opening, closing) + 1;
+  END LOOP;
+  RETURN place;
 END $$;
 
--- The first words of the command tag that Postgres gives the statement.
-CREATE OR REPLACE FUNCTION undodb._command(words text[]) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-  RETURN (
-    SELECT CASE
-      WHEN words[1] IN ('comment', 'grant', 'revoke') THEN words[1]
-      WHEN words[1] = 'select' THEN 'select into'
-      ELSE words[1] || ' ' || (
-        SELECT word FROM unnest(words[2:7]) WITH ORDINALITY w (word, n)
-        WHERE word NOT IN ('or', 'replace', 'unique', 'unlogged', 'global', 'local', 'temp', 'temporary', 'recursive',
-                           'constraint')
-        ORDER BY n LIMIT 1) END);
-END $$;
-
--- The words that name what a DROP or an ALTER is aimed at.
-CREATE OR REPLACE FUNCTION undodb._target_words(words text[]) RETURNS text[]
-LANGUAGE plpgsql IMMUTABLE AS $$
+-- Reads the statement that starts at "place", and moves "place" past its semicolon. At the end of the script that is NULL.
+-- The text is matched a piece at a time, so that a statement costs little more in a long script than by itself.
+CREATE OR REPLACE FUNCTION undodb._next_statement(script text, INOUT place int, OUT tokens text[])
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  rest text[] := words[3:];
+  pattern text := undodb._token_pattern(NOT current_setting('standard_conforming_strings')::boolean);
+  size int := 200;
+  piece text;
+  piece_start int;
+  spaced text;
+  token text;
+  brackets int := 0;
+  blocks int := 0;
 BEGIN
-  IF words[1] = 'drop' THEN
-    RETURN rest;
-  END IF;
-  IF rest[1:2] = '{if,exists}' THEN
-    rest := rest[3:];
-  END IF;
-  IF rest[1] = 'only' THEN
-    rest := array_remove(rest[2:], '(');
-  END IF;
-  RETURN rest[1:CASE WHEN rest[2] <> '.' THEN 1 WHEN rest[4] <> '.' THEN 3 ELSE 5 END];
+  tokens := '{}';
+  <<pieces>>
+  LOOP
+    piece_start := place;
+    piece := substr(script, place, size);
+    FOR spaced IN SELECT (regexp_matches(piece COLLATE "C", pattern, 'g'))[1] LOOP
+      IF place + length(spaced) + 2 >= piece_start + size THEN  -- it may go on in the next piece
+        size := CASE WHEN place = piece_start THEN size * 4 ELSE 1000 END;
+        CONTINUE pieces;
+      END IF;
+      place := place + length(spaced);
+      token := ltrim(spaced, E' \t\n\r\f\013');
+      IF token = '/*' THEN
+        place := undodb._after_comment(script, place);
+        CONTINUE pieces;
+      ELSIF token LIKE '$%$' THEN
+        place := coalesce(place + nullif(strpos(substr(script, place), token), 0) + length(token) - 1, length(script) + 1);
+        tokens := tokens || ''''::text;
+        CONTINUE pieces;
+      ELSIF token = '' OR starts_with(token, '--') THEN
+        CONTINUE;
+      ELSIF token = ';' AND brackets <= 0 AND blocks = 0 THEN
+        RETURN;
+      ELSIF starts_with(token, '"') THEN
+        token := '"' || replace(substr(left(token, -1), 2), '""', '"');
+      ELSIF token ILIKE 'u&"%' THEN
+        token := undodb._unescaped_name(token);
+      ELSIF strpos(token, '''') > 0 THEN
+        token := '''';
+      ELSE
+        token := lower(token COLLATE "C");
+        brackets := brackets + (token = '(')::int - (token = ')')::int;
+        -- The body of a function may be BEGIN ATOMIC ... END, in which a CASE has an END too.
+        IF (token = 'atomic' AND tokens[cardinality(tokens)] = 'begin' AND tokens[1] = 'create') OR (token = 'case' AND blocks > 0) THEN
+          blocks := blocks + 1;
+        ELSIF token = 'end' AND blocks > 0 THEN
+          blocks := blocks - 1;
+        END IF;
+      END IF;
+      tokens := tokens || token;
+    END LOOP;
+    place := NULL;
+    RETURN;
+  END LOOP;
 END $$;
 
--- The words that follow each DROP [COLUMN] [IF EXISTS] in an ALTER TABLE.
-CREATE OR REPLACE FUNCTION undodb._dropped_names(words text[]) RETURNS name[]
+-- The token for U&"...". Another escape character than the backslash is not followed.
+CREATE OR REPLACE FUNCTION undodb._unescaped_name(token text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-  RETURN (
-    SELECT ARRAY(
-      SELECT undodb._as_name(words[CASE WHEN words[next:next + 1] = '{if,exists}' THEN next + 2 ELSE next END])
-      FROM unnest(array_positions(words, 'drop')) n,
-           LATERAL (SELECT n + CASE words[n + 1] WHEN 'column' THEN 2 ELSE 1 END) after_it (next)
-      WHERE words[1:2] = '{alter,table}' AND words[n + 1] NOT IN ('constraint', 'default', 'not')));
+  RETURN '"' || unistr(replace(substr(left(token, -1), 4), '""', '"'));
+EXCEPTION WHEN syntax_error OR data_exception THEN
+  RETURN token;
 END $$;
 
--- The catalog that holds what a DROP or an ALTER is aimed at, where that can hold rows or take some with it.
-CREATE OR REPLACE FUNCTION undodb._target_class(words text[]) RETURNS regclass
-LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN words[2] IN ('table', 'view', 'materialized', 'foreign', 'sequence', 'index') THEN 'pg_class'
-              WHEN words[2] IN ('type', 'domain') THEN 'pg_type'
-              WHEN words[2] IN ('function', 'procedure', 'routine', 'aggregate') THEN 'pg_proc'
-              WHEN words[2] = 'schema' THEN 'pg_namespace'
-              WHEN words[2] = 'extension' THEN 'pg_extension' END::regclass
+-- The tokens of each statement.
+CREATE OR REPLACE FUNCTION undodb._statements(script text) RETURNS SETOF text[]
+LANGUAGE plpgsql STABLE STRICT ROWS 2 AS $$
+DECLARE
+  statement record := undodb._next_statement(script, 1);
+BEGIN
+  LOOP
+    IF statement.tokens <> '{}' THEN
+      RETURN NEXT statement.tokens;
+    END IF;
+    EXIT WHEN statement.place IS NULL;
+    statement := undodb._next_statement(script, statement.place);
+  END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._as_name(token text) RETURNS name
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN starts_with(token, '"') THEN substr(token, 2) ELSE token END::name
 $$;
-
--- The words that come before each [SET DATA] TYPE in an ALTER TABLE.
-CREATE OR REPLACE FUNCTION undodb._retyped_names(words text[]) RETURNS name[]
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-  RETURN ARRAY(
-    SELECT undodb._as_name(words[n - CASE words[n - 2] WHEN 'set' THEN 3 ELSE 1 END])
-    FROM unnest(array_positions(words, 'type')) n
-    WHERE words[1:2] = '{alter,table}' AND (words[n - 2] IN ('alter', 'column') OR words[n - 1] = 'data'));
-END $$;

@@ -86,20 +86,3 @@ BEGIN
   FROM pg_event_trigger_ddl_commands() d JOIN pg_trigger t ON t.oid = d.objid
   WHERE undodb._is_restoring() AND d.classid = 'pg_trigger'::regclass AND t.tgfoid = ANY (undodb._recorders());
 END $$;
-
--- Tools that make a database match a model offer to drop all that the model lacks. Dropping the schema drops
--- these triggers before they could fire, so that is told from the command's text beforehand.
-CREATE OR REPLACE FUNCTION undodb._keep_history() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-  is_ours boolean;
-BEGIN
-  IF TG_EVENT = 'sql_drop' THEN
-    is_ours := EXISTS (SELECT FROM pg_event_trigger_dropped_objects() WHERE original AND schema_name = 'undodb');
-  ELSE
-    is_ours := current_query() ~* $re$\mdrop\s+schema\s+(if\s+exists\s+)?([^;]*,\s*)?("undodb"|undodb)(\s*,|\s+cascade)$re$;
-  END IF;
-  IF is_ours AND current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
-    PERFORM undodb._fail('UD005', 'The schema undodb holds the undo history. Tell your migration tool to leave it alone, or run: undodb uninstall');
-  END IF;
-END $$;

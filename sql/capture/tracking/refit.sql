@@ -115,5 +115,5 @@ DECLARE
 BEGIN
   PERFORM undodb._lock_for_triggers(misfits, 'SHARE ROW EXCLUSIVE');
   PERFORM undodb._cover_locked(rel) FROM unnest(misfits) rel;
-  PERFORM undodb._forget_planned_layouts();
+  PERFORM undodb._forget_planned_layouts(), undodb._note_catalog();
 END $$;

@@ -1,8 +1,8 @@
--- What a statement changed, as a list of {before, after} parts.
+-- What a statement changed, as a list of {before, after} items.
 
 -- Whether a row that this transaction can see was written by it.
 CREATE OR REPLACE FUNCTION undodb._is_own_row(written_by xid) RETURNS boolean
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
   mine bigint := pg_current_xact_id()::text::bigint;
   ahead bigint := (written_by::text::bigint - mine) & 4294967295;
@@ -12,80 +12,120 @@ EXCEPTION WHEN invalid_parameter_value THEN
   RETURN false;  -- a frozen row, whose old number has come round again
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._wrote_root(class oid, id oid) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._wrote_object(class oid, id oid) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
   written_by xid;
 BEGIN
   EXECUTE format('SELECT xmin FROM %s WHERE oid = $1', class::regclass) INTO written_by USING id;
-  RETURN written_by IS NOT NULL AND undodb._is_own_row(written_by);
+  RETURN undodb._is_own_row(written_by) IS TRUE;
 END $$;
 
--- The objects on which this backend holds a stronger lock than reading or writing rows takes.
-CREATE OR REPLACE FUNCTION undodb._locked_for_ddl() RETURNS oid[]
+-- Whether this transaction has written the object's row or a column's, or holds a lock that only DDL takes on it or on
+-- the "index". Dropping anything takes such a lock.
+CREATE OR REPLACE FUNCTION undodb._has_touched(class oid, id oid, index oid) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN ARRAY(SELECT coalesce(relation, objid) FROM pg_locks
-               WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object')
+  RETURN class = 'pg_default_acl'::regclass OR undodb._wrote_object(class, id)
+      OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = id AND undodb._is_own_row(xmin))
+      OR EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND coalesce(relation, objid) IN (id, index)
                  AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'));
 END $$;
 
--- A move to another schema counts. NULL, not false, for a part that has no name of its own or lacks a side.
+-- A move to another schema counts. NULL, not false, for an item that has no name of its own or lacks a side.
 CREATE OR REPLACE FUNCTION undodb._is_renamed(before jsonb, after jsonb) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
   SELECT before ->> 'own_name' <> after ->> 'own_name' OR coalesce(before -> 'namespace' <> after -> 'namespace', false)
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._is_changed(before jsonb, after jsonb) RETURNS boolean
+-- A field that one side lacks is no difference, since an older release did not note it.
+CREATE OR REPLACE FUNCTION undodb._is_redefined(before jsonb, after jsonb) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT before IS NULL OR after IS NULL OR before ->> 'gist' IS DISTINCT FROM after ->> 'gist'
-      OR before -> 'restarted' IS DISTINCT FROM after -> 'restarted'
+  SELECT before IS NULL OR after IS NULL OR undodb._definition(before) <> undodb._definition(after)
+      OR (before -> 'variant' <> after -> 'variant' OR before -> 'fixed' <> after -> 'fixed') IS TRUE
 $$;
 
--- Another session's DDL may commit between the two lists. A root is this statement's work only if this
--- transaction has locked it, or has written its row.
-CREATE OR REPLACE FUNCTION undodb._differences(earlier jsonb, later jsonb, checks_author boolean) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+-- Whether only its ties to a parent's item have changed, which is the echo of a change to the parent.
+CREATE OR REPLACE FUNCTION undodb._is_retied(before jsonb, after jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT (before -> 'is_local' <> after -> 'is_local' OR before -> 'is_inherited' <> after -> 'is_inherited'
+          OR before -> 'is_parents' <> after -> 'is_parents') IS TRUE
+$$;
+
+-- Items are paired by their 'key', or by their 'name' where they have been made anew to be the same.
+CREATE OR REPLACE FUNCTION undodb._differences(earlier jsonb, later jsonb, paired_by text DEFAULT 'key') RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  locked oid[] := undodb._locked_for_ddl();
+  renames jsonb;
+  others jsonb;
 BEGIN
-  RETURN (
-    WITH pairs AS MATERIALIZED (
-      SELECT b.part AS before, a.part AS after, coalesce(b.part, a.part) AS either, coalesce(b.n, a.n) AS n
-      FROM jsonb_array_elements(earlier) WITH ORDINALITY b (part, n)
-      FULL JOIN jsonb_array_elements(later) WITH ORDINALITY a (part, n) ON a.part ->> 'key' = b.part ->> 'key'
-    ), marked AS MATERIALIZED (
-      SELECT *, undodb._is_renamed(before, after) AS is_renamed, undodb._is_changed(before, after) AS is_changed,
-             (either ->> 'class')::oid AS class, (either ->> 'root_oid')::oid AS id
-      FROM pairs
-    ), own AS MATERIALIZED (
-      SELECT class, id FROM marked GROUP BY class, id
-      HAVING CASE WHEN NOT coalesce(bool_or(is_changed OR is_renamed), false) THEN false
-                  ELSE NOT checks_author OR id = ANY (locked) OR bool_or((either ->> 'oid')::oid = ANY (locked)) IS TRUE
-                       OR undodb._wrote_root(class, id) END
-    ), found AS (SELECT * FROM marked JOIN own USING (class, id))
-    -- No statement both renames and does something else, so after a rename all other differences are its echoes.
-    SELECT coalesce(jsonb_agg(jsonb_strip_nulls(
-             jsonb_build_object('before', before, 'after', after, 'is_renamed', is_renamed OR NULL)) ORDER BY n), '[]')
-    FROM found WHERE CASE WHEN EXISTS (SELECT FROM found WHERE is_renamed) THEN is_renamed ELSE is_changed END);
+  IF earlier = '[]' THEN
+    RETURN (SELECT coalesce(jsonb_agg(jsonb_build_object('after', item)), '[]') FROM jsonb_array_elements(later) item);
+  END IF;
+  SELECT jsonb_agg(difference || '{"is_renamed": true}') FILTER (WHERE is_renamed),
+         jsonb_agg(difference) FILTER (WHERE is_changed) INTO renames, others
+  FROM (SELECT jsonb_strip_nulls(jsonb_build_object('before', b.item, 'after', a.item)), undodb._is_renamed(b.item, a.item),
+               undodb._is_redefined(b.item, a.item) OR undodb._is_retied(b.item, a.item) OR b.item -> 'restarted' <> a.item -> 'restarted'
+        FROM jsonb_array_elements(earlier) WITH ORDINALITY b (item, n)
+        FULL JOIN jsonb_array_elements(later) WITH ORDINALITY a (item, n) ON a.item ->> paired_by = b.item ->> paired_by
+        WHERE a.item IS DISTINCT FROM b.item ORDER BY coalesce(b.n, a.n)) pairs (difference, is_renamed, is_changed);
+  -- No statement both renames and does something else, so after a rename all other differences are its echoes.
+  RETURN coalesce(renames, others, '[]');
 END $$;
 
--- "fate" is what became of the part's root: dropped, created or NULL. "main" is the root's main part, if that
+-- Leaves out what other sessions' DDL has committed between the two lists. A schema takes no lock when its default
+-- privileges go.
+CREATE OR REPLACE FUNCTION undodb._own_differences(differences jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    WITH listed AS MATERIALIZED (
+      SELECT d, n, undodb._is_own_row((d -> 'after' ->> 'writer')::xid) AS is_own, (item ->> 'class')::oid AS class,
+             (item ->> 'object_oid')::oid AS id, (item ->> 'oid')::oid AS index, item ->> 'kind' AS kind
+      FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n), coalesce(d -> 'before', d -> 'after') item
+    ), touched AS MATERIALIZED (
+      SELECT class, id FROM listed GROUP BY class, id
+      HAVING CASE WHEN bool_or(is_own OR kind = 'default privileges') THEN true ELSE undodb._has_touched(class, id, min(index)) END)
+    SELECT coalesce(jsonb_agg(d ORDER BY n), '[]') FROM listed JOIN touched USING (class, id)
+    -- An item that was there may have changed with another's row, as a column does with its type's name.
+    WHERE is_own IS NOT FALSE OR d ? 'before');
+END $$;
+
+-- "fate" is what became of the item's object: dropped, created or NULL. "main" is the object's main item, if that
 -- is among the differences.
 CREATE OR REPLACE FUNCTION undodb._each_difference(differences jsonb)
-RETURNS TABLE (n bigint, before jsonb, after jsonb, part jsonb, kind text, is_renamed boolean, fate text, main jsonb)
+RETURNS TABLE (n bigint, before jsonb, after jsonb, item jsonb, kind text, is_renamed boolean, fate text, main jsonb)
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT n, before, after, part, part ->> 'kind', is_renamed,
-         min(CASE WHEN part ? 'is_main'
-                    THEN CASE WHEN after IS NULL THEN 'dropped' WHEN before IS NULL THEN 'created' END END) OVER root,
-         first_value(CASE WHEN part ? 'is_main' THEN part END) OVER (root ORDER BY part ? 'is_main' DESC)
+  SELECT n, before, after, item, item ->> 'kind', is_renamed,
+         min(CASE WHEN item ? 'is_main'
+                    THEN CASE WHEN after IS NULL THEN 'dropped' WHEN before IS NULL THEN 'created' END END) OVER object,
+         first_value(CASE WHEN item ? 'is_main' THEN item END) OVER (object ORDER BY item ? 'is_main' DESC)
   FROM (SELECT n, d -> 'before', d -> 'after', coalesce(d -> 'before', d -> 'after'), d ? 'is_renamed'
-        FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n)) each_one (n, before, after, part, is_renamed)
-  WINDOW root AS (PARTITION BY part -> 'class', part -> 'root_oid')
+        FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n)) each_one (n, before, after, item, is_renamed)
+  WINDOW object AS (PARTITION BY item -> 'class', item -> 'object_oid')
   ORDER BY n
 $$;
 
--- For people. What came or went with its root or its column is not listed.
+CREATE OR REPLACE FUNCTION undodb._difference(before jsonb, after jsonb, is_renamed boolean DEFAULT false) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT jsonb_strip_nulls(jsonb_build_object('before', before, 'after', after, 'is_renamed', is_renamed OR NULL))
+$$;
+
+-- The names of the items "before" or "after" a schema change, as the keys of an object.
+CREATE OR REPLACE FUNCTION undodb._names_on_side(differences jsonb, side text) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT coalesce(jsonb_object_agg(d -> side ->> 'name', true), '{}')
+          FROM jsonb_array_elements(differences) d WHERE d ? side);
+END $$;
+
+-- Whether the item differs in more than its ties.
+CREATE OR REPLACE FUNCTION undodb._needs_command(before jsonb, after jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT undodb._is_redefined(before, after) OR before ? 'conversion' OR (before -> 'restarted' <> after -> 'restarted') IS TRUE
+$$;
+
+-- For people. What came or went with its object or its column is not listed.
 CREATE OR REPLACE FUNCTION undodb._summary(differences jsonb) RETURNS SETOF text
 LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE WHEN is_renamed
@@ -94,29 +134,9 @@ LANGUAGE sql IMMUTABLE AS $$
               WHEN before IS NULL THEN 'creates ' || (after ->> 'name')
               ELSE 'changes ' || (before ->> 'name') END
   FROM (SELECT *, count(*) FILTER (WHERE kind = 'column' AND (before IS NULL OR after IS NULL))
-                  OVER (PARTITION BY substring(part ->> 'key' FROM '[0-9]+/[0-9]+$')) > 0 AS with_column
+                  OVER (PARTITION BY substring(item ->> 'key' FROM '[0-9]+/[0-9]+$')) > 0 AS with_column
         FROM undodb._each_difference(differences)) d
-  WHERE (fate IS NULL OR part ? 'is_main') AND (kind = 'column' OR NOT with_column)
-    AND NOT part @> '{"is_inherited": true}' ORDER BY (part ? 'is_main') DESC, n
+  WHERE (fate IS NULL OR item ? 'is_main') AND (kind = 'column' OR NOT with_column)
+    AND NOT item @> '{"is_inherited": true}' AND (is_renamed OR undodb._needs_command(before, after))
+  ORDER BY (item ? 'is_main') DESC, n
 $$;
-
--- The differences that no command can take back.
-CREATE OR REPLACE FUNCTION undodb._unmakeable(differences jsonb) RETURNS SETOF text
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-  RETURN QUERY
-  SELECT format('undodb cannot bring back %s as it was', before ->> 'name') FROM undodb._each_difference(differences)
-  WHERE before IS NOT NULL AND NOT is_renamed AND NOT part @> '{"is_derived": true}'
-    AND (NOT before ? 'make'
-         OR (after IS NOT NULL AND ((before ? 'is_main' AND NOT before ? 'reset')
-                                    OR (kind = 'column' AND before -> 'is_generated' <> after -> 'is_generated'))));
-END $$;
-
--- The differences that a command can take back only nearly.
-CREATE OR REPLACE FUNCTION undodb._caveats(differences jsonb) RETURNS SETOF text
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-  RETURN QUERY
-  SELECT format('%s would not come back the same: %s', before ->> 'name', before ->> 'caveat')
-  FROM undodb._each_difference(differences) WHERE before ? 'caveat' AND NOT is_renamed;
-END $$;

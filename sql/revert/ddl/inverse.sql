@@ -1,4 +1,4 @@
--- The commands that take a step back, and running them.
+-- The commands that take a schema change back.
 
 -- A new object may get privileges by default, so all who could have any lose them first.
 CREATE OR REPLACE FUNCTION undodb._regrant_sql(before jsonb, after jsonb) RETURNS text
@@ -9,13 +9,14 @@ LANGUAGE sql STABLE AS $$
                           concat_ws(', ', 'PUBLIC', quote_ident(before ->> 'owner'), before ->> 'grantees',
                                     after ->> 'grantees', by_default),
                           before ->> 'make') END
-  FROM (SELECT string_agg(undodb._grantees(defaclacl), ', ') FROM pg_default_acl) d (by_default)
+  FROM (SELECT string_agg(DISTINCT undodb._grantee(grantee), ', ')
+        FROM pg_default_acl, aclexplode(nullif(defaclacl, '{}'))) d (by_default)
 $$;
 
 -- "x IN (...)" on a varchar is printed in a form that parses to a different tree. One more cast keeps it the same.
 CREATE OR REPLACE FUNCTION undodb._reparsable(definition text, kind text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN kind IN ('function', 'comment on', 'security label on') THEN definition
+  SELECT CASE WHEN kind IN ('function', 'comment on', 'security label on', 'rows of') THEN definition
               ELSE replace(definition, '''::character varying])::text[]',
                            '''::character varying]::character varying[])::text[]') END
 $$;
@@ -27,159 +28,143 @@ LANGUAGE sql IMMUTABLE AS $$
               ELSE (after ->> 'rename') || quote_ident(before ->> 'own_name') END
 $$;
 
--- Makes a part again, or resets it if it is still there.
-CREATE OR REPLACE FUNCTION undodb._remake_sql(kind text, before jsonb, after jsonb) RETURNS text
+CREATE OR REPLACE FUNCTION undodb._table_reset_sql(before jsonb, after jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
-  SELECT CASE WHEN kind = 'privileges on' THEN undodb._regrant_sql(before, after)
-              WHEN after IS NOT NULL AND before ? 'reset' THEN undodb._reparsable(before ->> 'reset', kind)
-              ELSE undodb._reparsable(before ->> 'make', kind) END
-$$;
-
--- "state" is [last_value, is_called]. A sequence that is still there is never wound back.
-CREATE OR REPLACE FUNCTION undodb._setval_sql(before jsonb, after jsonb, state jsonb) RETURNS text
-LANGUAGE sql STABLE AS $$
-  SELECT concat(
-    format('SELECT pg_catalog.setval(%L, %s, %s)', undodb._root_name(before), state -> 0, state -> 1),
-    CASE WHEN after IS NOT NULL
-      THEN format(' FROM %s WHERE (last_value, is_called) < (%s, %s)', undodb._root_name(before),
-                  state -> 0, state -> 1)
-    END)
-$$;
-
--- Replacing a view cannot take columns away. One that has gained some is dropped and made again, and so are
--- the parts that it has at present.
-CREATE OR REPLACE FUNCTION undodb._with_views_remade(differences jsonb, present jsonb) RETURNS jsonb
-LANGUAGE sql IMMUTABLE AS $$
-  WITH d AS MATERIALIZED (SELECT *, undodb._root_name(part) AS root FROM undodb._each_difference(differences)),
-  widened AS (SELECT root FROM d WHERE kind = 'column' AND before IS NULL AND fate IS NULL AND main ->> 'kind' = 'view')
-  SELECT coalesce(jsonb_agg(difference ORDER BY n), '[]') FROM (
-    SELECT n, CASE WHEN root IN (SELECT * FROM widened) THEN (differences -> (n::int - 1)) #- '{before,reset}'
-                   ELSE differences -> (n::int - 1) END
-    FROM d
+  SELECT string_agg(format('ALTER TABLE %s %s', undodb._object_name(before), action), '; ') FROM (
+    SELECT 'SET ' || (before ->> 'persistence') WHERE before -> 'persistence' <> after -> 'persistence'
     UNION ALL
-    SELECT NULL, jsonb_build_object('before', p) FROM jsonb_array_elements(present) p
-    WHERE undodb._root_name(p) IN (SELECT * FROM widened) AND p ->> 'kind' NOT IN ('view', 'column', 'owner of')
-  ) all_of_them (n, difference)
+    SELECT 'SET ACCESS METHOD ' || coalesce(before ->> 'method', 'DEFAULT') WHERE before -> 'method' IS DISTINCT FROM after -> 'method'
+    UNION ALL
+    SELECT 'NO INHERIT ' || parent FROM jsonb_array_elements_text(after -> 'parents') parent WHERE NOT before -> 'parents' ? parent
+    UNION ALL
+    SELECT 'INHERIT ' || parent FROM jsonb_array_elements_text(before -> 'parents') parent WHERE NOT after -> 'parents' ? parent
+  ) actions (action)
 $$;
 
--- Each command has its SQL, or a "task" for undodb._run_command. There are three phases: renames are taken back (0),
--- what the step made is unmade (1), and what it took is made (2). The ranks are listed in items.sql.
-CREATE OR REPLACE FUNCTION undodb._inverse_commands(detail jsonb) RETURNS SETOF jsonb
+CREATE OR REPLACE FUNCTION undodb._relabel_sql(before jsonb, after jsonb) RETURNS text
 LANGUAGE sql STABLE AS $$
+  SELECT string_agg(format('ALTER TYPE %s RENAME VALUE %L TO %L', undodb._object_name(before), now, was), '; ')
+  FROM unnest(undodb._text_array(before -> 'labels'), undodb._text_array(after -> 'labels')) labels (was, now) WHERE was <> now
+$$;
+
+-- Whether the item is set back where it is, without being unmade first.
+CREATE OR REPLACE FUNCTION undodb._is_reset(before jsonb, after jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT before IS NOT NULL AND after IS NOT NULL AND (before ?| '{reset,shape}' OR before ->> 'kind' IN ('table', 'column'))
+$$;
+
+-- The command that makes an item again, or resets it if it is still there.
+CREATE OR REPLACE FUNCTION undodb._remaking(before jsonb, after jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT before || CASE
+    WHEN kind = 'privileges on' THEN jsonb_build_object('sql', undodb._regrant_sql(before, after))
+    WHEN kind = 'statistics' THEN jsonb_build_object('sql', before -> 'make', 'schema', coalesce(before -> 'own_schema', before -> 'schema'))
+    WHEN NOT undodb._is_reset(before, after) THEN jsonb_build_object('sql', undodb._reparsable(before ->> 'make', kind))
+    WHEN undodb._is_reshaped(before, after)
+      THEN jsonb_build_object('task', 'rebuild', 'sql', undodb._reparsable(before ->> 'make', kind), 'present', after)
+    WHEN kind = 'sequence' THEN jsonb_build_object('task', 'sequence', 'sql', before -> 'reset', 'present', after)
+    WHEN kind = 'table' THEN jsonb_build_object('sql', undodb._table_reset_sql(before, after))
+    WHEN before ? 'labels' THEN jsonb_build_object('sql', undodb._relabel_sql(before, after))
+    ELSE jsonb_build_object('sql', undodb._reparsable(before ->> 'reset', kind)) END
+  FROM jsonb_extract_path_text(before, 'kind') kind
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._unmaking(item jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+  SELECT item || jsonb_build_object('sql', item ->> 'unmake', 'removes', true)
+         || CASE WHEN item ? 'own_owner' THEN '{"by_installer": true}' ELSE '{}' END::jsonb
+$$;
+
+-- Each command is an item with its "sql", or with a "task" for undodb._run_command. There are three phases: renames are
+-- taken back (0), what the change made is unmade (1), and what it took is made (2). The ranks are listed in items.sql.
+CREATE OR REPLACE FUNCTION undodb._inverse_commands(differences jsonb) RETURNS SETOF jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
   WITH d AS MATERIALIZED (
-    SELECT *, part @> '{"is_inherited": true}' AS is_inherited, part @> '{"is_derived": true}' AS is_derived,
-           (part ->> 'rank')::int AS rank,
-           kind = 'column' AND fate IS NULL AND NOT part @> '{"is_generated": true}' AS has_values
-    FROM undodb._each_difference(detail -> 'differences'))
+    SELECT *, item @> '{"is_inherited": true}' AS is_inherited, (item ->> 'rank')::int AS rank,
+           kind = 'column' AND fate IS NULL AND NOT item @> '{"is_generated": true}' AS has_values
+    FROM undodb._each_difference(differences)
+    WHERE is_renamed OR (undodb._needs_command(before, after) AND NOT item @> '{"is_derived": true}'))
   SELECT command FROM (
     -- Old names and schemas.
     SELECT 0, 0, n, after || jsonb_build_object('sql', undodb._rename_back_sql(before, after))
     FROM d WHERE is_renamed AND NOT is_inherited
-      AND NOT (part @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
+      AND NOT (item @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
     UNION ALL
-    -- Parts that the step made or changed, unless they go with something else or can be reset.
-    SELECT 1, -rank, -n, after || jsonb_build_object('sql', after ->> 'unmake', 'removes', true) FROM d
-    WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT is_derived
-      AND NOT after @> '{"is_parents": true}'
-      AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}')
-      AND (before IS NULL OR NOT (before ? 'reset' OR kind = 'column'))
+    -- Items that it made or changed, unless they go with something else or can be reset.
+    SELECT 1, -rank, -n, undodb._unmaking(after) FROM d
+    WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT after @> '{"is_parents": true}'
+      AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND NOT undodb._is_reset(before, after)
     UNION ALL
-    -- Parts that it dropped or changed, unless they come with something else or hold values.
-    SELECT 2, rank, n, before || jsonb_build_object('sql', undodb._remake_sql(kind, before, after))
-    FROM d WHERE NOT is_renamed AND before IS NOT NULL AND NOT is_derived AND NOT has_values
+    -- Items that it dropped or changed, unless they come with something else or hold values.
+    SELECT 2, rank, n, undodb._remaking(before, after)
+    FROM d WHERE NOT is_renamed AND before IS NOT NULL AND NOT has_values AND NOT before ? 'copy_of'
       AND NOT (kind = 'column' AND (fate IS NOT NULL OR after IS NOT NULL))
       AND (kind <> 'owner of' OR fate IS NULL OR main ->> 'kind' = 'schema')
       AND (NOT is_inherited OR (fate = 'dropped' AND NOT main @> '{"is_child": true}'))
     UNION ALL
+    -- Statistics are made by their table's owner, and then given to their own.
+    SELECT 2, rank + 1, n, before || jsonb_build_object('sql', before -> 'give', 'by_installer', true)
+    FROM d WHERE before -> 'own_owner' <> before -> 'owner'
+    UNION ALL
     -- Columns whose values were saved, all of a table's at once.
     SELECT 2, 32, min(n), jsonb_build_object(
-      'task', 'columns', 'name', 'the columns of ' || undodb._root_name(before), 'table', undodb._root_name(before),
-      'parts', jsonb_agg(before || CASE WHEN after IS NULL THEN '{"is_gone": true}' ELSE '{}' END::jsonb ORDER BY n))
-    FROM d WHERE NOT is_renamed AND has_values AND NOT is_inherited AND NOT is_derived AND before IS NOT NULL
-      AND (after IS NULL OR detail -> 'altered' ? (before ->> 'own_name')) GROUP BY undodb._root_name(before)
+      'task', 'columns', 'name', 'the columns of ' || undodb._object_name(before), 'table', undodb._object_name(before),
+      'items', jsonb_agg(jsonb_strip_nulls(before || jsonb_build_object('present', after)) ORDER BY n))
+    FROM d WHERE NOT is_renamed AND has_values AND NOT is_inherited AND before IS NOT NULL
+      AND (after IS NULL OR before ->> 'conversion' <> 'kept') GROUP BY undodb._object_name(before)
     UNION ALL
     -- Columns whose change of type kept every value.
-    SELECT 2, 32, n, before || jsonb_build_object('task', 'retype', 'table', undodb._root_name(before)) FROM d
-    WHERE NOT is_renamed AND kind = 'column' AND NOT is_inherited AND NOT is_derived AND before IS NOT NULL
-      AND after IS NOT NULL AND NOT detail -> 'altered' ? (before ->> 'own_name')
+    SELECT 2, 32, n, before || jsonb_build_object('task', 'retype', 'table', undodb._object_name(before), 'present', after)
+    FROM d WHERE before ->> 'conversion' = 'kept' AND NOT is_inherited
     UNION ALL
     -- The rows of dropped tables.
-    SELECT 2, 35, n, before || jsonb_build_object('task', 'rows', 'table', undodb._root_name(before)) FROM d
+    SELECT 2, 35, n, before || jsonb_build_object('task', 'rows', 'table', undodb._object_name(before)) FROM d
     WHERE after IS NULL AND before @> '{"holds_rows": true}'
     UNION ALL
-    -- Where each sequence stood.
-    SELECT 2, rank + 1, n, before || jsonb_build_object('sql', undodb._setval_sql(before, after, state))
-    FROM d, jsonb_extract_path(detail, 'sequences_at', before ->> 'name') state
-    WHERE kind = 'sequence' AND jsonb_typeof(state) = 'array' AND NOT is_renamed
-      AND (after IS NULL OR before ->> 'reset' NOT LIKE '% INCREMENT -%')
+    -- Where each dropped sequence stood.
+    SELECT 2, rank + 1, n, before || jsonb_build_object('sql', undodb._setval_sql(before))
+    FROM d WHERE after IS NULL AND jsonb_typeof(before -> 'position') = 'array'
   ) commands (phase, rank, n, command)
-  WHERE command ? 'task' OR command ->> 'sql' IS NOT NULL ORDER BY phase, rank, n
-$$;
-
--- Making an object can run its owner's code, so the owner does it. An owner who was given the object may not be
--- allowed to create in its schema, and is lent that right for the one command.
-CREATE OR REPLACE FUNCTION undodb._run_as_its_owner(command jsonb, path text) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-  lent text := (SELECT string_agg(privilege, ', ') FROM unnest('{CREATE,USAGE}'::text[]) privilege
-                WHERE NOT has_schema_privilege(command ->> 'owner', command ->> 'schema', privilege));
-BEGIN
-  IF lent IS NOT NULL THEN
-    EXECUTE format('GRANT %s ON SCHEMA %I TO %I', lent, command ->> 'schema', command ->> 'owner');
-  END IF;
-  PERFORM undodb._as_role((command ->> 'owner')::name, command ->> 'sql', false, path);
-  IF lent IS NOT NULL THEN
-    EXECUTE format('REVOKE %s ON SCHEMA %I FROM %I', lent, command ->> 'schema', command ->> 'owner');
-  END IF;
+  WHERE command ? 'task' OR command ->> 'sql' IS NOT NULL ORDER BY phase, rank, n;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._run_command(step undodb.schema_changes, command jsonb) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-  CASE coalesce(command ->> 'task', '')
-    WHEN 'rows' THEN PERFORM undodb._load_rows(step, command ->> 'table', command ->> 'path');
-    WHEN 'columns' THEN PERFORM undodb._restore_columns(step, command ->> 'table', command -> 'parts');
-    WHEN 'retype' THEN PERFORM undodb._retype_in_place(command ->> 'table', command);
-    ELSE
-      IF command ? 'by_installer' THEN
-        EXECUTE command ->> 'sql';
-      ELSE
-        PERFORM undodb._run_as_its_owner(command, format('pg_catalog, %I, public, pg_temp', command ->> 'schema'));
-      END IF;
-  END CASE;
-END $$;
-
--- The ranks give a good order but cannot give a perfect one: a function may use a view that uses a function.
--- What fails is tried again for as long as others succeed. A failure that remains is a conflict.
-CREATE OR REPLACE FUNCTION undodb._run_commands(step undodb.schema_changes, commands jsonb[]) RETURNS void
-LANGUAGE plpgsql AS $$
+-- Postgres takes more with it than a command names, and makes more: the comment of a constraint that is made anew, the
+-- index of a partition that is detached. These commands bring the items "now" to what they should be: those of "earlier",
+-- from before the undo, with the differences taken back. After a rebuild any item may be missing.
+CREATE OR REPLACE FUNCTION undodb._mending_commands(differences jsonb, earlier jsonb, now jsonb, has_rebuilt boolean)
+RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  command jsonb;
-  postponed jsonb[];
-  failure text;
+  made jsonb := undodb._names_on_side(differences, 'after');
+  taken jsonb := undodb._names_on_side(differences, 'before');
+  was_there jsonb := undodb._items_by_name(earlier);
+  is_there jsonb := undodb._items_by_name(now);
 BEGIN
-  LOOP
-    postponed := '{}';
-    failure := NULL;
-    FOREACH command IN ARRAY commands LOOP
-      BEGIN
-        PERFORM undodb._run_command(step, command);
-      EXCEPTION WHEN OTHERS THEN
-        IF left(SQLSTATE, 2) IN ('08', '40', '53', '57', '58', 'XX') OR SQLSTATE IN ('55P03', 'UD005') THEN
-          RAISE;
-        END IF;
-        postponed := postponed || command;
-        -- Other messages can quote values that the caller may not see.
-        failure := coalesce(failure, format(
-          '%s cannot be %s: %s', command ->> 'name', CASE WHEN command ? 'removes' THEN 'removed' ELSE 'put back' END,
-          CASE WHEN left(SQLSTATE, 2) IN ('0A', '23', '2B', '3F', '42', '55', 'UD') THEN SQLERRM
-               ELSE undodb._old_values_rejected(SQLSTATE) END));
-      END;
-    END LOOP;
-    EXIT WHEN cardinality(postponed) IN (0, cardinality(commands));
-    commands := postponed;
-  END LOOP;
-  IF failure IS NOT NULL THEN
-    PERFORM undodb._schema_conflict(coalesce(postponed[1] ->> 'table', undodb._root_name(postponed[1])), failure);
-  END IF;
+  RETURN QUERY
+  WITH missing AS MATERIALIZED (
+    SELECT item, is_there -> (item ->> 'name') AS present FROM (
+      SELECT d -> 'before' FROM jsonb_array_elements(differences) d WHERE d ? 'before' AND NOT d ? 'is_renamed'
+      UNION ALL
+      SELECT item FROM jsonb_array_elements(earlier) item
+      WHERE NOT made ? (item ->> 'name') AND (has_rebuilt OR (item ->> 'rank')::int > 70 AND item ->> 'kind' <> 'statistics')
+    ) wanted (item)
+    WHERE item ->> 'kind' NOT IN ('table', 'column', 'sequence', 'owner of') AND item ? 'make'
+      AND (NOT is_there ? (item ->> 'name')
+           OR item ->> 'kind' = 'privileges on' AND has_rebuilt AND undodb._is_redefined(item, is_there -> (item ->> 'name')))
+  ), extra AS MATERIALIZED (
+    SELECT item FROM jsonb_array_elements(now) item
+    WHERE NOT taken ? (item ->> 'name') AND (made ? (item ->> 'name') OR NOT was_there ? (item ->> 'name'))
+      AND NOT item ? 'is_main' AND item ->> 'kind' <> 'column' AND item ? 'unmake' AND NOT differences -> 0 ? 'is_renamed')
+  SELECT command FROM (
+    SELECT 1, -(item ->> 'rank')::int, undodb._unmaking(item) FROM extra
+    WHERE NOT item @> '{"is_inherited": true}' AND NOT item @> '{"is_parents": true}'
+      AND NOT (item ->> 'rank' = '41' AND item ->> 'kind' = 'constraint' AND differences @? '$[*].before ? (@.kind == "NOT NULL of")')
+    UNION ALL
+    SELECT 2, (m.item ->> 'rank')::int, coalesce(
+      (SELECT e.item || jsonb_build_object('sql', (e.item ->> 'rename') || quote_ident(m.item ->> 'own_name')) FROM extra e
+       WHERE e.item -> 'copy_of' = m.item -> 'copy_of' AND undodb._object_name(e.item) = undodb._object_name(m.item) LIMIT 1),
+      undodb._remaking(m.item, present))
+    FROM missing m
+  ) commands (phase, rank, command) WHERE command ->> 'sql' IS NOT NULL ORDER BY phase, rank;
 END $$;

@@ -1,17 +1,17 @@
--- Finds the rows that were saved for a step, and loads them into a dropped table that has been made again.
+-- Finds the rows that were saved for a schema change, and loads them into a dropped table that has been made again.
 
-CREATE OR REPLACE FUNCTION undodb._saved_changes(step undodb.schema_changes, table_name text) RETURNS SETOF undodb.saved_rows
+CREATE OR REPLACE FUNCTION undodb._saved_batches(change undodb.schema_changes, table_name text) RETURNS SETOF undodb.saved_rows
 LANGUAGE sql STABLE AS $$
   SELECT c.* FROM undodb.saved_rows c JOIN undodb.layouts l ON l.id = c.layout
-  WHERE c.action = step.action AND c.schema_change = step.id AND l.table_name = _saved_changes.table_name
+  WHERE c.action = change.action AND c.schema_change = change.id AND l.table_name = _saved_batches.table_name
   ORDER BY c.id
 $$;
 
 -- With the key that the table had when it was saved. A layout's own is that of the day when it was first stored.
-CREATE OR REPLACE FUNCTION undodb._saved_layout(step undodb.schema_changes, table_name text) RETURNS undodb.layouts
+CREATE OR REPLACE FUNCTION undodb._saved_layout(change undodb.schema_changes, table_name text) RETURNS undodb.layouts
 LANGUAGE sql STABLE AS $$
   SELECT l.id, l.signature, l.table_id, l.table_name, l.relid, l.origin, l.columns, coalesce(c.key_columns, l.key_columns)
-  FROM (SELECT layout, key_columns FROM undodb._saved_changes(step, _saved_layout.table_name) LIMIT 1) c
+  FROM (SELECT layout, key_columns FROM undodb._saved_batches(change, _saved_layout.table_name) LIMIT 1) c
   JOIN undodb.layouts l ON l.id = c.layout
 $$;
 
@@ -31,11 +31,11 @@ LANGUAGE sql AS $$
 $$;
 
 -- The table is still bare, so nothing fires.
-CREATE OR REPLACE FUNCTION undodb._load_rows(step undodb.schema_changes, table_name text, path text) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._load_rows(change undodb.schema_changes, table_name text, path text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   rel oid := table_name::regclass;
-  saved undodb.layouts := undodb._saved_layout(step, table_name);
+  saved undodb.layouts := undodb._saved_layout(change, table_name);
   places int[] := nullif(undodb._places(saved, undodb._column_order(rel)),
                          ARRAY(SELECT generate_series(1, jsonb_array_length(saved.columns))));
   columns record := undodb._written_columns(rel);
@@ -48,7 +48,7 @@ BEGIN
   FOR images IN
     SELECT CASE WHEN places IS NULL THEN batch.images
                 ELSE ARRAY(SELECT undodb._rearrange(image, places, '{}') FROM unnest(batch.images) image) END
-    FROM undodb._saved_changes(step, table_name) batch WHERE rows > 0
+    FROM undodb._saved_batches(change, table_name) batch WHERE rows > 0
   LOOP
     PERFORM undodb._as_owner(rel, loading, false, path, images);
     expected := expected + (SELECT sum(hashtextextended(image COLLATE "C", 0)) FROM unnest(images) image);

@@ -1,0 +1,130 @@
+-- A schema change is opened before its statement, and closed after it. Opening describes the objects that the statement
+-- may change, and saves the rows that it may drop. Closing describes them again, and keeps the differences.
+--
+-- Errors are caught only around reading. A block that catches them and writes takes a subtransaction id, and past 64
+-- of those every session's snapshots slow down.
+
+-- Comparable with the ids of row changes.
+CREATE OR REPLACE FUNCTION undodb._blank_change(path name[]) RETURNS undodb.open_schema_changes
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN ((date_part('epoch', clock_timestamp()) * 1e9)::bigint + pg_backend_pid() % 1000, NULL::bigint, '[]'::jsonb, path, NULL::text,
+          '{}'::undodb.object[], '{}'::oid[], '[]'::jsonb, '{}'::jsonb, '[]'::jsonb, NULL::text, '{}'::text[]);
+END $$;
+
+-- A lock_timeout that ends before Postgres would look for a deadlock.
+CREATE OR REPLACE FUNCTION undodb._brief_wait() RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT greatest(1, extract(epoch FROM current_setting('deadlock_timeout')::interval) * 250)::int::text
+$$;
+
+-- Printing a view locks its tables, which the statement itself may not need. So this waits only briefly, and then lets
+-- go of those locks by rolling back.
+CREATE OR REPLACE FUNCTION undodb._items_unlocked(objects undodb.object[], aspect text) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  setting text;
+  items jsonb;
+BEGIN
+  setting := set_config('lock_timeout', undodb._brief_wait(), true);
+  items := undodb._items(objects, aspect);
+  RAISE SQLSTATE 'UDX02';
+EXCEPTION WHEN SQLSTATE 'UDX02' THEN
+  RETURN items;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._unrecorded_reason(state text, message text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT 'a schema change could not be recorded: '
+         || CASE WHEN state IN ('55P03', '40P01') THEN 'another transaction had locked a table that it bears on'
+                 WHEN left(state, 2) IN ('42', 'XX', '54', '53') THEN message
+                 ELSE 'SQLSTATE ' || state END  -- other messages can quote values
+$$;
+
+-- Fills in where the statements may reach, and gives the relations whose rows are at stake. It first waits for whoever
+-- has a target locked, as the statement would, so that what is read includes that transaction's work.
+CREATE OR REPLACE FUNCTION undodb._survey(INOUT change undodb.open_schema_changes, OUT at_stake oid[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  tokens text[];
+  targets undodb.object[];
+  footprint record;
+BEGIN
+  change.objects := '{}';
+  change.retypes := '[]';
+  FOR n IN 0 .. jsonb_array_length(change.statements) - 1 LOOP
+    tokens := undodb._text_array(change.statements -> n);
+    targets := undodb._targets(tokens, change.path);
+    IF tokens[1] NOT IN ('grant', 'revoke') AND jsonb_array_length(change.statements) = 1 THEN
+      PERFORM pg_relation_size(id) FROM unnest(targets) WHERE class = 'pg_class'::regclass;
+    END IF;
+    footprint := undodb._ddl_footprint(tokens, targets, change.path);
+    change.objects := change.objects || footprint.objects;
+    change.doomed := change.doomed || footprint.doomed;
+    change.retypes := change.retypes || footprint.retypes;
+    at_stake := at_stake || footprint.at_stake;
+  END LOOP;
+EXCEPTION
+  WHEN lock_not_available OR deadlock_detected THEN
+    RAISE;
+  WHEN OTHERS THEN
+    change.obstacles := change.obstacles || undodb._unrecorded_reason(SQLSTATE, SQLERRM);
+END $$;
+
+-- "statements" are lists of tokens. With "only_to_save", NULL unless values are at stake.
+CREATE OR REPLACE FUNCTION undodb._open_change(statements jsonb, path name[], only_to_save boolean DEFAULT false)
+RETURNS undodb.open_schema_changes LANGUAGE plpgsql AS $$
+DECLARE
+  change undodb.open_schema_changes := undodb._blank_change(path);
+  command text := undodb._command(undodb._text_array(statements -> 0));
+  surveyed record;
+BEGIN
+  change.statements := statements;
+  IF jsonb_array_length(statements) = 1 THEN
+    change.aspect := CASE WHEN command IN ('grant', 'revoke') THEN 'privileges'
+                          WHEN command = 'create index' OR command = 'drop index' AND statements -> 0 ->> 2 = 'concurrently' THEN 'indexes'
+                          WHEN split_part(command, ' ', 2) IN ('trigger', 'policy') THEN 'code' END;
+  END IF;
+  surveyed := undodb._survey(change);
+  IF surveyed.at_stake <> '{}' THEN
+    PERFORM undodb._lock_as_ddl(surveyed.at_stake, command LIKE 'drop %');
+    surveyed := undodb._survey(undodb._restarted(change));
+  ELSIF only_to_save THEN
+    RETURN NULL;
+  END IF;
+  change := surveyed.change;
+  IF surveyed.at_stake <> '{}' THEN
+    change.saved := undodb._save_tables(surveyed.at_stake);
+    IF change.retypes <> '[]' THEN
+      change.retypes := undodb._with_digests(change.retypes, change.saved);
+    END IF;
+  ELSE
+    change := undodb._restarted(change);
+  END IF;
+  change.snapshot := pg_current_snapshot();
+  BEGIN
+    change.items := undodb._items_unlocked(change.objects, change.aspect);
+  EXCEPTION WHEN OTHERS THEN
+    change.items := NULL;
+    change.obstacles := change.obstacles || undodb._unrecorded_reason(SQLSTATE, SQLERRM);
+  END;
+  RETURN change;
+END $$;
+
+-- Gives it a new id, since it comes after all that it has waited for.
+CREATE OR REPLACE FUNCTION undodb._restarted(change undodb.open_schema_changes) RETURNS undodb.open_schema_changes
+LANGUAGE plpgsql AS $$
+BEGIN
+  change.id := (undodb._blank_change(NULL)).id;
+  RETURN change;
+END $$;
+
+-- It is found again by its address, since a search of the index would take a predicate lock.
+CREATE OR REPLACE FUNCTION undodb._store_open_change(change undodb.open_schema_changes) RETURNS tid
+LANGUAGE plpgsql AS $$
+DECLARE
+  address tid;
+BEGIN
+  INSERT INTO undodb.open_schema_changes SELECT (change).* RETURNING ctid INTO address;
+  RETURN address;
+END $$;
