@@ -1,6 +1,8 @@
 """How diffs, previews, requests and history look to a person."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import unified_diff
+from itertools import islice
 from typing import Any
 
 from undodb._shared import exact_json, times
@@ -31,6 +33,7 @@ _LONGEST_IN_LISTING = 40
 _MOST_CONFLICTS = 20
 _MOST_SCHEMA_CHANGES = 20
 _CHANGE_STYLES = {"drops": "red", "creates": "green"}
+_DIFF_STYLES = {"-": "red", "+": "green"}
 _MASKED = "***"
 
 
@@ -93,6 +96,16 @@ def _effects(tables: Sequence[TableEffect]) -> None:
 def schema_changes(changes: Sequence[str]) -> None:
     for change in changes:
         say("  ", (change, _CHANGE_STYLES.get(change.partition(" ")[0], "yellow")))
+
+
+def schema_diff(differences: Iterable[Row]) -> None:
+    """Each object's definition before and after, as a unified diff."""
+    for difference in differences:
+        before, after = ((difference[side] or "").splitlines() for side in ("before", "after"))
+        say((f"  @@ {difference['op']} {difference['object']}", "cyan"))
+        # The object's name stands in for the two file names and the first hunk's line numbers.
+        for line in islice(unified_diff(before, after, lineterm=""), 3, None):
+            say((f"  {line}", _DIFF_STYLES.get(line[0], "dim")))
 
 
 def _consequences(preview: Preview) -> None:
@@ -161,7 +174,7 @@ def undone(
     elif result.status is UndoStatus.COMPENSATING:
         say(("Compensating", "yellow"), f": {rows} undone, and a worker will do the rest.")
     elif result.status is UndoStatus.PARTIAL:
-        say(("Partly undone", "yellow"), f": {rows}.")
+        say(("Partly undone", "yellow"), f": {rows}. The rest is still in effect, and can be undone later.")
     else:
         say(("Undone", "green"), f": {rows}.")
     if result.handle:
