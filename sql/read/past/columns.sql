@@ -1,14 +1,26 @@
 -- Which of today's columns the table had at the moment, and whether a migration has changed their values since.
 
--- A column whose stored text may differ from what it was under this layout, or NULL. Widening keeps the text.
+-- Whether a value prints the same after a cast from one column's type to the other's, provided that the cast lost nothing.
+CREATE OR REPLACE FUNCTION undodb._cast_keeps_text(old jsonb, new jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE
+    WHEN old -> 'type_oid' = new -> 'type_oid' AND old -> 'type' = new -> 'type' THEN undodb._shapes_agree(old -> 'shapes', new -> 'shapes', false)
+    WHEN new ->> 'base' IN ('text', 'character varying') OR new_is_enum
+      THEN old ->> 'base' IN ('text', 'character varying', 'smallint', 'integer', 'bigint', 'numeric', 'uuid') OR old_is_enum
+    WHEN new ->> 'type' IN ('smallint', 'integer', 'bigint') THEN old ->> 'base' IN ('smallint', 'integer', 'bigint')
+    WHEN new ->> 'base' = 'numeric' THEN old ->> 'base' IN ('smallint', 'integer', 'bigint', 'numeric') AND (
+      new ->> 'type' = 'numeric' OR split_part(new ->> 'type', ',', 2) = split_part(old ->> 'type', ',', 2) AND new ->> 'type' LIKE 'numeric(%')
+    ELSE old -> 'type' = new -> 'type' AND undodb._shapes_agree(old -> 'shapes', new -> 'shapes', false) END
+  FROM (SELECT old -> 'shapes' -> 0 ? 'labels' AND jsonb_array_length(old -> 'shapes') = 1 AND old ->> 'base' NOT LIKE '%[]',
+               new -> 'shapes' -> 0 ? 'labels' AND jsonb_array_length(new -> 'shapes') = 1 AND new ->> 'base' NOT LIKE '%[]'
+       ) kinds (old_is_enum, new_is_enum)
+$$;
+
+-- A column whose stored text may differ from what it was under this layout, or NULL.
 CREATE OR REPLACE FUNCTION undodb._converted_column(layout undodb.layouts, rel oid) RETURNS text
 LANGUAGE sql STABLE AS $$
   SELECT min(new ->> 'name') FROM undodb._column_pairs(layout, rel)
-  WHERE old IS NOT NULL AND new IS NOT NULL AND NOT (
-    undodb._shapes_agree(old -> 'shapes', new -> 'shapes', false) AND (
-      old -> 'type' = new -> 'type' OR undodb._types_agree(old ->> 'base', new ->> 'base') AND (
-        new ->> 'type' IN ('text', 'numeric') OR starts_with(new ->> 'type', 'character varying')
-        OR old ->> 'base' <> 'numeric' AND new ->> 'type' IN ('smallint', 'integer', 'bigint'))))
+  WHERE old IS NOT NULL AND new IS NOT NULL AND undodb._cast_keeps_text(old, new) IS NOT TRUE
 $$;
 
 -- A schema change that gives a column other values, or an undo that brings some back, leaves no row changes. The rows
@@ -22,8 +34,9 @@ DECLARE
 BEGIN
   SELECT s.id, a.tier INTO first
   FROM undodb._past_saves(rel, ARRAY(SELECT id FROM unnest(later))) s JOIN unnest(later) a ON a.id = s.action
-  WHERE s.loss = 'alter' AND (a.is_undo OR a.undone_by IS NOT NULL OR a.left_by IS NOT NULL OR s.id < recomputed
-                              OR undodb._converted_column(s.layout, s.relid) IS NOT NULL)
+  WHERE s.loss = 'alter' AND (a.is_undo OR a.undone_by IS NOT NULL OR a.left_by IS NOT NULL OR EXISTS (
+    SELECT FROM undodb.schema_changes c, undodb._each_difference(c.differences) d
+    WHERE (c.action, c.id) = (s.action, s.schema_change) AND d.kind = 'column' AND d.before ->> 'conversion' <> 'kept'))
   ORDER BY s.id LIMIT 1;
   IF recomputed < coalesce(first.id, recomputed + 1) OR first.tier <> 'reversible' THEN
     PERFORM undodb._fail_unreadable(rel, 'a migration has given a column new values since, and the old ones were not saved');

@@ -88,6 +88,17 @@ READABLE = {
     "widened": ("ALTER TABLE item ALTER id TYPE bigint", "UPDATE item SET price = 2"),
     "dropped and restored": ("ALTER TABLE item DROP name", "UPDATE item SET price = 3", "undo 2"),
     "table dropped and restored": ("DROP TABLE item", "undo 2", "UPDATE item SET price = 4"),
+    "enum rebuilt": (
+        "CREATE TYPE mood2 AS ENUM ('sad', 'glad')",
+        "ALTER TABLE item ALTER mood TYPE mood2 USING mood::text::mood2",
+        "DROP TYPE mood; ALTER TYPE mood2 RENAME TO mood; UPDATE item SET price = 5",
+    ),
+    "recomputed": ("ALTER TABLE item ALTER price TYPE numeric(10, 2) USING price * 100", "DELETE FROM item"),
+    "recomputed and undone": ("ALTER TABLE item ALTER price TYPE int USING price * 100", "undo 2"),
+    "cut and widened again": (
+        "ALTER TABLE item ALTER name TYPE varchar(3) USING name::varchar(3)",
+        "ALTER TABLE item ALTER name TYPE text",
+    ),
     "label added": ("ALTER TYPE mood ADD VALUE 'calm'", "UPDATE item SET mood = 'calm'"),
 }
 

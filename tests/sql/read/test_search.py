@@ -96,6 +96,14 @@ def test_the_listing_names_a_switched_role_and_an_end_user(dsn, new_role):
     assert text.endswith('  + public.events  id=3 note="paid"\n')
 
 
+def test_show_gives_a_schema_change_as_a_diff(dsn):
+    act(dsn, "CREATE VIEW cheap AS SELECT name FROM products WHERE price < 10")
+    handle = act(dsn, "CREATE OR REPLACE VIEW cheap AS SELECT name FROM products WHERE price < 20")
+    lines = cli("show", handle).text.splitlines()
+    changed = [line for line in lines if line.startswith(("  -", "  +")) and "price" in line]
+    assert [(line[2], "20" in line) for line in changed] == [("-", False), ("+", True)]
+
+
 def test_as_of_and_search_from_the_command_line_and_python(dsn):
     start = value(dsn, "SELECT clock_timestamp()")
     handle = act(dsn, "DELETE FROM products WHERE id = 7")

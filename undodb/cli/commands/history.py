@@ -154,6 +154,7 @@ def show(
         actions = rows(conn, _ACTIONS, wanted)
         effects = rows(conn, _EFFECTS, [[action["handle"] for action in actions]])
         reshaped = schema_changes(conn, str(wanted["handle"]))
+        definitions = rows(conn, "SELECT * FROM undodb.schema_diff(%(handle)s::text)", wanted)
     total = sum(action["rows"] for action in actions)
     if as_json:
         emit(
@@ -162,6 +163,7 @@ def show(
                 "rows": total,
                 "actions": actions,
                 "schema_changes": reshaped,
+                "schema_diff": definitions,
                 "diff": changes,
                 "inverse": inverse,
                 "effects": effects,
@@ -183,6 +185,7 @@ def show(
         say()
         say(("Schema", "bold"))
         render.schema_changes(reshaped)
+        render.schema_diff(definitions[: limit or None])
     if changes:
         say()
         say(
