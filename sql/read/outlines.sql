@@ -1,9 +1,9 @@
 -- What the console shows of an action, beyond undodb.history and undodb.diff.
 
 -- For each of the caller's actions: its rows by table, as [{table, inserted, updated, deleted}], and its schema
--- changes. An undo also says how many actions it took back, and how many it put back in effect.
+-- changes. An undo also says how many actions it took back, how many it put back in effect, and whether it left any partly undone.
 CREATE OR REPLACE FUNCTION undodb._outlines(handles text[])
-RETURNS TABLE (handle text, tables jsonb, schema_changes jsonb, is_undo boolean, took_back bigint, put_back bigint)
+RETURNS TABLE (handle text, tables jsonb, schema_changes jsonb, is_undo boolean, took_back bigint, put_back bigint, in_part boolean)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   WITH wanted AS MATERIALIZED (
     SELECT a.id, a.handle, a.is_undo FROM undodb.reachable_actions a WHERE a.handle = ANY (handles)
@@ -26,7 +26,9 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
          w.is_undo, reversed.*
   FROM wanted w
   LEFT JOIN (SELECT id, jsonb_agg(counts ORDER BY first) AS tables FROM by_table GROUP BY id) t USING (id),
-  LATERAL (SELECT count(*) FILTER (WHERE left_undone), count(*) FILTER (WHERE NOT left_undone) FROM undodb.reversals r
+  LATERAL (SELECT count(*) FILTER (WHERE takes_back), count(*) FILTER (WHERE NOT takes_back), count(r.left_by) > 0
+           FROM undodb.reversals r,
+                LATERAL (SELECT is_direct OR left_undone OR (r.left_by IS NOT NULL AND NOT was_undone AND was_left_by IS NULL)) way (takes_back)
            WHERE w.is_undo AND r.undo = w.handle
              AND (SELECT NOT a.is_undo FROM undodb.actions a WHERE a.handle = r.action)) reversed
 $$;

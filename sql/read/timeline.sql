@@ -47,9 +47,9 @@ CREATE OR REPLACE FUNCTION undodb._reshapes(action_id bigint, layout_ids bigint[
 LANGUAGE plpgsql STABLE SET plan_cache_mode = auto SET enable_sort = on AS $$
 BEGIN
   RETURN EXISTS (
-    SELECT FROM undodb.schema_changes c, undodb._each_difference(c.detail -> 'differences') d, undodb.layouts l
+    SELECT FROM undodb.schema_changes c, undodb._each_difference(c.differences) d, undodb.layouts l
     WHERE c.action = action_id AND l.id = ANY (layout_ids)
-      AND l.table_name IN (undodb._root_name(coalesce(d.before, d.after)), undodb._root_name(coalesce(d.after, d.before))));
+      AND l.table_name IN (undodb._object_name(coalesce(d.before, d.after)), undodb._object_name(coalesce(d.after, d.before))));
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._layouts_searched(tbl oid) RETURNS bigint[]
