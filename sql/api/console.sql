@@ -22,3 +22,14 @@ CREATE OR REPLACE FUNCTION undodb._why_not_recorded(rel oid) RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT undodb._why_unprotected(oid) FROM pg_class WHERE oid = rel AND NOT undodb._is_recorded(oid)
 $$;
+
+-- The undos that last left some of these actions partly undone.
+CREATE OR REPLACE FUNCTION undodb._partial_undos(handles text[]) RETURNS text[]
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT ARRAY(
+    SELECT undo.handle
+    FROM (SELECT left_by, max(created_at) AS since FROM undodb.reachable_actions
+          WHERE handle = ANY (handles) AND left_by IS NOT NULL GROUP BY left_by) a,
+         LATERAL (SELECT handle FROM undodb.reachable_actions WHERE id = a.left_by AND created_at >= a.since
+                  ORDER BY created_at LIMIT 1) undo)
+$$;

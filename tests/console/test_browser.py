@@ -45,7 +45,7 @@ def test_a_conflict_is_seen_before_anything_is_done(dsn, page, visit):
     visit(f"/actions/{handle}")
     press(page, "Undo")
     expect(page.get_by_role("alert")).to_contain_text("1 conflict")
-    expect(page.get_by_text("changed later (by Grace")).to_be_visible()
+    expect(page.get_by_text("changed later").first).to_be_visible()
     assert value(dsn, NAME) == "Mug"
     press(page, "Undo and merge")
     expect(page.get_by_role("status")).to_contain_text("Undone")

@@ -221,24 +221,62 @@ def test_a_conflict_is_shown_first_with_the_ways_round_it(dsn, console):
     early = console.action(handle).press("Undo")
     act(dsn, "UPDATE products SET price = 1 WHERE id = 8", "Grace")
     review = early.press("Undo now")
-    assert (review.status, review.buttons) == (409, ["Undo and merge", "Undo and skip"])
-    assert "public.products id = 8 The row was changed later (by Grace" in review.text
+    assert (review.status, review.buttons) == (
+        409,
+        ["Undo and merge", "Undo and skip", "Undo with the later work"],
+    )
+    assert "public.products id = 8 The row was changed later" in review.text
     assert review.press("Undo and skip", on_conflict="force").status == 400
     assert rows(dsn, PRODUCTS) == [("COFFEE MUG", 9.5), ("TEAPOT", 1)]
 
     assert "What it leaves public.products id = 8" in review.text
     partial = review.press("Undo and skip")
     assert rows(dsn, PRODUCTS) == [("Coffee mug", 9.5), ("TEAPOT", 1)]
-    partial.press("Redo").press("Redo now")
-    review.press("Undo and merge")
+    assert "Updated 2 rows Partly undone" in console.get().text
+    assert "still in effect. The others were taken back by alice" in partial.text
+    assert "Partly undid 1 action" in partial.follow("See what that changed").text
+    assert "Undone By alice" in partial.press("Undo the rest").press("Undo and merge").text
     assert rows(dsn, PRODUCTS) == [("Coffee mug", 9.5), ("Teapot", 1)]
+
+
+def test_each_way_round_has_its_counts_and_cascade_takes_only_the_work_that_was_shown(dsn, console):
+    run(dsn, "INSERT INTO products VALUES (9, 'Kettle', 39)")
+    before = snapshot(dsn)
+    handle = act(dsn, "UPDATE products SET name = upper(name)", "bot")
+    priced = act(dsn, "UPDATE products SET price = 1 WHERE id = 8", "Grace")
+    act(dsn, "UPDATE products SET name = 'Urn' WHERE id = 9", "Tony")
+    review = console.action(handle).press("Undo")
+    for expected in (
+        "Merge where it can, and skip the rest updates 2 rows in public.products",
+        "Skip what is in the way updates 1 row in public.products It leaves 2 as they are",
+        "It also takes back 1 action by Tony, 1 action by Grace.",
+        "Merge by column Not possible here",
+    ):
+        assert expected in review.text
+    assert review.follow("See what Grace did").response.url.path.endswith(priced)
+
+    act(dsn, "UPDATE products SET name = 'Pot' WHERE id = 9", "Tony")
+    again = review.press("Undo with the later work")
+    assert (again.status, "2 actions by Tony" in again.text) == (409, True)
+    again.press("Undo with the later work")
+    assert snapshot(dsn) == before
+
+
+def test_an_action_shows_its_role_end_user_and_application(dsn, console, new_role):
+    role = new_role("web")
+    run(dsn, f"GRANT ALL ON products TO {role}")
+    claims = """SET request.jwt.claims = '{"sub": "user-42"}'"""
+    run(dsn, f"SET application_name = 'storefront'; {claims}; SET ROLE {role}; {RENAME}")
+    timeline = console.get()
+    assert f"role postgres as {role} for user-42" in timeline.text
+    assert f"Role {role} End user user-42 Application storefront" in timeline.follow("Updated 1 row").text
 
 
 def test_what_cannot_be_undone_says_why(dsn, console):
     handle = act(dsn, RENAME)
     page = console.action(handle)
     act(dsn, "UPDATE products SET name = 'Cup' WHERE id = 7")
-    assert page.press("Undo").buttons == []
+    assert page.press("Undo").buttons == ["Undo with the later work"]
     run(dsn, """SELECT undodb.forget('products', '{"id": 7}')""")
     assert "erased" in page.press("Undo").text
     assert ("erased" in console.action(handle).text, console.action(handle).buttons) == (True, [])

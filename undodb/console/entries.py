@@ -10,7 +10,7 @@ from undodb.console import diffs
 # All but "rows", which the outline counts anyway.
 HISTORY = """
     SELECT handle, transaction, task, actor, db_user, tier, statement, created_at, undo_until, undoes,
-           undone_by, approved_by, reasons
+           undone_by, approved_by, reasons, state, role, end_user, application
     FROM undodb.history
 """
 EFFECTS = """
@@ -33,7 +33,7 @@ _OPERATIONS = ("inserted", "updated", "deleted")
 
 
 def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
-    """Adds each action's outline, headline and state, and its row if it has just one.
+    """Adds each action's outline, headline and badge, and its row if it has just one.
 
     One that was purged meanwhile is left out."""
     found = rows(conn, _OUTLINES, {"handles": [entry["handle"] for entry in history]})
@@ -42,7 +42,7 @@ def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
     for entry in entries:
         entry["rows"] = sum(table[verb] for table in entry["tables"] for verb in _OPERATIONS)
         entry["is_redo"] = entry["is_undo"] and entry["put_back"] > 0 and not entry["took_back"]
-        entry |= {"headline": _headline(entry), "state": _state(entry)}
+        entry |= {"headline": _headline(entry), "badge": _badge(entry)}
     changes = single_changes(conn, [entry for entry in entries if not entry["schema_changes"]])
     for entry in entries:
         change = changes.get(entry["handle"])
@@ -56,10 +56,9 @@ def named(conn: Connection, handles: Sequence[str]) -> list[Row]:
 
 
 def _headline(entry: Row) -> str:
-    if entry["is_redo"]:
-        return f"Redid {counted(entry['put_back'], 'action')}"
     if entry["is_undo"]:
-        return f"Undid {counted(entry['took_back'], 'action')}"
+        verb, count = ("redid", entry["put_back"]) if entry["is_redo"] else ("undid", entry["took_back"])
+        return f"{'partly ' if entry['in_part'] else ''}{verb} {counted(count, 'action')}".capitalize()
     if entry["tool"]:
         return f"Called {entry['tool']}"
     if entry["schema_changes"]:
@@ -71,12 +70,12 @@ def _headline(entry: Row) -> str:
     return f"{done[0].capitalize() if len(done) == 1 else 'Changed'} {counted(entry['rows'], 'row')}"
 
 
-def _state(entry: Row) -> str | None:
+def _badge(entry: Row) -> str | None:
     """What sets it apart from an action that is in effect and can be undone."""
     if entry["effect_state"] not in (None, "done"):
         return str(entry["effect_state"])
-    if entry["undone_by"]:
-        return "undone"
+    if entry["state"] != "in_effect":
+        return str(entry["state"])
     if entry["why_final"]:
         return "irreversible"
     if entry["tier"] != "reversible":

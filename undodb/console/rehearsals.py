@@ -14,7 +14,7 @@ from psycopg.pq import DiagnosticField
 from undodb._shared import any_bytes, exact_json
 from undodb._shared.database import Row, value
 from undodb._shared.text import counted
-from undodb.console import diffs
+from undodb.console import diffs, entries
 from undodb.console.visit import Visit
 from undodb.errors import Conflict, Expired, NotUndoable
 from undodb.models import OnConflict, UndoStatus
@@ -23,6 +23,7 @@ _Refusal = Conflict | Expired | NotUndoable
 
 _SAMPLE = 20
 _MOST_SAMPLED_ACTIONS = 3
+_MOST_DEPENDANTS = 50
 _WRITES = {"deleted": "deletes {} from {}", "updated": "updates {} in {}", "inserted": "inserts {} into {}"}
 _UNSENT = ("held", "failed")
 
@@ -36,10 +37,15 @@ class Choice:
     steps: list[str]
     """All that it does, in words."""
     sample: list[diffs.Group]
+    dependants: list[Row]
+    """The first of the later actions that it takes back too."""
 
     @property
     def skipped(self) -> list[Row]:
         return list(self.result.get("skipped", []))
+
+    def is_like(self, other: "Choice") -> bool:
+        return (self.digest, self.steps, self.sample) == (other.digest, other.steps, other.sample)
 
 
 @dataclass(frozen=True)
@@ -81,10 +87,13 @@ class Undo:
         if isinstance(whole, dict):
             return Review({OnConflict.FAIL: self._choice(visit, whole)}, [], None)
         choices: dict[OnConflict, Choice] = {}
-        for mode in _ways_round(whole):
-            result = self._run(visit, mode, dry_run=True)
-            if isinstance(result, dict) and (choice := self._choice(visit, result)).steps:
-                choices[mode] = choice
+        for mode in _ways_round(visit, whole):
+            if mode is OnConflict.MERGE_OR_SKIP and OnConflict.MERGE in choices:
+                continue
+            if isinstance(result := self._run(visit, mode, dry_run=True), dict):
+                choice = self._choice(visit, result)
+                if choice.steps and not any(map(choice.is_like, choices.values())):
+                    choices[mode] = choice
         return Review(choices, _conflicts(whole) if isinstance(whole, Conflict) else [], str(whole))
 
     def carry_out(self, visit: Visit, mode: OnConflict, reviewed: str) -> Row | None:
@@ -114,7 +123,14 @@ class Undo:
             exact_json.dumps([each.get(name) for name in ("handle", "table_name", "key")])
             for each in result.get("skipped", [])
         )
-        outcome = [self.reach, result["status"], result["rows"], skipped]
+        outcome = [
+            self.reach,
+            result["status"],
+            result["rows"],
+            skipped,
+            _dependants(result),
+            result.get("taken_from"),
+        ]
         return hashlib.sha256(exact_json.dumps(outcome).encode()).hexdigest()
 
     def _choice(self, visit: Visit, result: Row) -> Choice:
@@ -127,7 +143,9 @@ class Undo:
         if written["schema_changes"] and saved > 0:
             steps.append(f"puts back the saved values of {counted(saved, 'row')}")
             sample += self._saved_rows(visit, {table["table"] for table, _ in counts})
-        return Choice(result, self._digest(result), [*steps, *self._calls(result)], diffs.grouped(sample))
+        dependants = entries.named(visit.conn, _dependants(result)[:_MOST_DEPENDANTS])
+        steps += self._calls(result)
+        return Choice(result, self._digest(result), steps, diffs.grouped(sample), dependants)
 
     def _saved_rows(self, visit: Visit, rewritten: set[str]) -> Iterator[Row]:
         for entry in [entry for entry in self.standing if entry["schema_changes"]][:_MOST_SAMPLED_ACTIONS]:
@@ -144,10 +162,16 @@ class Undo:
                 yield f"{verb} the call of {entry['tool']}"
 
 
-def _ways_round(refusal: _Refusal) -> list[OnConflict]:
-    if isinstance(refusal, Conflict):
-        return [mode for mode in OnConflict if mode is not OnConflict.FAIL]
-    return [OnConflict.SKIP] if isinstance(refusal, NotUndoable) else []
+def _ways_round(visit: Visit, refusal: _Refusal) -> list[OnConflict]:
+    """Of two that come to the same, the earlier is offered."""
+    if not isinstance(refusal, Conflict):
+        return [OnConflict.SKIP] if isinstance(refusal, NotUndoable) else []
+    modes = [OnConflict.MERGE, OnConflict.SKIP, OnConflict.MERGE_OR_SKIP]
+    return [*modes, OnConflict.CASCADE] if value(visit.conn, "SELECT undodb._caller_is_operator()") else modes
+
+
+def _dependants(result: Row) -> list[str]:
+    return [action["handle"] for action in result.get("dependants", [])]
 
 
 def _conflicts(error: Conflict) -> list[Row]:

@@ -14,7 +14,8 @@ MOST_LISTED = 50
 _UNDER = "WHERE handle = %(handle)s OR transaction = %(handle)s"
 _TOTALS = f"""
     SELECT count(*) AS actions, coalesce(sum(rows), 0)::bigint AS rows,
-           bool_and(undone_by IS NOT NULL) AS is_undone
+           CASE WHEN min(state::text) = max(state::text) THEN min(state::text)
+                ELSE 'partly_undone' END AS state
     FROM undodb.history {_UNDER}
 """
 _HAS_SIBLINGS = "SELECT EXISTS (SELECT FROM undodb.history WHERE transaction = %s AND handle <> %s)"
@@ -57,6 +58,7 @@ def show(visit: Visit) -> Response:
         action=action,
         effects=effects,
         undone_by=entries.named(visit.conn, [action["undone_by"]]) if action["undone_by"] else [],
+        left_by=entries.named(visit.conn, value(visit.conn, "SELECT undodb._partial_undos(%s)", [[handle]])),
         has_siblings=value(visit.conn, _HAS_SIBLINGS, [action["transaction"], handle]),
         diff=diffs.page_of(visit, handle, action["rows"]),
     )
