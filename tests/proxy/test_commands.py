@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import sys
 
@@ -11,11 +12,14 @@ from psycopg.conninfo import conninfo_to_dict
 from tests.proxy.conftest import HELD
 from tests.support.cli_harness import cli, finish, on_terminal, plain, spawn, wait_until
 from tests.support.harness import connect, rows, snapshot, value
+from tests.support.paths import ROOT
 from undodb.cli import child
 from undodb.drivers.proxy.upstream import Upstream
 
 pytestmark = pytest.mark.any_postgres
 
+SHOP = (ROOT / "examples/shop.sql").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/proxy.md").read_text(encoding="utf-8")
 RENAME = "UPDATE products SET name = 'Mug' WHERE id = 1"
 
 
@@ -50,7 +54,9 @@ def test_neither_starts_without_undodb(empty_dsn):
 
 def test_one_handle_undoes_all_connections_of_a_run(dsn, psql):
     before = snapshot(dsn)
-    command = psql(RENAME, r"\connect", "CREATE TABLE notes (id int)", "DROP TABLE orders", "SELECT 1 / 0")
+    command = psql(
+        RENAME, r"\connect", "CREATE TABLE notes (id int)", "DROP TABLE order_lines", "SELECT 1 / 0"
+    )
     outcome = cli("run", "--dsn", dsn, "--goal", "Tidy up", *command)
     [handle] = re.findall(r"undodb undo (\S+)$", outcome.err)
     assert outcome.status == 1
@@ -60,6 +66,17 @@ def test_one_handle_undoes_all_connections_of_a_run(dsn, psql):
     ]
     assert cli("undo", handle, "--dsn", dsn).status == 0
     assert snapshot(dsn) == before
+
+
+def test_the_example_in_the_docs(installed, server):
+    shop = installed(SHOP, exclude=("page_views",))
+    before = snapshot(shop)
+    [script] = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+    _, verb, *arguments = shlex.split(script.replace("psql", str(server.binaries / "psql")))
+    outcome = cli(verb, "--dsn", shop, *arguments)
+    assert (outcome.status, "  drops table public.order_lines" in outcome.err) == (0, True), outcome.err
+    assert cli("undo", outcome.err.split()[-1], "--dsn", shop).status == 0
+    assert snapshot(shop) == before
 
 
 @pytest.mark.parametrize(

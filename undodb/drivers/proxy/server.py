@@ -31,7 +31,7 @@ from undodb.models import Request
 
 _LOGIN_SECONDS = 30
 _MOST_LOGINS = 128
-_GRACE_SECONDS = 2
+_GRACE_SECONDS = 10
 _STOPPING = Fatal("57P01", "The proxy is stopping. Whatever had not committed was rolled back.")
 _LOST = Fatal(
     "08006", "The proxy has lost the database. Connect again, and see undodb.history for what was done."
@@ -73,6 +73,14 @@ class _Visit:
         if self.runner and self.session and self.session.is_busy:
             self.runner.is_cancelled = True
             self.runner.backend.upstream.cancel(self.runner.backend.key)
+
+    def end(self, *, by_force: bool) -> None:
+        """It takes repeating, since the client may have sent more statements than the one that runs."""
+        self.client.shut(socket.SHUT_RDWR if by_force else socket.SHUT_RD)
+        if not by_force:
+            self.cancel()
+        elif self.runner:
+            self.runner.backend.server.shut(socket.SHUT_RDWR)
 
 
 class NeedsTls(Exception):
@@ -128,8 +136,7 @@ class Proxy:
         impatient_at = time.monotonic() + _GRACE_SECONDS
         while visits := self._visits.copy():
             for visit in visits:
-                visit.client.shut(socket.SHUT_RD if time.monotonic() < impatient_at else socket.SHUT_RDWR)
-                visit.cancel()
+                visit.end(by_force=time.monotonic() > impatient_at)
             next(iter(visits.values())).join(0.2)
 
     def _accept(self) -> None:
