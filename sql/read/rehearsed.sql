@@ -8,6 +8,8 @@ BEGIN
     RETURN '{}';
   END IF;
   RETURN jsonb_build_object('rehearsed', (
-    SELECT to_jsonb(o) || jsonb_build_object('sample', ARRAY(SELECT to_jsonb(d) FROM undodb._diff_page(undo_handle, most, 0) d))
+    SELECT to_jsonb(o) || jsonb_build_object(
+      'sample', ARRAY(SELECT to_jsonb(d) FROM undodb._diff_page(undo_handle, most, 0) d),
+      'definitions', ARRAY(SELECT to_jsonb(d) FROM undodb.schema_diff(undo_handle) d LIMIT most))
     FROM undodb._outlines(ARRAY[undo_handle]) o));
 END $$;

@@ -186,6 +186,19 @@ def test_all_that_others_wrote_stays_text(dsn, console):
     assert "Undid 2 actions" in period.press("Review the undo").press("Undo now").text
 
 
+def test_a_replaced_function_shows_its_old_and_new_body(dsn, console):
+    create = "CREATE OR REPLACE FUNCTION tax(net numeric) RETURNS numeric LANGUAGE sql AS "
+    create += "$$\n-- <b>\nSELECT net * {}\n$$"
+    act(dsn, create.format("0.19"))
+    page = console.action(act(dsn, create.format("0.91")))
+    assert re.search(r"<del[^>]*>SELECT net \* 0.19</del>\s*<ins[^>]*>SELECT net \* 0.91</ins>", page.html)
+    assert ("-- <b>" in page.text, "<b>" in page.html) == (True, False)
+    review = page.press("Undo")
+    assert re.search(r"<del[^>]*>SELECT net \* 0.91</del>\s*<ins[^>]*>SELECT net \* 0.19</ins>", review.html)
+    review.press("Undo now")
+    assert value(dsn, "SELECT tax(100)") == 19
+
+
 def test_masks_hold(dsn, console):
     run(dsn, "SELECT undodb.mask('customers', 'email'), undodb.set_policy('max_rows', '1')")
     handle = act(dsn, "UPDATE customers SET email = 'new@example.com'")

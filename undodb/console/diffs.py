@@ -8,6 +8,7 @@ from undodb._shared import exact_json
 from undodb._shared.database import Connection, Row, rows
 from undodb._shared.problems import NotFound
 from undodb._shared.text import common_length, shortened, where_they_differ
+from undodb.console import definitions
 from undodb.console.visit import Visit
 
 _PAGE = 50
@@ -63,6 +64,7 @@ def page_of(visit: Visit, handle: str, total: int) -> Row:
     found = changes(visit.conn, handle, _PAGE, skipped)
     return {
         "groups": grouped(found),
+        "definitions": definitions.changed(visit.conn, handle) if number == 1 else [],
         "first": skipped + 1,
         "end": skipped + len(found),
         "total": total,

@@ -15,6 +15,7 @@ from undodb._shared import any_bytes, exact_json
 from undodb._shared.database import Row, value
 from undodb._shared.text import counted
 from undodb.console import diffs, entries
+from undodb.console.definitions import Definition, compared
 from undodb.console.visit import Visit
 from undodb.errors import Conflict, Expired, NotUndoable
 from undodb.models import OnConflict, UndoStatus
@@ -37,6 +38,7 @@ class Choice:
     steps: list[str]
     """All that it does, in words."""
     sample: list[diffs.Group]
+    definitions: list[Definition]
     dependants: list[Row]
     """The first of the later actions that it takes back too."""
 
@@ -143,9 +145,10 @@ class Undo:
         if written["schema_changes"] and saved > 0:
             steps.append(f"puts back the saved values of {counted(saved, 'row')}")
             sample += self._saved_rows(visit, {table["table"] for table, _ in counts})
+        redefined = [compared(change) for change in written.get("definitions", [])]
         dependants = entries.named(visit.conn, _dependants(result)[:_MOST_DEPENDANTS])
         steps += self._calls(result)
-        return Choice(result, self._digest(result), steps, diffs.grouped(sample), dependants)
+        return Choice(result, self._digest(result), steps, diffs.grouped(sample), redefined, dependants)
 
     def _saved_rows(self, visit: Visit, rewritten: set[str]) -> Iterator[Row]:
         for entry in [entry for entry in self.standing if entry["schema_changes"]][:_MOST_SAMPLED_ACTIONS]:
