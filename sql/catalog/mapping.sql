@@ -60,12 +60,14 @@ BEGIN
              WHERE is_out_of_order));
 END $$;
 
--- Whether old text still means the same under these enum labels and composite attributes.
+-- Whether old text still means the same under these enum labels and composite attributes. An enum that was made anew
+-- may lack a label, which matters only if a value has it.
 CREATE OR REPLACE FUNCTION undodb._shapes_agree(old_shapes jsonb, new_shapes jsonb, by_number boolean) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
   RETURN (
-    SELECT coalesce(bool_and(old_parts = ARRAY(SELECT p FROM unnest(new_parts) p WHERE NOT is_enum OR p = ANY (old_parts))), true)
+    SELECT coalesce(bool_and(is_enum AND NOT by_number
+                             OR old_parts = ARRAY(SELECT p FROM unnest(new_parts) p WHERE NOT is_enum OR p = ANY (old_parts))), true)
        AND coalesce(jsonb_array_length(old_shapes), 0) = coalesce(jsonb_array_length(new_shapes), 0)
     FROM (SELECT o ? 'labels',
                  ARRAY(SELECT CASE WHEN by_number THEN p ELSE p -> 1 END
@@ -82,6 +84,16 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT old_base = new_base
       OR ARRAY[old_base, new_base] <@ '{smallint,integer,bigint,numeric}'
       OR ARRAY[old_base, new_base] <@ '{text,character varying}'
+$$;
+
+-- Whether the column has had one change of type since the layout, by a cast that reads each value's text as the new type.
+CREATE OR REPLACE FUNCTION undodb._is_cast_through_text(layout undodb.layouts, old jsonb, new jsonb) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT (SELECT count(*) = 1 FROM undodb.table_events
+          WHERE table_id = layout.table_id AND event = 'cast' AND subject IN (old ->> 'name', new ->> 'name') AND moment > layout.id)
+     AND (ARRAY[old ->> 'base', new ->> 'base'] && '{text,character varying}' OR old -> 'shapes' -> 0 ? 'labels' AND new -> 'shapes' -> 0 ? 'labels')
+     AND NOT EXISTS (SELECT FROM pg_cast WHERE castmethod = 'f' AND format_type(castsource, NULL) = old ->> 'base'
+                     AND format_type(casttarget, NULL) = new ->> 'base')
 $$;
 
 -- Why images of this layout cannot be put back into the table, or NULL if they can.
@@ -103,6 +115,7 @@ BEGIN
             WHERE old IS NOT NULL AND new IS NOT NULL
               AND NOT ((same_type OR undodb._types_agree(old ->> 'base', new ->> 'base'))
                        AND undodb._shapes_agree(old -> 'shapes', new -> 'shapes', same_type))
+              AND NOT undodb._is_cast_through_text(layout, old, new)
             LIMIT 1)
     END);
 END $$;

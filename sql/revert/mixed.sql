@@ -43,7 +43,7 @@ CREATE OR REPLACE FUNCTION undodb._reverse_with_steps(plan undodb.plan) RETURNS 
 LANGUAGE plpgsql AS $$
 DECLARE
   changes undodb.schema_changes[] := ARRAY(SELECT undodb._schema_changes_to_undo(plan.span));
-  dropped jsonb := CASE WHEN undodb._merges(plan) AND changes <> '{}' THEN undodb._dropped_in(plan.span) END;
+  dropped jsonb := CASE WHEN cardinality(changes) > 1 THEN undodb._dropped_in(plan.span) END;
   stretch undodb.span := plan.span;
   waiting jsonb := '[]';
   outcome record;

@@ -5,8 +5,10 @@ CREATE OR REPLACE FUNCTION undodb._raise_schema_conflicts(conflicts jsonb) RETUR
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
   IF conflicts <> '[]' THEN
-    PERFORM undodb._fail('UD001', format('Conflict in %s: %s. Nothing was changed. Undo or remove the later change first.',
-                                         conflicts -> 0 ->> 'table_name', conflicts -> 0 ->> 'reason'), conflicts::text);
+    PERFORM undodb._fail('UD001', format('Conflict in %s: %s. Nothing was changed. %s',
+                                         conflicts -> 0 ->> 'table_name', conflicts -> 0 ->> 'reason',
+                                         CASE WHEN conflicts -> 0 ->> 'next' IS NULL THEN 'Undo or remove the later change first.'
+                                              ELSE undodb._advice(conflicts -> 0 ->> 'next') END), conflicts::text);
   END IF;
 END $$;
 

@@ -63,6 +63,20 @@ LANGUAGE sql STABLE AS $$
     ORDER BY EXISTS (SELECT FROM undodb._each_difference(c.differences) WHERE conflict -> 'items' ? (item ->> 'name')) DESC, c.id DESC LIMIT 1), '{}')
 $$;
 
+-- Tries the change with a merge, and rolls that back.
+CREATE OR REPLACE FUNCTION undodb._would_merge(plan undodb.plan, change undodb.schema_changes, to_restore jsonb) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF plan.on_conflict <> 'fail' THEN
+    RETURN false;
+  END IF;
+  plan.on_conflict := 'merge';
+  PERFORM undodb._undo_schema_change(plan, change, to_restore, '[]');
+  RAISE SQLSTATE 'UDX02';
+EXCEPTION WHEN SQLSTATE 'UDX02' OR SQLSTATE 'UD001' THEN
+  RETURN SQLSTATE = 'UDX02';
+END $$;
+
 -- Takes back what the plan selects of a change. Under skip, whatever is in a conflict is left out and the rest is tried
 -- again, so one object never keeps the others.
 CREATE OR REPLACE FUNCTION undodb._undo_what_can_be(plan undodb.plan, change undodb.schema_changes, to_restore jsonb,
@@ -91,7 +105,11 @@ BEGIN
       GET STACKED DIAGNOSTICS conflicts = PG_EXCEPTION_DETAIL;
     END;
     IF NOT undodb._skips(plan) THEN
-      PERFORM undodb._raise_schema_conflicts(jsonb_build_array(undodb._with_later_action(conflicts::jsonb -> 0, plan, change)));
+      PERFORM undodb._raise_schema_conflicts(jsonb_build_array(conflict || jsonb_build_object('next', CASE
+        WHEN undodb._would_merge(plan, change, to_restore) THEN 'merge'
+        WHEN conflict ? 'action' OR conflicts::jsonb -> 0 ? 'is_in_rows' THEN 'cascade'
+        WHEN EXISTS (SELECT FROM undodb.saved_rows WHERE action = change.action AND rows > 0) THEN 'salvage' END)))
+      FROM undodb._with_later_action(conflicts::jsonb -> 0, plan, change) conflict;
     END IF;
     skipped := skipped || (SELECT jsonb_agg(c) FROM (SELECT DISTINCT ON (c -> 'table_name') c - '{items,is_in_rows}'::text[]
                                                      FROM jsonb_array_elements(conflicts::jsonb) WITH ORDINALITY e (c, n)

@@ -1,0 +1,1 @@
+"""Runs other people's SQL with and without undodb, and undoes whatever gets a handle."""
