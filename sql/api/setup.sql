@@ -16,7 +16,7 @@ LANGUAGE sql IMMUTABLE AS $$
     -- called by the console and the history command
     '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines',
     '_resolve_effect_as', '_resolve_task_as', '_search_start',
-    '_answer_review_as', '_final_calls', '_pause_as', '_shown_pauses', '_shown_troubles', '_why_not_recorded',
+    '_answer_review_as', '_final_calls', '_partial_undos', '_pause_as', '_shown_pauses', '_shown_troubles', '_why_not_recorded',
     -- called by the worker, for its notifications
     '_claim_notifications', '_finish_notifications', '_queue_notifications',
     -- the installer's steps, and the WHEN clause of agents-only tables
