@@ -6,8 +6,8 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT function_name !~ '^_' OR function_name IN (
     -- called by public functions, views and triggers, or as a table's owner
     '_undo_selection', '_rewind', '_fingerprint', '_deep_fingerprint', '_begin_batches', '_finish_batches', '_reach', '_callers_end_user', '_serves_end_user',
-    '_all_args', '_caller_is_operator', '_checked_value', '_close_client_step', '_exempt_roles', '_fail_rehearsal',
-    '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_open_client_step', '_place_number',
+    '_all_args', '_caller_is_operator', '_checked_value', '_exempt_roles', '_fail_rehearsal',
+    '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
     '_shown_task_actions', '_task_progress', '_undo_handle', '_undo_period', '_write_locked_tables',
     -- called around a schema change
@@ -22,10 +22,10 @@ LANGUAGE sql IMMUTABLE AS $$
     -- the installer's steps, and the WHEN clause of agents-only tables
     '_change_next_triggers', '_fail_on_busy_tables', '_finish_install', '_is_agents_write', '_plan_install', '_plan_uninstall',
     -- called by the Python package
-    '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write', '_close_concurrent_step', '_close_step',
+    '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write',
     '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
-    '_format_version', '_is_fresh', '_open_step', '_prepare_uninstall', '_preview_write', '_rehearse_deferred',
-    '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp', '_suspend_concurrent_step',
+    '_format_version', '_is_fresh', '_prepare_uninstall', '_preview_write', '_rehearse_deferred',
+    '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp',
     '_traces_of_writes', '_usable_approval', '_version',
     -- called by the Python package, for keys, tools and tasks
     '_adopt_task', '_begin_task', '_claim_effect', '_finish_effect', '_give_up_lapsed', '_hold_lease', '_keep_task',

@@ -12,7 +12,7 @@ SELECT action, id, layout, rows, op, before, after FROM undodb.row_changes
 UNION ALL
 SELECT action, id, layout, rows, loss::text, images, NULL FROM undodb.saved_rows WHERE loss IS NOT NULL
 UNION ALL
-SELECT action, id, 0::bigint, 0, 'schema', NULL, NULL FROM undodb.schema_changes WHERE NOT is_noted;
+SELECT action, id, 0::bigint, 0, 'schema', NULL, NULL FROM undodb.schema_changes;
 
 -- All that the actions did, whatever has been undone since.
 CREATE OR REPLACE FUNCTION undodb._whole(action_ids bigint[]) RETURNS undodb.span
@@ -61,7 +61,7 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._schema_changes_in(span undodb.span) RETURNS SETOF undodb.schema_changes
 LANGUAGE sql STABLE AS $$
   SELECT c.* FROM undodb.schema_changes c
-  WHERE c.action = ANY (undodb._actions_in(span)) AND NOT c.is_noted AND c.id > span.after_id AND c.id < span.before_id
+  WHERE c.action = ANY (undodb._actions_in(span)) AND c.id > span.after_id AND c.id < span.before_id
     AND (c.action <> ALL (span.remainders) OR EXISTS (
       SELECT FROM undodb.remaining_schema_changes r
       WHERE (r.action, r.left_by, r.id) = (c.action, span.left_by[array_position(span.remainders, c.action)], c.id)))

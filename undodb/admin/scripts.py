@@ -25,7 +25,7 @@ _PAUSE_EVENTS = (
     "PERFORM undodb._drop_event_triggers(); END IF;"
 )
 _FINISH = (
-    "DO $$ BEGIN PERFORM undodb._set_privileges(); "
+    "DO $$ BEGIN PERFORM undodb._set_privileges(), undodb._guard_own_tables(); "
     "PERFORM undodb._create_event_triggers() WHERE undodb._event_triggers_are_wanted(); END $$;"
 )
 
