@@ -54,7 +54,7 @@ def test_alter_extension_updates_it_and_its_old_handles_work(cluster):
     assert [undo(dsn, handle)["status"] for handle in (dropped, redone)] == ["undone", "undone"]
     assert snapshot(dsn) == start
     assert catalog(dsn) == catalog(fresh)
-    dumped = "SELECT ARRAY(SELECT unnest(extconfig)::regclass::text ORDER BY 1) FROM pg_extension WHERE extname = 'undodb'"
+    dumped = "SELECT ARRAY(SELECT unnest(extconfig)::regclass::text FROM pg_extension ORDER BY 1)"
     assert value(dsn, dumped) == value(fresh, dumped)
 
 

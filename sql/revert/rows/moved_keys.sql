@@ -29,14 +29,14 @@ BEGIN
     RETURN;
   END IF;
   RETURN QUERY
-  WITH moved (key) AS MATERIALIZED (
-    SELECT unnest(ARRAY[was, became])
-    FROM (SELECT undodb._key_text(before, positions), undodb._key_text(after, positions)
-          FROM (SELECT * FROM undodb._image_pairs(undodb._whole(originals), maps) OFFSET 0) pairs OFFSET 0) keys (was, became)
+  WITH moved (key, action) AS MATERIALIZED (
+    SELECT unnest(ARRAY[was, became]), action
+    FROM (SELECT undodb._key_text(before, positions), undodb._key_text(after, positions), action
+          FROM (SELECT * FROM undodb._image_pairs(undodb._whole(originals), maps) OFFSET 0) pairs OFFSET 0) keys (was, became, action)
     WHERE was IS DISTINCT FROM became)
-  SELECT w.id FROM pg_temp.undodb_rows w
+  SELECT DISTINCT w.id FROM pg_temp.undodb_rows w JOIN moved ON moved.key = undodb._key_text(w.image, positions)
   WHERE EXISTS (SELECT FROM moved) AND w.relid = root AND w.side = 1
-    AND undodb._key_text(w.image, positions) IN (SELECT key FROM moved);
+    AND NOT EXISTS (SELECT FROM pg_temp.undodb_links l WHERE (l.chain, l.action) = (w.chain, moved.action) AND l.is_left);
 END $$;
 
 -- The actions that have written to a table since these began to, these included, and the maps of their layouts. No

@@ -8,7 +8,8 @@ import undodb
 from tests.support.harness import as_role, connect, rows, run, value
 
 SCHEMA = """
-    CREATE TABLE wallet (owner text PRIMARY KEY, credits int); INSERT INTO wallet VALUES ('ann', 5), ('bo', 5);
+    CREATE TABLE wallet (owner text PRIMARY KEY, credits int);
+    INSERT INTO wallet VALUES ('ann', 5), ('bo', 5);
     ALTER TABLE wallet ENABLE ROW LEVEL SECURITY; GRANT SELECT ON wallet TO PUBLIC;
     CREATE FUNCTION spend(who text) RETURNS void LANGUAGE sql SECURITY DEFINER
     AS 'UPDATE public.wallet SET credits = credits - 1 WHERE owner = who'
