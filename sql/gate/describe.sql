@@ -26,6 +26,7 @@ BEGIN
     'draws_sequence', EXISTS (SELECT FROM undodb._owned_sequences(c.oid)) OR EXISTS (
       SELECT FROM pg_attrdef
       WHERE adrelid = c.oid AND 'nextval'::regproc IN (SELECT undodb._functions_in(adbin::text))),
+    'needs_action', undodb._is_agents_only(c.oid) OR undodb._has_kind(session_user, 'exempt'),
     'has_deferred', EXISTS (SELECT FROM undodb._triggers_fired(c.oid, op) WHERE tgdeferrable),
     'is_replaced', EXISTS (SELECT FROM undodb._triggers_fired(c.oid, op) WHERE tgtype & 64 <> 0)
                    OR EXISTS (SELECT FROM undodb._rules_fired(c.oid, op) WHERE is_instead AND ev_qual::text = '<>'),
@@ -126,6 +127,8 @@ BEGIN
       WHERE pg_cast.oid >= 16384 AND castsource < 16384 AND typname = wanted)));
   ELSIF kind = 'callers' THEN
     RETURN QUERY SELECT jsonb_build_object('qualified', undodb._table_name(rel)) FROM undodb._tables_calling(wanted) rel ORDER BY rel;
+  ELSIF kind = 'switch' THEN
+    RETURN NEXT jsonb_build_object('keeps_recording', undodb._follows_ddl());
   ELSIF kind = 'language' THEN
     RETURN QUERY SELECT jsonb_build_object('name', lanname, 'is_trusted', lanpltrusted) FROM pg_language WHERE lanname = wanted;
   ELSIF kind = 'extension' THEN

@@ -33,7 +33,7 @@ BEGIN
   END IF;
   INSERT INTO undodb.task_calls (task, parent, key, digest, transaction, action, outcome, results)
   SELECT t.handle, options ->> 'parent', options ->> 'key', options ->> 'digest',
-         judged ->> 'transaction', judged ->> 'handle', stored, undodb._with_types_as('name', options -> 'results')
+         judged ->> 'transaction', coalesce(judged ->> 'last_action', judged ->> 'handle'), stored, undodb._with_types_as('name', options -> 'results')
   FROM undodb.task_runs t WHERE t.handle = options ->> 'task' AND t.db_user = session_user::text COLLATE "default";
 END $$;
 

@@ -84,6 +84,8 @@ REVERSIBLE = lines("""
     DROP TABLE pg_temp.u
     UPDATE pg_my_table SET n = 1
     SELECT undo('h')
+    DO $$ BEGIN DELETE FROM t; COMMIT; END $$
+    ALTER TABLE t DISABLE TRIGGER USER; DELETE FROM t; ALTER TABLE t ENABLE TRIGGER USER
     EXPLAIN ANALYZE CREATE TABLE u AS SELECT 1
     SELECT 1 INTO u UNION SELECT 2
     DO $$ BEGIN DROP TABLE t; END $$
@@ -124,7 +126,6 @@ HELD = lines("""
     LOAD 'x'
     DO LANGUAGE plpython3u 'pass'
     DO $$ BEGIN EXECUTE format('DROP TABLE %I CASCADE', 't'); END $$
-    DO $$ BEGIN COMMIT; END $$
     DO $$ DECLARE n int := setval('s', 1); BEGIN END $$
     DO $$ BEGIN DO $a$ BEGIN COPY t TO '/dev/null'; END $a$; END $$
     CREATE CAST (int AS text) WITH INOUT
@@ -166,6 +167,7 @@ REFUSED = lines("""
     DROP EVENT TRIGGER undodb_drop
     ALTER TABLE t ADD n int, DISABLE TRIGGER ALL
     ALTER TABLE t ENABLE TRIGGER USER
+    ALTER TABLE t DISABLE TRIGGER ALL; ALTER TABLE u ENABLE TRIGGER ALL
     ALTER TABLE t ENABLE REPLICA TRIGGER undodb_insert
     DELETE FROM UndoDB."changes"
     UPDATE undodb.requests SET status = 'approved'

@@ -512,3 +512,34 @@ def test_a_function_that_recomputes_a_column_is_held(installed, agent):
     with pytest.raises(undodb.ApprovalRequired, match="changes the schema"):
         agent(dsn).execute("SELECT to_cents()")
     assert value(dsn, "SELECT amount FROM prices") == 2
+
+
+def test_a_table_that_an_extension_keeps_is_judged_as_a_foreign_table_is(agent, dsn):
+    """Neither Citus nor TimescaleDB is packaged, so their list of tables is made by hand."""
+    conn = agent(dsn)
+    run(
+        dsn,
+        """CREATE SCHEMA _timescaledb_catalog CREATE TABLE hypertable (schema_name name, table_name name);
+           INSERT INTO _timescaledb_catalog.hypertable VALUES ('public', 'loose')""",
+    )
+    for statement in ("DELETE FROM loose WHERE id = 7", "INSERT INTO loose VALUES (2)", "TRUNCATE loose"):
+        assert_held_untried(conn, dsn, statement)
+    assert conn.execute("TABLE loose").fetchall() == [(1,)]
+    run(dsn, "SELECT undodb.allow('table', 'loose')")
+    assert conn.execute("DELETE FROM loose").rowcount == 1
+
+
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_reported_rows_that_no_counter_saw_are_held(agent, dsn, autocommit):
+    run(
+        dsn,
+        """CREATE VIEW remote AS TABLE t;
+           CREATE FUNCTION pass_on() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN DELETE FROM child WHERE id = OLD.id; RETURN OLD; END';
+           CREATE TRIGGER x INSTEAD OF DELETE ON remote FOR EACH ROW EXECUTE FUNCTION pass_on()""",
+    )
+    conn = agent(dsn, autocommit=autocommit)
+    assert conn.execute("DELETE FROM remote WHERE id = 1").action.rows == 1
+    assert conn.execute("DELETE FROM remote WHERE id = 9").action is None
+    request = held(conn.execute, "DELETE FROM remote WHERE id = 4")
+    assert (request.preview.tier, "public.remote" in request.reasons[0]) == ("irreversible", True)

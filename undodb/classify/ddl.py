@@ -65,9 +65,8 @@ def _read_particulars(tag: str, node: Node, found: Findings) -> None:
     match tag:
         case "DropStmt" if object_type(node) in _RELATIONS:
             found.name(*(dotted(item["List"]["items"]) for item in node["objects"]))
-        case "AlterTableStmt" if any(change.startswith("AT_Enable") for change in _changes(node)):
-            table = relation(node["relation"])
-            _hook(table, Facts(uses=frozenset({("dormant", table)})), found)
+        case "AlterTableStmt":
+            _switch(relation(node["relation"]), _changes(node), found)
         case "RefreshMatViewStmt":
             found.add("escapes", "REFRESH MATERIALIZED VIEW replaces rows that undodb does not record")
         case "CreateExtensionStmt":
@@ -87,6 +86,14 @@ def _read_particulars(tag: str, node: Node, found: Findings) -> None:
                 kind, value = unwrap(item["DefElem"].get("arg", {"": {}}))
                 if kind == "TypeName":
                     found.call(dotted(value["names"]))
+
+
+def _switch(table: Name, changes: set[str], found: Findings) -> None:
+    for change in changes:
+        if is_on := change.startswith("AT_Enable"):
+            _hook(table, Facts(uses=frozenset({("dormant", table)})), found)
+        if change.endswith(("TrigAll", "TrigUser")):
+            found.add("switches", (table, is_on))
 
 
 def _rename(node: Node, found: Findings) -> None:

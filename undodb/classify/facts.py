@@ -94,6 +94,10 @@ class Facts:
     """It sets the search path or the role, so later names may resolve elsewhere."""
     commits: bool = False
     """It ends the transaction from inside a block or procedure."""
+    sets_application: bool = False
+    """It may change application_name."""
+    switches: frozenset[tuple[Name, bool]] = frozenset()
+    """Each table of which it enables (True) or disables all triggers at once."""
     setting_parameters: frozenset[int] = frozenset()
     """Each n for which `$n` names the setting in a call of `set_config`."""
     prepared: frozenset[str] = frozenset()

@@ -103,6 +103,7 @@ class Findings:
 
     def set(self, name: str, value: str | None) -> None:
         self.add("refusals", protection.protected_setting(name, value))
+        self._note_application(name)
         if name.lower() in _PATH_SETTINGS:
             self.flag("changes_path")
         elif name.lower() == "client_encoding" and (value or "").lower() not in _UTF8:
@@ -111,17 +112,19 @@ class Findings:
 
     def reset(self, name: str) -> None:
         self.add("refusals", protection.resetting(name))
+        self._note_application(name)
         if name.lower() in _PATH_SETTINGS:
             self.flag("changes_path")
 
+    def _note_application(self, setting: str) -> None:
+        if setting.lower() == "application_name":
+            self.flag("sets_application")
+
     def reset_all(self) -> None:
+        self.flag("sets_application")
         self.flag("changes_path")
         if self.context.own and self.context.nesting:
             self.add("refusals", protection.RESET_AMONG_WRITES)
-
-    def commit(self) -> None:
-        self.flag("commits")
-        self.add("escapes", "COMMIT or ROLLBACK inside a block ends the transaction that undodb relies on")
 
     def unknown_code(self, reason: str) -> None:
         """The application's own code is judged by its effects. The agent's is held."""

@@ -51,13 +51,13 @@ COMPUTED_SETTING = (
 RESET_AMONG_WRITES = (
     "Resetting all settings in the middle of a write would clear undodb's own. Send it as a call of its own."
 )
+SWITCHES_ALL = "ALTER TABLE would switch the triggers that record changes. Name your own triggers one by one."
 ENCODING_AMONG_STATEMENTS = (
     "Changing client_encoding changes how the other statements are read. Send it as a call of its own."
 )
 
 _ACCESS_SHARE = 1
 _DRIVERS_PREFIXES = (SCHEMA, "_pg3_")
-_TRIGGER_SWITCH = re.compile(r"AT_(?:Enable|Disable)(?:Always|Replica)?Trig(All|User)?")
 # Expressions are judged as reads and calls; the rest are lists of columns or labels, not dotted names.
 _NOT_TARGETS = frozenset(
     {"SelectStmt", "FuncCall", "ColumnRef", "sql_body", "actions", "args"}
@@ -121,20 +121,19 @@ def calling(function: Name) -> str | None:
 
 def altering(command: str, tag: str, node: Node) -> str | None:
     """The refusal for DDL that is aimed at any part of undodb."""
-    if _switches_recorder(node):
-        return f"{command} would switch the triggers that record changes. Name your own triggers one by one."
-    if _names_part(tag, node) or _reaches_into_schema(node):
+    if _switches_recorder(node) or _names_part(tag, node) or _reaches_into_schema(node):
         return f"{command} would change undodb itself. Leave its objects out. {_ASK}"
     return None
 
 
 def _switches_recorder(node: Node) -> bool:
-    for item in node.get("cmds", ()):
-        change = item["AlterTableCmd"]
-        switch = _TRIGGER_SWITCH.fullmatch(change["subtype"])
-        if switch and (switch[1] or change["name"].startswith(SCHEMA)):
-            return True
-    return False
+    changes = (item["AlterTableCmd"] for item in node.get("cmds", ()))
+    return any(each["subtype"].endswith("Trig") and each["name"].startswith(SCHEMA) for each in changes)
+
+
+def leaving_switched(switches: frozenset[tuple[Name, bool]]) -> tuple[str, ...]:
+    """A migration may switch all of a table's triggers off, provided that it switches them on again."""
+    return () if all((table, not is_on) in switches for table, is_on in switches) else (SWITCHES_ALL,)
 
 
 def _names_part(tag: str, node: Node) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import chain, islice
 
-from undodb.classify import commands
+from undodb.classify import commands, protection
 from undodb.classify.equality import equality_columns
 from undodb.classify.facts import Facts, Kind, Script, Statement
 from undodb.classify.findings import Context, Findings
@@ -60,9 +60,10 @@ def _read_script(sql: str, server_version: int) -> Script:
                 else (),
             )
         )
-    return Script(
-        tuple(statements), Facts.merge(dict.fromkeys(each.facts for each in statements)), sql, server_version
-    )
+    facts = Facts.merge(dict.fromkeys(each.facts for each in statements))
+    if refusals := protection.leaving_switched(facts.switches):
+        facts = Facts.merge([facts, Facts(refusals=refusals)])
+    return Script(tuple(statements), facts, sql, server_version)
 
 
 _read_cached = lru_cache(maxsize=1024)(_read_script)

@@ -43,7 +43,7 @@ def scan(sql: str, found: Findings) -> None:
             elif token.text in _DDL:
                 found.add("schema_changes", token.text.upper())
             elif token.text in ("commit", "rollback"):
-                found.commit()
+                found.flag("commits")
             elif token.kind == "string" and before == "(":
                 found.set(token.text.strip("'"), None)
         previous = token.text

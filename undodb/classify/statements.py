@@ -28,7 +28,7 @@ def read_statement(tag: str, node: Node, found: Findings) -> tuple[Kind, str]:
         case "CreateFunctionStmt":
             _create_routine(node, found)
         case "TransactionStmt" if found.context.nesting:
-            found.commit()
+            found.flag("commits")
         case "DiscardStmt" if command == "DISCARD ALL":
             found.reset_all()
         case "CreateSchemaStmt":

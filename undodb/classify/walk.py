@@ -175,6 +175,7 @@ def _set_config(name: Node, value: Node, found: Findings) -> None:
         found.set(setting, constant(value))
         return
     found.flag("changes_path")
+    found.flag("sets_application")
     while "TypeCast" in name and is_text(name["TypeCast"]["typeName"]):
         name = name["TypeCast"]["arg"]
     if found.context.bound and (number := name.get("ParamRef", {}).get("number")):

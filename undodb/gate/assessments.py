@@ -60,6 +60,10 @@ class Assessment:
         return bool(self.irreversible or self.footprint.concerns)
 
     @cached_property
+    def runs_in_batches(self) -> bool:
+        return self.footprint.commits and not self.irreversible
+
+    @cached_property
     def is_plain_read(self) -> bool:
         """It runs none of the application's code, so nothing can come of it but rows."""
         return not (
@@ -108,7 +112,9 @@ class Assessments:
             footprint, answers, fingerprint, context = yield from _explore(conn, shape)
         assessment = _decide(shape, footprint, answers, context, conn._encoding)
         # A hold is never kept, so an allowance or a mended function counts at once.
-        is_passing = assessment.is_held or footprint.rests_on_session or footprint.trackable
+        is_passing = (
+            assessment.is_held or footprint.commits or footprint.rests_on_session or footprint.trackable
+        )
         if fingerprint is not None and not is_passing:
             self._kept[shape.key] = replace(assessment, fingerprint=fingerprint)
             if len(self._kept) > _MAX_KEPT:
@@ -156,6 +162,8 @@ def _decide(
 ) -> Assessment:
     if footprint.refusals:
         raise Refused(footprint.refusals[0])
+    if footprint.commits and not _can_follow_batches(shape, footprint):
+        footprint.escapes.append("COMMIT or ROLLBACK inside it ends the transaction that undodb relies on")
     is_write = shape.is_write or footprint.writes or footprint.undoes
     if footprint.undoes and (footprint.writes or footprint.escapes or footprint.is_open_ended):
         raise Refused("An undo is an action of its own. Send it as a call with no other writes.")
@@ -194,6 +202,12 @@ def _decide(
         encoding=encoding,
         watch=(*_names(footprint), footprint.depth),
     )
+
+
+def _can_follow_batches(shape: Shape, footprint: Footprint) -> bool:
+    """Whether all that it commits is sure to be recorded, although no action is open when it starts."""
+    is_unknown = footprint.is_open_ended or footprint.unrecorded or footprint.undoes or shape.changes_schema
+    return len(shape.body) == 1 and not (is_unknown or footprint.needs_action or footprint.sets_application)
 
 
 def _is_keyed(statement: Statement, relation: dict[str, Any]) -> bool:

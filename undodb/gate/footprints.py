@@ -38,6 +38,9 @@ class Footprint:
     concerns: list[str] = field(default_factory=list)
     """What its DDL leaves behind that a person must approve, although it can be undone."""
     commits: bool = False
+    sets_application: bool = False
+    needs_action: bool = False
+    """Some of its writes are recorded only in a transaction that has begun an action."""
     writes: bool = False
     locks: bool = False
     """It does something harmless that a read-only transaction rejects."""

@@ -26,7 +26,8 @@ def preview(state: State, conn: AnyConnection, call: Call) -> Flow[Preview]:
         return verdicts.unrehearsed(call.shape, assessment)
     if assessment.is_plain_read:
         return Preview(tier=Tier.SAFE, rows=0)
-    if call.shape.copies_with_client or not call.shape.is_repeatable or routes.is_concurrent(call):
+    runs_once = call.shape.copies_with_client or not call.shape.is_repeatable
+    if runs_once or routes.is_concurrent(call) or assessment.runs_in_batches:
         reason = "it cannot be tried without its effects, so it is judged when it runs"
         return Preview(tier=Tier.REVERSIBLE, reasons=[reason])
     # In a task, its earlier steps count toward max_rows.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from undodb.gate import attempts, verdicts
+from undodb.gate import attempts, batches, verdicts
 from undodb.gate.assessments import Assessment
 from undodb.gate.attempts import Held
 from undodb.gate.calls import Call
@@ -52,7 +52,9 @@ def attempt(
 def _judged(write: Write) -> Flow[Done]:
     call, assessment = write.call, write.assessment
     outcome, sample = None, []
-    if write.approval and runs_alone(call, assessment):
+    if assessment.runs_in_batches and write.conn._is_idle and len(call.commands) == 1:
+        outcome = yield batches.run(write)
+    elif write.approval and runs_alone(call, assessment):
         outcome = yield write.run_alone()
     elif is_concurrent(call) and write.conn._is_idle:
         outcome = yield write.run_concurrently()

@@ -73,6 +73,7 @@ class Tracer:
         footprint.refusals += facts.refusals
         footprint.escapes += facts.escapes
         footprint.commits |= facts.commits
+        footprint.sets_application |= facts.sets_application
         footprint.locks |= facts.locks_rows
         footprint.writes |= bool(facts.writes or facts.schema_changes)
         if facts is self._own:
@@ -85,6 +86,7 @@ class Tracer:
         for kind, name in sorted(facts.uses, key=str):
             self._want(lookup_for(kind, name, anywhere=anywhere))
         self._want_all("read", facts.reads - {name for name, _ in facts.writes}, anywhere)
+        self._want_all("switch", {name for name, _ in facts.switches}, anywhere)
         self._want_all("named", facts.named, anywhere)
         self._want_all("function", facts.functions | facts.escaping_calls, anywhere)
         self._want_all("planned", facts.planned_functions, anywhere)
@@ -118,6 +120,8 @@ class Tracer:
                 self._take_prepared(lookup, thing)
             elif lookup.kind == "named":
                 self.footprint.tables.add(thing["qualified"])
+            elif lookup.kind == "switch":
+                self.footprint.refusals += [] if thing["keeps_recording"] else [protection.SWITCHES_ALL]
             elif lookup.kind == "language":
                 self._take_language(lookup.name, thing["is_trusted"], "a function")
             else:
@@ -167,6 +171,7 @@ class Tracer:
         footprint = self.footprint
         footprint.depth = max(footprint.depth, 2 if relation["is_allowed"] else 1)
         footprint.has_deferred |= relation["has_deferred"]
+        footprint.needs_action |= relation["needs_action"]
         self._take_code(relation["write_dependencies"], relation["rules"])
         if relation["query"] and not relation["is_replaced"]:
             self._want_all(op, _definition(relation["query"], self._server_version).bases, False)

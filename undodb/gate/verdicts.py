@@ -47,7 +47,11 @@ def _preview(shape: Shape, named: list[str] | None, verdict: Verdict) -> Preview
     ]
     tables.sort(key=lambda effect: (effect.cascade, -effect.rows, effect.table))
     changes_nothing = not (
-        tables or shape.facts.writes or shape.changes_schema or verdict["tier"] == Tier.IRREVERSIBLE
+        tables
+        or shape.facts.writes
+        or shape.changes_schema
+        or verdict.get("is_held")
+        or verdict["tier"] == Tier.IRREVERSIBLE
     )
     return Preview(
         tier=Tier.SAFE if changes_nothing else verdict["tier"],

@@ -93,7 +93,7 @@ class Write:
             results = schema.callers_results(body, results)
         return results, (yield from self.send(judging(results))) if needs_results else every
 
-    def _options_given(self, results: Sequence[Result]) -> dict[str, Any]:
+    def options_given(self, results: Sequence[Result]) -> dict[str, Any]:
         options = self._options
         if results and self.record and self.record.can_be_replayed:
             options = options | self.record.noting(self.conn, self.call, results)
@@ -110,7 +110,7 @@ class Write:
         return [*self._deferred_triggers(), *self._finishing(results)]
 
     def _finishing(self, results: Sequence[Result]) -> list[Command]:
-        return [wire.own(self.conn, _FINISH_WRITE, self._options_given(results) or None), self.scope.keeping]
+        return [wire.own(self.conn, _FINISH_WRITE, self.options_given(results) or None), self.scope.keeping]
 
     def _deferred_triggers(self) -> list[Command]:
         # What a deferred trigger writes belongs to the action, so it is fired in time to be judged.
@@ -178,7 +178,7 @@ class Write:
             deferred = [_TRY_TRIGGERS] if self.assessment.footprint.has_deferred else []
         results, every = yield from self._attempt(
             deferred,
-            lambda results: [wire.own(self.conn, _PREVIEW_WRITE, self._options_given(results), only)],
+            lambda results: [wire.own(self.conn, _PREVIEW_WRITE, self.options_given(results), only)],
         )
         verdict = wire.answer(self.conn, every[-1])
         if verdict.get("may_be_approved"):
