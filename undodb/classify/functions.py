@@ -108,7 +108,7 @@ _HARMLESS = _any_of(
             # Trigger functions whose writes, if any, are ordinary ones that get recorded
             """RI_FKey_* unique_key_recheck suppress_redundant_updates_trigger tsvector_update_trigger
             tsvector_update_trigger_column moddatetime autoinc insert_username check_primary_key
-            check_foreign_key triggered_change_notification""",
+            check_foreign_key triggered_change_notification repack_trigger""",
         )
     )
 )

@@ -6,14 +6,16 @@ from undodb.classify.facts import Name
 from undodb.classify.tree import ROUTINES, Node, constant, dotted, object_type, objects, strings
 
 SCHEMA = "undodb"
-UNDO_FUNCTIONS = frozenset({"undo", "undo_since"})
+UNDO_FUNCTIONS = frozenset({"undo", "undo_since", "undo_only"})
 _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
     "as_of",
+    "column_kinds",
     "conflicts",
     "diff",
     "inverse",
     "row_versions",
     "schema_changes",
+    "schema_diff",
     "search",
     "current_handle",
     "status",

@@ -20,8 +20,8 @@ _PROBES = (None, "named", "locks", "all", "catalog")
 
 # One statement, so that the answers and the fingerprints come from one snapshot.
 _DESCRIBE = b"""SELECT pg_catalog.jsonb_build_array(
-    undodb._describe($1, pg_catalog.current_schemas(true)), undodb._stamp($2, $3, 2),
-    ARRAY[undodb._stamp($4, $5, 0), undodb._stamp($4, $5, 1), undodb._stamp($4, $5, 2)],
+    undodb._describe($1, pg_catalog.current_schemas(true)), undodb._fingerprint($2, $3, 2),
+    ARRAY[undodb._fingerprint($4, $5, 0), undodb._fingerprint($4, $5, 1), undodb._fingerprint($4, $5, 2)],
     pg_catalog.jsonb_build_array(pg_catalog.current_schemas(false), current_user))"""
 _COVER = b"SELECT NULL FROM undodb._cover_new($1)"
 
@@ -62,6 +62,11 @@ class Assessment:
     @cached_property
     def runs_in_batches(self) -> bool:
         return self.footprint.commits and not self.irreversible
+
+    @cached_property
+    def checked_at(self) -> list[bytes | None]:
+        """Holds the moment at which a lone read last checked the fingerprint. A copy starts afresh."""
+        return [None]
 
     @cached_property
     def is_plain_read(self) -> bool:

@@ -14,7 +14,7 @@ from undodb.gate.wire import Command, Dialogue, Exchange, Result
 
 IF_FRESH = b" WHERE undodb._is_fresh($1, $2, $3, $4)"
 _CHECK_FRESH = (
-    b"SELECT pg_catalog.to_jsonb(coalesce(undodb._stamp($1, $2, $3) OPERATOR(pg_catalog.=) $4, true))"
+    b"SELECT pg_catalog.to_jsonb(coalesce(undodb._fingerprint($1, $2, $3) OPERATOR(pg_catalog.=) $4, true))"
 )
 READ_ONLY = b"SELECT pg_catalog.set_config('transaction_read_only', 'on', true)"
 _BEGIN_READ = READ_ONLY + IF_FRESH

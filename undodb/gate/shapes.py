@@ -11,6 +11,7 @@ from undodb.errors import Refused
 ENDS_TRANSACTION = frozenset({"COMMIT", "ROLLBACK", "PREPARE TRANSACTION"})
 
 _NEEDS_NO_JUDGING = (Kind.CONTROL, Kind.SESSION, Kind.MAINTENANCE)
+_WRITES = (Kind.WRITE, Kind.SCHEMA, Kind.SERVER)
 # Inside a body, these would clear the settings by which undodb follows it.
 _RESETS = ("RESET ALL", "DISCARD ALL")
 # A rollback does not take these back, so a second run would not be like the first.
@@ -60,7 +61,8 @@ class Shape:
             rest,
             body,
             facts,
-            is_write=any(each.kind in (Kind.WRITE, Kind.SCHEMA, Kind.SERVER) for each in body),
+            # What an EXECUTE does is found in the statement that it names.
+            is_write=any(each.kind in _WRITES and each.command != "EXECUTE" for each in body),
             changes_schema=any(each.ddl for each in body),
             is_repeatable=not any(each.command in _UNREPEATABLE for each in body)
             and not any(_SESSION_LOCK.fullmatch(function.name) for function in facts.functions),
