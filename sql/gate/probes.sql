@@ -75,17 +75,23 @@ BEGIN
   SELECT w.oid, w.counts FROM written w WHERE NOT undodb._is_recorded(w.oid) AND NOT undodb._is_allowed_table(w.oid);
 END $$;
 
--- Raises UDX04 if only a digest can tell, so that the gate tries again with one.
-CREATE OR REPLACE FUNCTION undodb._changed_the_catalog(reading jsonb) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._written_in(schema_name regnamespace, reading jsonb)
+RETURNS TABLE (table_name name, is_shared boolean, counts bigint[])
+LANGUAGE sql AS $$
+  SELECT relname, relisshared, counts FROM undodb._written_since(reading -> 'counts', ARRAY(
+    SELECT oid FROM pg_class WHERE relnamespace = schema_name AND relkind = 'r')) w JOIN pg_class ON oid = w.relid
+  WHERE relname NOT IN ('pg_depend', 'pg_shdepend', 'pg_statistic', 'pg_statistic_ext_data')
+$$;
+
+-- Raises UDX04 if only a digest can tell, so that the gate tries again with one. Where the call has DDL of its own and
+-- event triggers record it, only what they never hear of counts.
+CREATE OR REPLACE FUNCTION undodb._changed_the_catalog(reading jsonb, is_recorded boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
   digested constant name[]
     := '{pg_class,pg_namespace,pg_attribute,pg_attrdef,pg_index,pg_sequence,pg_rewrite,pg_constraint,pg_type,pg_proc}';
-  moved name[] := ARRAY(
-    SELECT relname FROM undodb._written_since(reading -> 'counts',
-                                              ARRAY(SELECT oid FROM pg_class WHERE oid < 16384 AND relkind = 'r')) w
-    JOIN pg_class ON oid = w.relid
-    WHERE relname NOT IN ('pg_depend', 'pg_shdepend', 'pg_statistic', 'pg_statistic_ext_data'));
+  moved name[] := ARRAY(SELECT table_name FROM undodb._written_in('pg_catalog', reading)
+                        WHERE NOT is_recorded OR is_shared OR table_name ~ '^pg_(largeobject|event_trigger)');
 BEGIN
   IF NOT moved <@ digested THEN
     RETURN true;
@@ -98,17 +104,18 @@ BEGIN
   RETURN undodb._catalog_digest() <> reading ->> 'digest';
 END $$;
 
--- The recorder only adds to the history, and updates its own action.
+-- The recorder only adds to the history, and updates its own action. Recording a schema change and rehearsing its undo
+-- write to more, though never to what an operator has set.
 CREATE OR REPLACE FUNCTION undodb._require_history_intact(reading jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
   IF EXISTS (
-    SELECT FROM undodb._written_since(reading -> 'counts', ARRAY(
-      SELECT oid FROM pg_class WHERE relnamespace = 'undodb'::regnamespace AND relkind = 'r')) w
-    JOIN pg_class ON oid = w.relid
-    WHERE CASE WHEN relname = 'actions' THEN counts[1] + counts[3] > 0
-               WHEN relname IN ('changes', 'layouts', 'table_events', 'large_values', 'large_value_reuses') THEN counts[2] + counts[3] > 0
-               ELSE true END) THEN
+    SELECT FROM undodb._written_in('undodb', reading)
+    WHERE CASE WHEN table_name = 'changes' THEN counts[2] + counts[3] > 0
+               WHEN table_name IN ('settings', 'roles', 'pauses', 'allowances', 'approvals', 'scopes') THEN true
+               WHEN table_name = 'actions' AND counts[1] + counts[3] = 0 THEN false
+               WHEN table_name IN ('layouts', 'table_events', 'large_values', 'large_value_reuses') AND counts[2] + counts[3] = 0 THEN false
+               ELSE NOT EXISTS (SELECT FROM undodb._written_in('pg_catalog', reading)) END) THEN
     PERFORM undodb._fail(
       'UD005', 'The call wrote to undodb''s own tables, which this connection may not do. Ask an operator to do it.');
   END IF;
@@ -155,7 +162,7 @@ BEGIN
     IF NOT current_setting('track_counts')::boolean THEN
       reasons := reasons
         || 'it runs code that builds its SQL, and with track_counts off its effects cannot be seen'::text;
-    ELSIF undodb._changed_the_catalog(reading) THEN
+    ELSIF undodb._changed_the_catalog(reading, options ? 'ddl_on' AND undodb._saves_drops()) THEN
       reasons := reasons || 'the code that it runs changes the schema, or something else that is not recorded'::text;
     END IF;
   END IF;

@@ -141,7 +141,7 @@ END $$;
 -- A change that is held for its size is rehearsed once it has been approved.
 CREATE OR REPLACE FUNCTION undodb._needs_rehearsal() RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT a.is_provisional AND a.tier = 'reversible' AND undodb._excess(a) IS NULL
+  SELECT a.is_provisional AND a.tier = 'reversible' AND (undodb._excess(a) IS NULL OR undodb._excess(undodb._without_fills(a)) IS NULL)
      AND EXISTS (SELECT FROM undodb.schema_changes WHERE action = a.id)
   FROM undodb._latest_action() a
 $$;

@@ -1,11 +1,5 @@
 -- Whether a call that has run may commit. "options" are those of _begin_write.
 
--- Code that builds its SQL is tried again with the catalog probe once it has been seen to write to the catalog.
-CREATE OR REPLACE FUNCTION undodb._may_change_schema(options jsonb) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT options ? 'ddl_on' OR options @> '{"probe": "catalog"}'
-$$;
-
 CREATE OR REPLACE FUNCTION undodb._ddl_on(options jsonb) RETURNS name[]
 LANGUAGE sql IMMUTABLE AS $$
   SELECT ARRAY(SELECT jsonb_array_elements_text(options -> 'ddl_on')::name)
@@ -23,7 +17,7 @@ BEGIN
   RETURN noted::jsonb;
 END $$;
 
--- {tier, reasons, concerns, limits, effects, is_held}, with what the probe found and any schema_changes. "reasons" are
+-- {tier, reasons, concerns, limits, effects, overwritten, is_held}, with what the probe found and any schema_changes. "reasons" are
 -- why it is irreversible, "concerns" why a person must approve although it is not, and "limits" why it is too large.
 CREATE OR REPLACE FUNCTION undodb._verdict(action undodb.actions, options jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -34,6 +28,7 @@ DECLARE
   reasons jsonb;
   concerns jsonb := '[]';
 BEGIN
+  action := undodb._without_fills(action);
   IF action.id IS NOT NULL AND undodb._probe(options) IS NOT NULL THEN
     findings := undodb._unseen(undodb._noted_at_begin('undodb.reading'), options, action);
     action.row_counts := coalesce(action.row_counts, '{}') || coalesce(findings -> 'unrecorded', '{}');
@@ -46,7 +41,7 @@ BEGIN
       excess := 'it changes rows that cannot be counted, and that was not approved';
     END IF;
   END IF;
-  IF action.id IS NOT NULL AND NOT action.is_undo AND undodb._may_change_schema(options) THEN
+  IF action.id IS NOT NULL AND NOT action.is_undo AND options ? 'ddl_on' THEN
     concerns := to_jsonb(undodb._opened_since(undodb._noted_at_begin('undodb.access'), undodb._ddl_on(options)));
     findings := coalesce(findings, '{}') || jsonb_build_object(
       'schema_changes', undodb._schema_changes(action.id),
@@ -54,7 +49,7 @@ BEGIN
   END IF;
   RETURN coalesce(findings, '{}') || jsonb_build_object(
     'tier', CASE WHEN reasons = '[]' THEN 'reversible' ELSE 'irreversible' END,
-    'reasons', reasons, 'concerns', concerns, 'effects', action.row_counts,
+    'reasons', reasons, 'concerns', concerns, 'effects', action.row_counts, 'overwritten', action.overwritten,
     'limits', array_remove(
       ARRAY[CASE WHEN excess IS NOT NULL THEN undodb._too_many_rows(action.overwritten) END, excess], NULL),
     'is_held', excess IS NOT NULL OR (reasons <> '[]' AND seen ->> 'tier' IS DISTINCT FROM 'irreversible')

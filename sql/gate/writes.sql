@@ -70,7 +70,7 @@ BEGIN
     setting := set_config('undodb.reading',
                           undodb._take_reading(undodb._probe(options), (options ->> 'named')::oid[])::text, true);
   END IF;
-  IF undodb._may_change_schema(options) THEN
+  IF options ? 'ddl_on' THEN
     setting := set_config('undodb.access', undodb._access_snapshot(undodb._ddl_on(options), NULL)::text, true);
   END IF;
 END $$;
@@ -149,7 +149,8 @@ BEGIN
   UPDATE undodb.actions a SET is_provisional = false, tier = verdict ->> 'tier',
          reasons = CASE WHEN verdict -> 'reasons' <> '[]' THEN undodb._text_array(verdict -> 'reasons') END,
          undo_until = CASE WHEN verdict ->> 'tier' = 'reversible' THEN a.undo_until END,
-         overwritten = CASE WHEN a.approval IS NOT NULL AND undodb._has_counts(a.approval) THEN 0 ELSE a.overwritten END
+         overwritten = CASE WHEN a.approval IS NOT NULL AND undodb._has_counts(a.approval) THEN 0
+                            ELSE (verdict -> 'overwritten')::bigint END
   WHERE a.ctid = undodb._action_address() RETURNING a.undo_until, undodb._point_at(a.ctid) INTO deadline, setting;
   RETURN deadline;
 END $$;

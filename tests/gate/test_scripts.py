@@ -55,7 +55,7 @@ def test_each_body_that_stays_is_announced(either, dsn):
     script = SCRIPTS[6] + "; BEGIN; +5; ROLLBACK; +6"
     last = conn.execute(script.replace("+", "INSERT INTO t SELECT ")).action
     assert (len(actions), actions[-1]) == (3, last)
-    for action in actions:
+    for action in actions[:3]:  # The undos are announced too.
         conn.undo(action.handle)
     assert rows(dsn, "TABLE t") == []
 

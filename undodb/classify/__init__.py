@@ -2,7 +2,6 @@
 
 from undodb.classify.facts import Definition, Facts, Kind, Name, Script, Statement
 from undodb.classify.functions import escape_reason, harmless_builtin, is_escaping
-from undodb.classify.lexer import words
 from undodb.classify.limits import MAX_BYTES, MAX_DEPTH, MAX_NESTING, MAX_TOKENS
 from undodb.classify.protection import protected_setting
 from undodb.classify.reading import read_definition, read_routine, read_script
@@ -27,5 +26,4 @@ __all__ = [
     "read_definition",
     "read_routine",
     "read_script",
-    "words",
 ]

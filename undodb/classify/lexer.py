@@ -96,15 +96,6 @@ def tokens(sql: str) -> Iterator[Token]:
         position = token.end
 
 
-def words(text: str) -> list[str]:
-    """The statement as SQL's tokenizer gives it: no literals, and a quote before each quoted name."""
-    return [
-        f'"{token.name}' if token.kind == "quoted" else token.text
-        for token in tokens(text)
-        if token.kind in ("word", "quoted") or token.text in (".", ",", "(", ")")
-    ]
-
-
 def redact(sql: str) -> str:
     """The start of the text, without its comments and with `?` for each literal."""
     redacted = ""

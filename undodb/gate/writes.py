@@ -84,7 +84,7 @@ class Write:
     ) -> Dialogue[tuple[list[Result], list[Result]]]:
         """Open the action, run the body and judge it. Returns the body's results, and the last exchange's."""
         body = schema.recorded(self.conn, self.call) if self.changes_schema else self.call.body
-        rehearsal = [schema.REHEARSE] if self.changes_schema or self.assessment.probe == "catalog" else []
+        rehearsal = [schema.REHEARSE] if self.changes_schema else []
         needs_results = self.assessment.doubted or (self.record and self.record.can_be_replayed)
         commands = [*self.opening(), *body, *before_judging, *rehearsal]
         every = yield from self.send(commands if needs_results else [*commands, *judging(())])
