@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import psycopg
 import pytest
@@ -10,7 +11,7 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 from pytest_postgresql.janitor import DatabaseJanitor
 
-from tests.support.harness import prepare
+from tests.support.templates import Templates
 from tests.support.undo_fixtures import _labs, either_lab, lab  # noqa: F401
 from tests.support.wrapper import agent, either  # noqa: F401
 from undodb.admin.binaries import find_binaries
@@ -88,23 +89,17 @@ def empty_dsn(new_database: Callable[..., str]) -> str:
 
 
 @pytest.fixture(scope="session")
-def _templates() -> dict[object, str]:
-    return {}
+def _templates(server: Server) -> Templates:
+    return Templates(server)
 
 
 @pytest.fixture
-def installed(server: Server, new_database: Callable[..., str], _templates: dict) -> Callable[..., str]:
-    """`installed(setup, exclude=())` returns a new database that ran `setup` and then installed undodb."""
+def installed(new_database: Callable[..., str], _templates: Templates) -> Callable[..., str]:
+    """`installed(setup, exclude=())` returns a new database that ran `setup` and then installed undodb.
 
-    def create(setup: str, exclude: tuple[str, ...] = ()) -> str:
-        if (setup, exclude) not in _templates:
-            name = f"template_{secrets.token_hex(4)}"
-            with psycopg.connect(server.dsn(), autocommit=True) as conn:
-                conn.execute(f"CREATE DATABASE {name}")
-            _templates[setup, exclude] = prepare(server.dsn(name), setup, exclude=exclude)
-        return new_database(template=_templates[setup, exclude])
-
-    return create
+    With `by_owner`, the DSN is that of a plain role, which owns the database and did both.
+    """
+    return partial(_templates.installed, new_database)
 
 
 def _drop_database(server: Server, name: str) -> None:

@@ -5,7 +5,7 @@ import tomllib
 import psycopg
 from psycopg import sql
 
-from tests.support.harness import act, as_role, connect, prepare, rows, run, value
+from tests.support.harness import act, as_role, connect, rows, run, value
 from tests.support.paths import CASES_FOLDER
 from tests.support.schemas import loose_dump
 
@@ -27,8 +27,8 @@ def drop_roles(server):
     run(server.dsn(), "DROP ROLE IF EXISTS bot, app")
 
 
-def check(server, new_database, case):
-    dsn = prepare(new_database(), case["setup"])
+def check(server, installed, new_database, case):
+    dsn = installed(case["setup"])
     if "prepare" in case:
         run(dsn, case["prepare"])
     start = value(dsn, "SELECT clock_timestamp()")

@@ -1,0 +1,59 @@
+"""Installed databases, cloned from templates, since an install takes longer than most tests."""
+
+import secrets
+
+from psycopg.conninfo import conninfo_to_dict
+
+from tests.support.harness import as_role, run
+from undodb.admin.scripts import install_script
+from undodb.admin.server import SUPERUSER
+
+OWNER = "keeper_of_templates"
+
+
+class Templates:
+    def __init__(self, server):
+        self._server = server
+        self._defined = {}
+        self._finished = {}
+        """By setup. None for one that has been asked for only once, and so has no template."""
+
+    def installed(self, new_database, setup, exclude=(), *, by_owner=False):
+        role = OWNER if by_owner else SUPERUSER
+        key, defined = (setup, tuple(exclude), role), self._with_functions(role)
+        if key not in self._finished:
+            self._finished[key] = None
+            return _finish(as_role(new_database(role, defined), role), setup, exclude)
+        if self._finished[key] is None:
+            self._finished[key] = _finish(self._create(role, defined), setup, exclude)
+        return as_role(new_database(role, self._finished[key]), role)
+
+    def _with_functions(self, role):
+        """A database with undodb's tables and functions, in which nothing is recorded yet."""
+        if role not in self._defined:
+            if role == OWNER:
+                run(self._server.dsn(), f"CREATE ROLE {OWNER} LOGIN")
+            dsn = self._defined[role] = self._create(role, self._server.dsn("template0"))
+            run(dsn, install_script(cover=False))
+            run(dsn, _AS_IF_NOT_INSTALLED)
+        return self._defined[role]
+
+    def _create(self, role, template):
+        name = f"template_{secrets.token_hex(4)}"
+        source = conninfo_to_dict(template)["dbname"]
+        run(self._server.dsn(), f"CREATE DATABASE {name} OWNER {role} TEMPLATE {source}")
+        return self._server.dsn(name, role)
+
+
+_AS_IF_NOT_INSTALLED = """
+    SELECT undodb._drop_event_triggers();
+    DELETE FROM undodb.scopes;
+    DROP FUNCTION IF EXISTS public.undo(text, text, boolean), public.undo(uuid, text, boolean)
+"""
+
+
+def _finish(dsn, setup, exclude):
+    run(dsn, setup)
+    finishing = install_script(exclude=exclude, define=False)
+    run(dsn, f"SET undodb.own_ddl = on; SELECT undodb._create_event_triggers(); {finishing}")
+    return dsn
