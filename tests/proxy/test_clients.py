@@ -58,6 +58,7 @@ def test_psql(server, url, check_undone):
     check_undone(5)
 
 
+@pytest.mark.outside_tools
 def test_pg_dump(server, url, dsn, tmp_path):
     assert exact_dump(server, url) == exact_dump(server, dsn)
     output_of(
@@ -68,6 +69,7 @@ def test_pg_dump(server, url, dsn, tmp_path):
     assert "TABLE DATA undodb actions" in listed
 
 
+@pytest.mark.outside_tools
 def test_pgbench(server, url, check_undone):
     pgbench = server.binaries / "pgbench"
     output_of(pgbench, "--initialize", "--init-steps=dtgv", "--quiet", url)
