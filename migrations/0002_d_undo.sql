@@ -29,7 +29,7 @@ CREATE TABLE undodb.remaining_schema_changes (
   left_by bigint NOT NULL,
   id bigint NOT NULL,
   is_whole boolean NOT NULL,  -- nothing of it has been undone
-  PRIMARY KEY (action, left_by, id)
+  PRIMARY KEY (left_by, action, id)
 );
 
 -- A reversal now has the action's state on both sides of the undo.

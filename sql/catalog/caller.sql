@@ -13,16 +13,18 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._has_kind(role_name text, role_kind text) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT EXISTS (SELECT FROM undodb.roles WHERE name = role_name AND kind = role_kind)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM undodb.roles WHERE name = role_name AND kind = role_kind);
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._is_operator(role_name name) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT pg_has_role(role_name, undodb._installer(), 'MEMBER')
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN pg_has_role(role_name, undodb._installer(), 'MEMBER')
       OR EXISTS (SELECT FROM undodb.roles r JOIN pg_roles p ON p.rolname = r.name
-                 WHERE r.kind = 'operator' AND pg_has_role(role_name, p.oid, 'MEMBER'))
-$$;
+                 WHERE r.kind = 'operator' AND pg_has_role(role_name, p.oid, 'MEMBER'));
+END $$;
 
 CREATE OR REPLACE FUNCTION undodb._caller_is_operator() RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -94,8 +94,10 @@ DECLARE
   undos undodb.actions[];
   earlier undodb.actions;
 BEGIN
-  DELETE FROM undodb.remainders WHERE action = ANY (untouched) AND left_by = undo.id;
-  DELETE FROM undodb.remaining_schema_changes WHERE action = ANY (untouched) AND left_by = undo.id;
+  IF untouched <> '{}' THEN
+    DELETE FROM undodb.remainders WHERE action = ANY (untouched) AND left_by = undo.id;
+    DELETE FROM undodb.remaining_schema_changes WHERE action = ANY (untouched) AND left_by = undo.id;
+  END IF;
   SELECT coalesce(array_agg(handle), '{}'), array_agg(id NOT IN (SELECT unnest(undodb._actions_in(unfinished))))
   INTO taken, wholes FROM undodb.actions WHERE handle = ANY (handles) AND id NOT IN (SELECT unnest(untouched));
   undos := ARRAY(SELECT a FROM undodb.actions a WHERE handle = ANY (taken) AND is_undo ORDER BY created_at DESC);

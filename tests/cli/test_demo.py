@@ -54,6 +54,8 @@ def test_the_story(demo, scratch):
         "Conflict",
         "by alice",
         "Teapot  19.00",
+        "price: 0.00 -> 39.00",
+        "Steel kettle  39.00",
         "ApprovalRequired",
         "1,200 deleted",
         "Denied: Keep them",

@@ -86,7 +86,7 @@ def tell(dsn: str) -> None:
         say("It holds a small shop, with undodb installed on every table but page_views.")
         say(f"{_AGENT} is an agent on undodb.connect(); {PERSON} is a person with plain SQL.")
         with closing(undodb.connect(dsn, actor=_AGENT, autocommit=True)) as agent:
-            scenes = (_rename, _cascade, _drop, _conflict, _approval, _history)
+            scenes = (_rename, _cascade, _drop, _conflict, _merge, _approval, _history)
             for number, scene in enumerate(scenes, 1):
                 say()
                 say((f"{number}. {scene.__doc__}", "bold underline"))
@@ -156,6 +156,14 @@ def _conflict(cast: _Cast) -> None:
         say(("  Conflict", "bold red"), ". Nothing was changed.")
         render.conflicts(conflict.conflicts)
     cast.person_reads("SELECT name, price FROM products WHERE id = 8")
+
+
+def _merge(cast: _Cast) -> None:
+    """A merge takes the mistake out, and keeps what was written since"""
+    handle = cast.agent_runs("UPDATE products SET price = 0 WHERE id <> 8")
+    cast.person_runs("UPDATE products SET name = 'Steel kettle' WHERE id = 9")
+    cast.agent_undoes(handle, "merge")
+    cast.person_reads("SELECT * FROM products ORDER BY id")
 
 
 def _approval(cast: _Cast) -> None:
