@@ -65,7 +65,7 @@ def test_a_request_says_who_what_and_how_much_once(dsn, news):
         "1 request waits",
         "bot (role postgres) asks",
         "DELETE FROM events",
-        "public.events: 2 rows deleted",
+        "public.events: 2 rows to be deleted",
     ):
         assert expected in message
     assert message.endswith(f"\n{CONSOLE}/approvals/{request}")

@@ -35,7 +35,8 @@ _OPERATIONS = ("inserted", "updated", "deleted")
 def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
     """Adds each action's outline, headline and badge, and its row if it has just one.
 
-    One that was purged meanwhile is left out."""
+    One that was purged meanwhile is left out.
+    """
     found = rows(conn, _OUTLINES, {"handles": [entry["handle"] for entry in history]})
     outlines = {outline["handle"]: outline for outline in found}
     entries = [entry | outlines[entry["handle"]] for entry in history if entry["handle"] in outlines]

@@ -39,11 +39,11 @@ def _when(moment: str) -> str:
     return datetime.fromisoformat(moment).astimezone().strftime("%Y-%m-%d %H:%M %Z")
 
 
-def _work(facts: Row) -> list[str]:
+def _work(facts: Row, tense: str = "") -> list[str]:
     lines = [f"What: {_inert(facts['statement'])}"] if facts["statement"] else []
     tables = [table for table in facts["tables"] if any(table[verb] for verb in _VERBS)]
     for table in tables[:_MOST_TABLES]:
-        counts = ", ".join(f"{counted(table[verb], 'row')} {verb}" for verb in _VERBS if table[verb])
+        counts = ", ".join(f"{counted(table[verb], 'row')} {tense}{verb}" for verb in _VERBS if table[verb])
         lines.append(f"In {_inert(table['table'], 130)}: {counts}")
     if others := tables[_MOST_TABLES:]:
         rows = sum(table[verb] for table in others for verb in _VERBS)
@@ -54,7 +54,7 @@ def _work(facts: Row) -> list[str]:
 def _request(facts: Row) -> list[str]:
     call = "a call that cannot be undone" if facts["tier"] == "irreversible" else "a call that can be undone"
     expiry = f"It expires at {_when(facts['expires_at'])}."
-    return [f"{_who(facts)} asks for approval of {call}.", *_work(facts), expiry]
+    return [f"{_who(facts)} asks for approval of {call}.", *_work(facts, "to be "), expiry]
 
 
 def _irreversible(facts: Row) -> list[str]:

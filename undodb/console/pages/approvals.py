@@ -1,5 +1,7 @@
 """The inbox of requests that wait for a person."""
 
+import re
+
 from starlette.responses import Response
 
 from undodb import errors
@@ -36,10 +38,11 @@ def _truncations(statement: str) -> Row:
     try:
         script = read_script(statement)
     except errors.Error:  # such as a tool call
-        return {"emptied": [], "only_empties": False}
+        return {"emptied": [], "only_empties": False, "cascades": False}
     return {
         "emptied": sorted(str(name) for name, op in script.facts.writes if op == "truncate"),
         "only_empties": all(each.command == "TRUNCATE" for each in script.statements),
+        "cascades": any(re.search(r"\bcascade\b", each.text, re.IGNORECASE) for each in script.statements),
     }
 
 
