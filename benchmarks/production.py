@@ -17,7 +17,8 @@ from undodb.admin.install import install, uninstall
 
 _TOUCHED = """
     CREATE TABLE products (id int PRIMARY KEY, price int, updated_at timestamptz);
-    CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.updated_at := now(); RETURN NEW; END';
+    CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN NEW.updated_at := now(); RETURN NEW; END';
     CREATE TRIGGER touch BEFORE UPDATE ON products FOR EACH ROW EXECUTE FUNCTION touch();
     INSERT INTO products SELECT n, 10 FROM generate_series(1, 3) n;
 """

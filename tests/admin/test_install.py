@@ -270,7 +270,8 @@ def test_a_sessions_odd_settings_do_not_reach_the_install(shop, new_database):
 MANY = """
     CREATE TABLE tree (id int) PARTITION BY LIST (id);
     DO $$ BEGIN FOR n IN 1 .. 60 LOOP
-      EXECUTE format('CREATE TABLE t%s (id int); CREATE TABLE p%1$s PARTITION OF tree FOR VALUES IN (%1$s)', n);
+      EXECUTE format('CREATE TABLE t%s (id int);
+                      CREATE TABLE p%1$s PARTITION OF tree FOR VALUES IN (%1$s)', n);
     END LOOP; END $$
 """
 

@@ -1,4 +1,4 @@
-"""Managed Postgres, and extensions that refuse triggers. Stand-ins do here what the real ones' source does."""
+"""Managed Postgres, and extensions that refuse triggers. Stand-ins do what the real ones' source does."""
 
 import re
 
@@ -119,7 +119,8 @@ def test_switching_event_triggers_on_without_the_right_says_so(hosted):
 REFUSING = """
     CREATE TABLE metrics (n int);
     CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
-      IF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE object_identity LIKE '% on public.metrics') THEN
+      IF EXISTS (SELECT FROM pg_event_trigger_ddl_commands()
+                 WHERE object_identity LIKE '% on public.metrics') THEN
         RAISE feature_not_supported USING MESSAGE = 'no triggers here';
       END IF; END $$;
     CREATE EVENT TRIGGER refuse ON ddl_command_end EXECUTE FUNCTION refuse();

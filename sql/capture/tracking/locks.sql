@@ -24,6 +24,10 @@ BEGIN
   IF undodb._try_lock(rel, mode, 30) THEN
     RETURN true;
   END IF;
+  IF EXISTS (SELECT FROM undodb._others_locks() l WHERE l.relation = rel AND l.mode = 'AccessExclusiveLock') THEN
+    -- Everyone else has to wait already, so queueing costs them nothing.
+    RETURN undodb._try_lock(rel, mode, greatest(extract(epoch FROM least('5 s', undodb._lock_patience())) * 1000, 1)::int);
+  END IF;
   PERFORM undodb._displace_autovacuum(ARRAY[rel]);
   IF undodb._outlast_holders(ARRAY[rel], ARRAY[mode], least('600 ms', undodb._lock_patience())) THEN
     RETURN undodb._try_lock(rel, mode, 600);

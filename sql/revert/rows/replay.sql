@@ -70,7 +70,8 @@ BEGIN
                     || format(' AND %s = p.image', undodb._image_sql(root, 't'));
     inverse := CASE op
       WHEN 'insert' THEN format('DELETE FROM %s t USING %s WHERE ', undodb._table_source(root), pairs) || is_unchanged
-      ELSE format('UPDATE %s t SET ', undodb._table_source(root)) || columns.settings || format(' FROM %s WHERE ', pairs)
+      WHEN CASE WHEN columns.settings IS NOT NULL THEN 'update' END
+        THEN format('UPDATE %s t SET %s FROM %s WHERE ', undodb._table_source(root), columns.settings, pairs)
            || is_unchanged || coalesce(' AND ' || undodb._keys_stay_sql(root), '') END;
   END IF;
   RETURN 'WITH written AS (' || inverse || ' RETURNING 1) SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM written';

@@ -9,7 +9,8 @@ import pytest
 from tests.support.harness import act, connect, rows, run, snapshot, undo, value
 
 DOCUMENTS = """
-    CREATE TABLE documents (id int PRIMARY KEY, hits int NOT NULL DEFAULT 0, body jsonb, title text, digits text);
+    CREATE TABLE documents (id int PRIMARY KEY, hits int NOT NULL DEFAULT 0,
+                            body jsonb, title text, digits text);
     INSERT INTO documents (id, body, digits)
     SELECT id, jsonb_object_agg(n, md5(id || '/' || n)), string_agg(md5(n || '/' || id), '')
     FROM generate_series(1, 2) id, generate_series(1, 300) n GROUP BY id;
@@ -28,7 +29,8 @@ def stored(dsn):
 
 def purge_up_to(dsn, handle):
     age = """UPDATE undodb.actions SET created_at = created_at - interval '30 days'
-             WHERE created_at <= (SELECT max(created_at) FROM undodb.actions WHERE %s IN (handle, transaction))"""
+             WHERE created_at <= (SELECT max(created_at) FROM undodb.actions
+                                  WHERE %s IN (handle, transaction))"""
     run(dsn, age, [handle])
     while value(dsn, "SELECT undodb.purge()"):
         pass
@@ -126,14 +128,12 @@ def test_a_writer_with_an_old_snapshot_stores_a_purged_value_again(dsn):
 def test_writers_of_one_value_neither_wait_nor_fail_each_other(dsn):
     run(
         dsn,
-        "UPDATE documents SET (body, digits) = (SELECT body, digits FROM documents WHERE id = 1) WHERE id = 2",
+        "UPDATE documents SET (body, digits) = (SELECT body, digits FROM documents WHERE id = 1)",
     )
     with connect(dsn) as one, connect(dsn, options="-c lock_timeout=1s") as other:
         for isolation in ("READ COMMITTED", "SERIALIZABLE"):
             for conn, row in ((one, 1), (other, 2)):
-                conn.execute(
-                    f"BEGIN ISOLATION LEVEL {isolation}; UPDATE documents SET hits = hits + 1 WHERE id = {row}"
-                )
+                conn.execute(f"BEGIN ISOLATION LEVEL {isolation}; {HIT.replace('id = 1', f'id = {row}')}")
             predicate_locks = "SELECT relation::regclass::text FROM pg_locks WHERE mode = 'SIReadLock'"
             assert not [name for (name,) in rows(dsn, predicate_locks) if "large_value" in str(name)]
             one.execute("COMMIT")

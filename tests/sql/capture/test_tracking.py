@@ -241,7 +241,7 @@ def test_recording_goes_on_through_disabled_triggers(shop, which):
     run(shop, "CREATE TABLE lines (product int REFERENCES products); INSERT INTO lines VALUES (1)")
     run(shop, "INSERT INTO events VALUES (1, 1)")
     switch = "".join(f"ALTER TABLE {name} {{0}} TRIGGER {which};" for name in ("lines", "products", "events"))
-    load = "DELETE FROM lines; DELETE FROM products; TRUNCATE events; INSERT INTO products VALUES (7, 'Fixture');"
+    load = "DELETE FROM lines; DELETE FROM products; TRUNCATE events; INSERT INTO products VALUES (7);"
     assert_undoes(shop, switch.format("DISABLE") + load + switch.format("ENABLE"))
     run(shop, switch.format("DISABLE"))
     assert unprotected(shop) == {}

@@ -18,7 +18,8 @@ from undodb._shared.database import Row, connect, value
 from undodb._shared.text import counted, visible
 from undodb.admin import install as installer
 from undodb.admin.scripts import VERSION, extension_files, install_script
-from undodb.cli.failures import Failure, Status
+from undodb.cli.confirming import Yes, confirm
+from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import progress, say, table
@@ -151,7 +152,7 @@ def _coverage(found: Row) -> None:
 
 
 def uninstall(
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     dsn: Dsn = None,
     as_json: Json = False,
 ) -> None:
@@ -160,18 +161,11 @@ def uninstall(
         installer.check_format(installer.installed_format(conn), allow_older=True)
         database = conn.info.dbname
         if not yes:
-            _confirm(f"This erases all history in {visible(database)}, and no handle will work again.")
+            warning = f"This erases all history in {visible(database)}, and no handle will work again."
+            confirm(warning, "Uninstall?", "nothing was removed")
         with _table_progress("Uninstalling") as count:
             installer.uninstall(conn, progress=count)
     answer(as_json, {"uninstalled": database}, f"Removed undodb and its history from {database}.")
-
-
-def _confirm(warning: str) -> None:
-    if not sys.stdin.isatty():
-        raise Failure(f"{warning} To go ahead, pass --yes.", Status.USAGE)
-    print(f"{warning} Uninstall? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Failure("Not confirmed, so nothing was removed.")
 
 
 def extension(

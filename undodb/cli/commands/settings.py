@@ -4,10 +4,10 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
-from psycopg import sql
 
 from undodb._shared.database import Row, connect, rows, value
-from undodb.cli.failures import Failure, Status
+from undodb.cli.commands.columns import table_and_column
+from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import say, table
@@ -139,10 +139,7 @@ def unmask(column: Column, dsn: Dsn = None, as_json: Json = False) -> None:
 def _set_mask(dsn: str | None, column: str, as_json: bool, *, masked: bool) -> None:
     call = "SELECT undodb.mask(%s::regclass, %s)" if masked else "SELECT undodb.unmask(%s::regclass, %s)"
     with connect(dsn) as conn:
-        *table_name, column_name = value(conn, "SELECT parse_ident(%s)", [column])
-        if not table_name:
-            raise Failure(f"'{column}' names no table. Write it as TABLE.COLUMN.", Status.USAGE)
-        conn.execute(call, [sql.Identifier(*table_name).as_string(conn), column_name])
+        conn.execute(call, table_and_column(conn, column))
     answer(
         as_json, {"column": column, "masked": masked}, f"{column} is {'masked' if masked else 'not masked'}."
     )

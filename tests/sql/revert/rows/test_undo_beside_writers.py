@@ -88,7 +88,8 @@ def test_an_undo_that_needs_the_lock_waits_outside_the_queue(owned_shop):
     [
         ("UPDATE products SET brand = 2", "DELETE FROM brands WHERE id = 1"),
         # The first row of the batch looks harmless, so only the check of the undo's own writes can tell.
-        ("UPDATE products SET brand = least(id, 2)", "UPDATE products SET brand = 2 WHERE id = 1; DELETE FROM brands WHERE id = 1"),
+        ("UPDATE products SET brand = least(id, 2)",
+         "UPDATE products SET brand = 2 WHERE id = 1; DELETE FROM brands WHERE id = 1"),
         ("UPDATE products SET place = place + 10 * (id - 1)", "INSERT INTO products VALUES (9, 1, 1, 2)"),
         (f"INSERT INTO products VALUES (9); {REPRICE}", "INSERT INTO reviews VALUES (9)"),
         (f"{REPRICE}; DELETE FROM products", "DELETE FROM brands"),
@@ -116,7 +117,8 @@ def test_an_allowed_trigger_still_fires(shop):
     run(
         shop,
         """CREATE TABLE fired (); SELECT undodb.untrack('fired');
-           CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO fired DEFAULT VALUES; RETURN NULL; END';
+           CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN INSERT INTO fired DEFAULT VALUES; RETURN NULL; END';
            CREATE TRIGGER note AFTER UPDATE ON products EXECUTE FUNCTION note();
            SELECT undodb.allow('trigger', 'products.note')""",
     )
