@@ -18,6 +18,12 @@ _CHECK_FRESH = (
 )
 READ_ONLY = b"SELECT pg_catalog.set_config('transaction_read_only', 'on', true)"
 _BEGIN_READ = READ_ONLY + IF_FRESH
+# Until some transaction commits, or the path or the role changes, names mean what they did at the last check.
+# So this checks only at another moment than $5, and then returns that moment.
+_MOMENT = b"""pg_catalog.concat(pg_catalog.set_config('transaction_read_only', 'on', true),
+    pg_catalog.pg_current_snapshot(), pg_catalog.current_schemas(true), current_user)"""
+_BEGIN_LONE_READ = b"""SELECT %b WHERE CASE WHEN %b OPERATOR(pg_catalog.=) $5 THEN false
+    ELSE undodb._is_fresh($1, $2, $3, $4) END""" % (_MOMENT, _MOMENT)
 _BEGIN_LOCKING_READ = b"SELECT" + IF_FRESH
 _BEGIN_READ_OF_CODE = READ_ONLY + b", undodb._begin_read()" + IF_FRESH
 _BEGIN_PLAIN_WRITE = b"SELECT undodb._begin_plain_write($5, $6)" + IF_FRESH
@@ -96,9 +102,23 @@ def read(conn: AnyConnection, call: Call, assessment: Assessment) -> Dialogue[li
         return _read_with_code(conn, call, assessment)
     if assessment.footprint.exports_snapshot and assessment.is_plain_read and not conn._is_idle:
         return _read_without_savepoint(conn, call, assessment)
+    if conn._is_idle and assessment.is_plain_read and not (assessment.footprint.locks or call.is_script):
+        return _read_alone(call, assessment)
     query = _BEGIN_LOCKING_READ if assessment.footprint.locks else _BEGIN_READ
     first = Command(query, assessment.check, is_own=True)
     return _briefly(conn, call, first, None, _NOT_A_READ, assessment.is_plain_read)
+
+
+def _read_alone(call: Call, assessment: Assessment) -> Dialogue[list[Result] | None]:
+    """The round trip is a transaction by itself, so it has changed nothing that its snapshot leaves out."""
+    first = Command(_BEGIN_LONE_READ, (*assessment.check, *assessment.checked_at), is_own=True)
+    try:
+        checked, *results = yield Exchange([first, *call.commands], True, True)
+    except _NOT_A_READ:
+        return None
+    if checked.ntuples:
+        assessment.checked_at[0] = checked.get_value(0, 0)
+    return results
 
 
 def _read_without_savepoint(
