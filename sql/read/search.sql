@@ -60,7 +60,7 @@ BEGIN
     old := undodb._fields(before[i]);
     new := undodb._fields(after[i]);
     FOR p IN 0 .. jsonb_array_length(places) - 1 LOOP
-      place := places -> p;
+      place := (places -> p)::int;
       IF (NOT must_change OR place = 0 OR old[place] <> new[place]) AND (
         needle IS NULL OR undodb._contains(undodb._unquote(old[place]), needle) OR undodb._contains(undodb._unquote(new[place]), needle))
       THEN

@@ -92,6 +92,5 @@ END $$;
 -- The handles of the caller's actions that changed the schema.
 CREATE OR REPLACE FUNCTION undodb._handles_reshaping() RETURNS text[]
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-  SELECT ARRAY(SELECT handle FROM undodb.reachable_actions WHERE id IN (SELECT action FROM undodb.all_changes WHERE op = 'schema'
-                                                                          AND action IN (SELECT action FROM undodb.schema_changes)))
+  SELECT ARRAY(SELECT handle FROM undodb.reachable_actions WHERE id IN (SELECT action FROM undodb.schema_changes))
 $$;

@@ -28,7 +28,7 @@ SET search_path = pg_catalog, pg_temp SET debug_print_plan = off SET standard_co
 SET array_nulls = on AS $$
 BEGIN
   IF current_user <> reader THEN
-    RAISE insufficient_privilege USING MESSAGE = 'The role changed while old rows were being read. Call undodb.as_of again.';
+    RAISE insufficient_privilege USING MESSAGE = format('The role changed while %s was being read. Try again.', pg_typeof(row_type));
   END IF;
   PERFORM set_config('search_path', path, true);
   RETURN QUERY EXECUTE query USING parsing, images;

@@ -56,8 +56,7 @@ DECLARE
 BEGIN
   RETURN NOT undodb._follows_ddl() AND EXISTS (
     SELECT FROM undodb._family(rel) member JOIN pg_class c ON c.oid = member JOIN pg_attribute a ON a.attrelid = c.oid
-    WHERE a.attnum > 0 AND NOT a.attisdropped AND age(a.xmin) < age_then AND (c.relfilenode NOT IN (c.oid, 0) OR a.atthasmissing)
-      AND age(a.xmin) < (SELECT age(xmin) FROM pg_type WHERE oid = c.reltype));
+    WHERE a.attnum > 0 AND NOT a.attisdropped AND age(a.xmin) < age_then AND (c.relfilenode NOT IN (c.oid, 0) OR a.atthasmissing));
 END $$;
 
 -- The newest layout at the moment. If a restore came next, its twin from after the restore, whose numbers still hold.

@@ -58,7 +58,7 @@ DECLARE
 BEGIN
   RETURN concat_ws(', ', 'pg_catalog', (
     SELECT string_agg(quote_ident(nspname), ', ' ORDER BY n)
-    FROM regexp_matches(undodb._search_path(rel), '"(?:[^"]|"")*"|[^\s,]+', 'g') WITH ORDINALITY entries (entry, n)
+    FROM regexp_matches(undodb._search_path(rel), $re$"(?:[^"]|"")*"|[^\s,]+$re$, 'g') WITH ORDINALITY entries (entry, n)
     JOIN pg_namespace s ON entry[1] IN (quote_ident(nspname), '"' || replace(nspname, '"', '""') || '"')
     WHERE undodb._is_user_schema(nspname) AND (is_owner OR NOT has_schema_privilege(reader, s.oid, 'CREATE'))), 'pg_temp');
 END $$;

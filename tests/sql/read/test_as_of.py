@@ -1,11 +1,17 @@
 """A table as it was: right, or an error."""
 
+import gzip
+import json
 import random
 
 import psycopg
 import pytest
 
-from tests.support.harness import act, as_role, connect, rows, run, undo, value
+from tests.released import history
+from tests.support.clients import psql
+from tests.support.harness import act, as_role, connect, prepare, rows, run, undo, value
+from tests.test_released import released_roles  # noqa: F401
+from undodb.admin.install import install
 
 SHOP = """
 CREATE TYPE mood AS ENUM ('glad', 'sad');
@@ -129,6 +135,30 @@ def test_a_column_that_was_dropped_and_brought_back(dsn):
         assert past(conn, "item", restored, "name") == names
 
 
+def test_large_and_generated_values(dsn):
+    is_virtual = value(dsn, "SELECT current_setting('server_version_num')::int >= 180000")
+    steps = [
+        f"""CREATE TABLE doc (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), body text, hits int, tags text[],
+                              twice int GENERATED ALWAYS AS (hits * 2) {"" if is_virtual else "STORED"});
+            INSERT INTO doc (body, hits, tags) VALUES (repeat('"a",', 50000), 1, '{{x,NULL}}')""",
+        "UPDATE doc SET hits = 2",
+        "DELETE FROM doc",
+    ]
+    with connect(dsn) as conn:
+        states = {moment: present(conn, "doc") for moment in play(conn, steps)}
+        assert {moment: past(conn, "doc", moment) for moment in states} == states
+
+
+def test_a_table_that_was_dropped_made_again_and_merged(dsn):
+    with connect(dsn) as conn:
+        drop = act(dsn, "DROP TABLE visit")
+        made = "CREATE TABLE visit (page text, detail json); INSERT INTO visit VALUES ('new')"
+        [moment] = play(conn, [made])
+        undo(dsn, drop, "merge")
+        assert len(present(conn, "visit")) == 5
+        assert past(conn, "visit", moment) == [("new", None)]
+
+
 def test_partitions_come_and_go(dsn):
     steps = [
         "SELECT",
@@ -234,6 +264,29 @@ def test_the_history_starts_at_the_install_and_after_purging(dsn):
         with pytest.raises(psycopg.Error, match="has been purged"):
             past(conn, "item", start)
         assert past(conn, "item", later) == present(conn, "item")
+
+
+def test_history_from_format_1_cannot_show_that_it_is_complete(server, empty_dsn, released_roles):  # noqa: F811
+    stored = json.loads(gzip.decompress((history.FOLDER / "format_1.json.gz").read_bytes()))
+    psql(server, empty_dsn, stored["dump"], "--set=ON_ERROR_STOP=1")
+    before = now(empty_dsn)
+    with connect(empty_dsn) as conn:
+        install(conn)
+        table = value(empty_dsn, "SELECT undodb.status() -> 'tracked' ->> 0")
+        with pytest.raises(psycopg.Error, match="earlier undodb"):
+            past(conn, table, before)
+        assert past(conn, table, now(empty_dsn)) == present(conn, table)
+
+
+def test_installed_by_an_owner_who_is_no_superuser(new_role, new_database):
+    owner = new_role()
+    dsn = prepare(as_role(new_database(owner), owner), SHOP)
+    with connect(dsn) as conn:
+        steps = ["SELECT", "UPDATE item SET price = 0; DELETE FROM event", "TRUNCATE item", "undo 2"]
+        states = {moment: present(conn, "item") + present(conn, "event") for moment in play(conn, steps)}
+        assert {
+            moment: past(conn, "item", moment) + past(conn, "event", moment) for moment in states
+        } == states
 
 
 def test_a_table_cannot_be_read_while_it_was_dropped(dsn):
