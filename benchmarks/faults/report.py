@@ -28,6 +28,7 @@ def report(trial: Trial) -> str:
         _faults(trial),
         _work(trial),
         f"Tasks: {states}.",
+        _upkeep(trial),
         _table(["check", "result"], verdicts),
         "\n".join(details),
     ]
@@ -47,6 +48,14 @@ def _work(trial: Trial) -> str:
     counts = Counter((attempt.kind, attempt.outcome) for attempt in trial.ledger.attempts)
     kinds = sorted({kind for kind, _ in counts})
     return _table(["work", *Outcome], [[kind, *(counts[kind, each] for each in Outcome)] for kind in kinds])
+
+
+def _upkeep(trial: Trial) -> str:
+    done, control = trial.beside_undodb.done, trial.control.done
+    return _table(
+        ["upkeep", "done in the control", "done with undodb"],
+        [[k, control[k], done[k]] for k in sorted(done)],
+    )
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

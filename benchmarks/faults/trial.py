@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.faults import bank
+import psycopg
+
+from benchmarks.faults import bank, upkeep
 from benchmarks.faults.audit import Audit
 from benchmarks.faults.cluster import Cluster
 from benchmarks.faults.crew import MEMBERS, WORKER, Crew
@@ -16,6 +18,7 @@ from benchmarks.faults.receipts import valid_receipts
 from benchmarks.faults.strikes import Aim, Fault, Striker, casualties, plan
 from benchmarks.faults.waiting import wait_for
 from undodb.admin.install import install
+from undodb.admin.server import Server
 
 _OTHER_SESSIONS = """
     SELECT FROM pg_stat_activity
@@ -32,9 +35,22 @@ class Trial:
     audit: Audit
     findings: dict[str, list[str]]
     """What each check found wrong."""
+    control: upkeep.Tally
+    beside_undodb: upkeep.Tally
+
+
+def _upkeep(binaries: Path, seed: int, rounds: int) -> Iterator[upkeep.Tally]:
+    """The control's tally, and then undodb's."""
+    with Server(binaries, {"fsync": "off"}) as server:
+        for name in ("control", "beside_undodb"):
+            with psycopg.connect(server.dsn(), autocommit=True) as conn:
+                conn.execute(f"CREATE DATABASE {name}")
+            yield upkeep.run(server.dsn(name), seed, rounds, with_undodb=name != "control")
 
 
 def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[str], object]) -> Trial:
+    say("Migrating beside an application, without undodb and with it.")
+    control, beside_undodb = _upkeep(binaries, seed, rounds)
     strikes = plan(at_random=not short)
     order = random.Random(seed)
     with ExitStack() as cleanup:
@@ -77,9 +93,11 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
             "No uncommitted change has any": audit.uncommitted_changes_have_none(),
             "Every task was kept whole, or rolled back": audit.tasks_are_whole(valid_receipts(Path(folder))),
             "Undoing everything gives the starting state": audit.undoing_everything_gives(start),
+            "Upkeep caused no error that the control lacks": upkeep.new_errors(control, beside_undodb),
         }
         findings = {name: list(check) for name, check in checks.items()}
-        return Trial(str(conn.info.parameter_status("server_version")).split()[0], ledger, audit, findings)
+        version = str(conn.info.parameter_status("server_version")).split()[0]
+        return Trial(version, ledger, audit, findings, control, beside_undodb)
 
 
 def missed(planned: list[tuple[Fault, Aim]], strikes: list[Strike]) -> Iterator[str]:
