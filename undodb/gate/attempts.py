@@ -19,10 +19,12 @@ _CHECK_FRESH = (
 READ_ONLY = b"SELECT pg_catalog.set_config('transaction_read_only', 'on', true)"
 _BEGIN_READ = READ_ONLY + IF_FRESH
 # Until some transaction commits, or the path or the role changes, names mean what they did at the last check.
-# So this checks only at another moment than $5, and then returns that moment.
+# So this checks only at another moment than $5, and then returns that moment. A replica's snapshot does not
+# list the transactions in progress, so there it always checks.
 _MOMENT = b"""pg_catalog.concat(pg_catalog.set_config('transaction_read_only', 'on', true),
     pg_catalog.pg_current_snapshot(), pg_catalog.current_schemas(true), current_user)"""
-_BEGIN_LONE_READ = b"""SELECT %b WHERE CASE WHEN %b OPERATOR(pg_catalog.=) $5 THEN false
+_BEGIN_LONE_READ = b"""SELECT %b WHERE CASE
+    WHEN %b OPERATOR(pg_catalog.=) $5 AND NOT pg_catalog.pg_is_in_recovery() THEN false
     ELSE undodb._is_fresh($1, $2, $3, $4) END""" % (_MOMENT, _MOMENT)
 _BEGIN_LOCKING_READ = b"SELECT" + IF_FRESH
 _BEGIN_READ_OF_CODE = READ_ONLY + b", undodb._begin_read()" + IF_FRESH

@@ -12,6 +12,7 @@ from undodb.drivers.proxy.runner import Runner
 from undodb.errors import Unreadable
 from undodb.gate import copies, scopes, wire
 from undodb.gate.calls import Call
+from undodb.gate.flows import Flow
 from undodb.gate.guard import Guard
 from undodb.gate.routes import Done
 from undodb.gate.shapes import ENDS_TRANSACTION
@@ -98,14 +99,23 @@ class Statements:
         backend, shape = self._backend, call.shape
         if shape.copies_with_client and shape.body[0].command == "COPY FROM":
             return self._copy_in(call, output)
-        if not (self._last_handle and _CURRENT_HANDLE in shape.facts.functions and backend._is_idle):
-            return self._run(self._guard.execute(backend, call))
-        self._run(wire.ask(backend, _SET_LAST_HANDLE, "" if shape.is_write else self._last_handle))
+        flow = self._guard.execute(backend, call)
+        asks_for_handle = self._last_handle and _CURRENT_HANDLE in shape.facts.functions
+        if asks_for_handle and backend._is_idle and not (shape.is_write or call.is_script):
+            flow = self._showing_last_handle(flow)
+        return self._run(flow)
+
+    def _showing_last_handle(self, flow: Flow[Done]) -> Flow[Done]:
+        """Its transaction has ended, so `current_handle()` would otherwise not know it."""
+        forgetting = wire.ask(self._backend, _SET_LAST_HANDLE, "")
+        yield wire.ask(self._backend, _SET_LAST_HANDLE, self._last_handle)
         try:
-            return self._run(self._guard.execute(backend, call))
-        finally:
-            if not backend._is_aborted:
-                self._run(wire.ask(backend, _SET_LAST_HANDLE, ""))
+            done = yield from flow
+        except AnyError:
+            yield forgetting
+            raise
+        yield forgetting
+        return done
 
     def _copy_in(self, call: Call, output: Output) -> Done:
         backend = self._backend
