@@ -4,7 +4,8 @@ from psycopg import sql
 
 from benchmarks.lab import Connection
 
-# Columns go by name, since a restored one comes last. The recorder's triggers are undodb's own.
+# Columns go by name, since a restored one comes last. The recorder's triggers are undodb's own, and
+# some servers stamp each column with pg_attver, which pg_dump leaves out too.
 _CATALOG = """
     WITH rel AS MATERIALIZED (
       SELECT c.* FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -23,7 +24,8 @@ _CATALOG = """
     UNION ALL
     SELECT concat_ws(' ', 'column', attrelid::regclass, attname, format_type(atttypid, atttypmod),
              attnotnull, attidentity, attgenerated, attislocal, attinhcount, attstattarget, attstorage,
-             attcompression, attcollation::regcollation, nullif(attacl, '{}'), attoptions, attfdwoptions,
+             attcompression, attcollation::regcollation, nullif(attacl, '{}'), attfdwoptions,
+             ARRAY(SELECT option FROM unnest(attoptions) option WHERE option !~ '^pg_attver='),
              (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE (adrelid, adnum) = (attrelid, attnum)))
     FROM rel JOIN pg_attribute ON attrelid = rel.oid AND attnum > 0 AND NOT attisdropped
     WHERE relkind NOT IN ('i', 'I')
