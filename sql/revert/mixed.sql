@@ -6,15 +6,15 @@ LANGUAGE sql STABLE AS $$
   SELECT unnest(action.reasons) EXCEPT SELECT undodb._schema_obstacles(action.id)
 $$;
 
--- Whether all that makes the action irreversible is known to lie in some of its schema changes, or in writes that it kept
--- from the recorder. Leaving those out, an operator can still get the rest back.
+-- Whether an operator can get a part of an irreversible action back, by leaving out the rest: what its schema changes
+-- saved, or anything at all if only those make it irreversible.
 CREATE OR REPLACE FUNCTION undodb._is_rescuable(action undodb.actions) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT NOT action.is_erased AND action.tier = 'irreversible'
-     AND EXISTS (SELECT FROM undodb.schema_changes c WHERE c.action = _is_rescuable.action.id
-                 AND (differences <> '[]' OR EXISTS (SELECT FROM undodb.row_changes r WHERE r.action = c.action)))
-     AND NOT EXISTS (SELECT FROM undodb._reasons_beside_steps(action) reason
-                     WHERE NOT starts_with(reason, undodb._switched_off_reason('')))
+  SELECT NOT action.is_erased AND action.tier = 'irreversible' AND (
+    EXISTS (SELECT FROM undodb.saved_rows s WHERE s.action = _is_rescuable.action.id AND loss IS NOT NULL AND rows > 0)
+    OR NOT EXISTS (SELECT FROM undodb._reasons_beside_steps(action)) AND EXISTS (
+      SELECT FROM undodb.schema_changes c WHERE c.action = _is_rescuable.action.id
+        AND (differences <> '[]' OR EXISTS (SELECT FROM undodb.row_changes r WHERE r.action = c.action))))
 $$;
 
 -- The span's schema changes, newest first, each with only the differences that are still in effect.

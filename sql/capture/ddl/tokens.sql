@@ -6,8 +6,8 @@ LANGUAGE sql IMMUTABLE AS $$
   -- A quote need not be closed, so that one which is cut off reaches the end of the text.
   SELECT $re$\s*(?:--[^\n\r]*|/\*|::|(?:[uU]&)?"(?:[^"]|"")*"?|\d[\w.]*$re$
       || $re$|(?:[A-Za-z_]|[^\x01-\x7f])(?:[\w$]|[^\x01-\x7f])*|\$(?:(?:[A-Za-z_]|[^\x01-\x7f])(?:\w|[^\x01-\x7f])*)?\$?$re$
-      || CASE WHEN has_escapes THEN '|[eEnN]?' ELSE $re$|(?:[bBnNxX]|[uU]&)?'(?:[^']|''|'[ \t]*[\n\r]\s*')*'?|[eE]$re$ END
-      || $re$'(?:[^'\\]|\\.|''|'[ \t]*[\n\r]\s*')*'?|.)$re$
+      || CASE WHEN has_escapes THEN '|[eEnN]?' ELSE $re$|(?:[bBnNxX]|[uU]&)?'(?:[^']|''|'[ \t]*(?:--[^\n\r]*)?[\n\r](?:\s|--[^\n\r]*[\n\r])*')*'?|[eE]$re$ END
+      || $re$'(?:[^'\\]|\\.|''|'[ \t]*(?:--[^\n\r]*)?[\n\r](?:\s|--[^\n\r]*[\n\r])*')*'?|.)$re$
 $$;
 
 -- The place after the comment whose opening ends just before "place". Comments nest.

@@ -46,6 +46,13 @@ LANGUAGE sql STABLE AS $$
   FROM pg_class WHERE oid = rel
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._is_in_a_container(domain_id oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM pg_attribute JOIN pg_class c ON c.oid = attrelid AND relkind IN ('r', 'p', 'm')
+                 WHERE atttypid >= 16384 AND undodb._base_type(atttypid) <> undodb._base_type(domain_id)
+                   AND domain_id IN (SELECT undodb._nested_types(ARRAY[atttypid])))
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._unmakeable(differences jsonb) RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -58,6 +65,9 @@ BEGIN
     FROM undodb._each_difference(differences)) d, LATERAL (
     SELECT CASE
       WHEN after IS NULL AND NOT before ? 'make' OR before -> 'fixed' <> after -> 'fixed' THEN ''
+      WHEN fate IS NULL AND (before ->> 'class')::oid = 'pg_type'::regclass AND NOT before ->> 'make' LIKE '% NOT VALID'
+           AND (kind = 'constraint' OR before ->> 'reset' LIKE '% NOT NULL') AND undodb._is_in_a_container((before ->> 'object_oid')::oid)
+        THEN 'Postgres cannot check a domain that is stored inside an array or a composite'
       WHEN after IS NULL THEN CASE WHEN kind = 'column' AND fate IS NULL
                                    THEN undodb._why_no_way_back((before ->> 'object_oid')::oid, dropped_columns) END
       WHEN NOT is_partitioning AND (before -> 'is_local' <> after -> 'is_local'

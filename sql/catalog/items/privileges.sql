@@ -37,7 +37,7 @@ BEGIN
   RETURN QUERY
   SELECT undodb._item('privileges on column', c.oid || '/' || attnum, format('%s.%I', c.oid::regclass, attname), 91, sql,
                       format('REVOKE ALL %s FROM %s', target, traits ->> 'grantees'),
-                      traits || jsonb_build_object('is_incidental', true, 'writer', xmin))
+                      traits || jsonb_build_object('is_incidental', true, 'by_installer', true, 'writer', xmin))
   FROM pg_attribute, format('(%I) ON %s', attname, c.oid::regclass) target, undodb._granting(attacl, c.relowner, '', target)
   WHERE attrelid = c.oid AND attacl <> '{}' AND NOT attisdropped;
 END $$;

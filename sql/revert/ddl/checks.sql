@@ -98,7 +98,7 @@ BEGIN
     UNION ALL
     SELECT before, '%s was added later, and would be lost' FROM undodb._each_difference(undone)
     WHERE before IS NOT NULL AND NOT made ? (before ->> 'name') AND NOT before ? 'copy_of'
-      AND NOT (before ? 'is_incidental' AND after IS NULL AND (fate = 'dropped' OR NOT by_name ? undodb._host_name(before)))
+      AND (before ? 'is_incidental' AND after IS NULL AND (fate = 'dropped' OR NOT by_name ? undodb._host_name(before))) IS NOT TRUE
       AND (NOT by_name ? (before ->> 'name') OR kind <> 'view' AND NOT undodb._is_equivalent(before, by_name -> (before ->> 'name')))
   ) found (item, reason);
 END $$;

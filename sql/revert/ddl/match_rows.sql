@@ -90,11 +90,14 @@ END $$;
 
 -- For a merge: sets the field with this number for the rows in which a retyped column has been given a value since.
 CREATE OR REPLACE FUNCTION undodb._mark_later_values(plan undodb.plan, change undodb.schema_changes, rel oid, key_columns text[],
-                                                     column_name text, field int) RETURNS void
+                                                     item jsonb, field int) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+  column_name text := item ->> 'own_name';
 BEGIN
   IF key_columns = '{}' OR NOT undodb._is_recorded(rel) OR undodb._last_table_event(rel, 'gap') > change.id
-     OR column_name = ANY (undodb._recomputed_since(rel, change.id)) OR EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') THEN
+     OR cardinality(array_positions(undodb._recomputed_since(rel, change.id), column_name)) > (item ->> 'conversion' = 'computed')::int
+     OR EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the history cannot tell which values of %I have changed since', column_name);
   END IF;
   UPDATE pg_temp.undodb_values SET fields[field] = 'later' WHERE relid = rel AND undodb._place_number(place) IN (
@@ -126,7 +129,7 @@ BEGIN
       USING MESSAGE = format('keys of %s have changed, so its values cannot be matched with its rows', table_name);
   END IF;
   has_strays := undodb._pair_saved_rows(plan, change, rel, saved, columns, telling, key_columns);
-  PERFORM undodb._mark_later_values(plan, change, rel, key_columns, item ->> 'own_name', cardinality(columns) + n::int)
+  PERFORM undodb._mark_later_values(plan, change, rel, key_columns, item, cardinality(columns) + n::int)
   FROM jsonb_array_elements(items) WITH ORDINALITY e (item, n) WHERE item ? 'present' AND undodb._merges(plan);
   PERFORM undodb._own_ddl(resume);
   -- Rows that the history shows to be new are not paired, so a stray on each side may be one changed row.

@@ -9,15 +9,13 @@ $$;
 
 -- Whether the merge can keep the later work that is in these contents. "to_restore" has the names of what older changes
 -- of the same undo dropped.
-CREATE OR REPLACE FUNCTION undodb._can_keep(changed jsonb, differences jsonb, to_restore jsonb) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._can_keep(changed jsonb, to_restore jsonb) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT CASE
     WHEN changed ->> 'reason' <> changed ->> 'what' THEN false
     WHEN changed ? 'is_new' THEN to_restore ? ('table ' || (changed ->> 'table'))
     WHEN changed ? 'constant' THEN to_restore ? (changed -> 'items' ->> 0)
-    -- A later value has the column's new meaning, which a cast back would not translate.
-    ELSE changed -> 'added' = 'null' AND NOT EXISTS (
-      SELECT FROM undodb._each_difference(differences) WHERE changed -> 'items' ? (after ->> 'name') AND before ->> 'conversion' NOT IN ('cast', 'kept'))
+    ELSE changed -> 'added' = 'null'  -- only retyped columns, whose later values are converted
   END IS TRUE
 $$;
 
@@ -49,7 +47,7 @@ BEGIN
                 kind IN ('table', 'column') AND NOT item @> '{"is_derived": true}' OR item @> '{"follows_table": true}')) AS stays
     FROM d)
   SELECT coalesce(jsonb_agg(undodb._difference(before, after, is_renamed) ORDER BY n)
-                  FILTER (WHERE NOT (stays AND (is_taken OR kind = 'column' AND fate = 'dropped'))), '[]'),
+                  FILTER (WHERE (stays AND (is_taken OR kind = 'column' AND fate = 'dropped')) IS NOT TRUE), '[]'),
          array_agg(undodb._pouring(before, change, '{"is_older": true}') ORDER BY n) FILTER (WHERE stays AND is_taken AND (
            kind = 'sequence' OR before @> '{"holds_rows": true}' OR kind = 'column' AND fate IS NULL AND before -> 'is_generated' = 'false'))
   INTO differences, pourings FROM staying;

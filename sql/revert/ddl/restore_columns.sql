@@ -41,6 +41,24 @@ BEGIN
   END IF;
 END $$;
 
+-- USING may have given the nth of so many columns a new meaning, as when dollars became cents, and a cast back would not
+-- translate later values. So this raises unless the untouched rows show that it did what a cast does.
+CREATE OR REPLACE FUNCTION undodb._require_like_a_cast(family oid[], item jsonb, n bigint, columns int) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  saved text := format('(undodb._saved_values(t.tableoid, t.ctid))[%s]', n);
+  is_untouched text := format('%s IS NOT NULL AND (undodb._saved_values(t.tableoid, t.ctid))[%s] IS NULL', saved, columns + n);
+  is_cast text := format('pg_catalog.concat(%s) = pg_catalog.concat(t.%I)',
+                         undodb._converted_sql(format('%s::%s', saved, item ->> 'cast'), item ->> 'base', item -> 'present'), item ->> 'own_name');
+BEGIN
+  -- Zero is the same in any unit, so it shows nothing.
+  IF (SELECT bool_and(undodb._ask_table(rel, format('pg_catalog.bool_and(%s) FILTER (WHERE %s AND %s ~ ''[^0.]'')', is_cast, is_untouched, saved))::boolean)
+      FROM unnest(family) rel WHERE pg_relation_size(rel) > 0) IS NOT TRUE THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the values of %I have changed since it was recomputed, and no cast converts them back',
+                                                  item ->> 'own_name');
+  END IF;
+END $$;
+
 -- Brings back the dropped and retyped columns of a table and its children. Rewriting the table fires no trigger.
 -- "items" are the columns as they were, each retyped one with its "present" item.
 CREATE OR REPLACE FUNCTION undodb._restore_columns(plan undodb.plan, change undodb.schema_changes, table_name text, items jsonb) RETURNS void
@@ -58,6 +76,8 @@ BEGIN
   EXECUTE format('GRANT SELECT ON pg_temp.undodb_values TO %s',
                  (SELECT relowner::regrole FROM pg_class WHERE oid = rel));
   PERFORM undodb._require_exact_casts(rel, items);
+  PERFORM undodb._require_like_a_cast(family, item, n, cardinality(columns)) FROM jsonb_array_elements(items) WITH ORDINALITY e (item, n)
+  WHERE undodb._merges(plan) AND item ->> 'conversion' IN ('computed', 'uncomputed');
 
   -- Added as text, a column needs no value until the rewrite gives it one.
   PERFORM undodb._as_owner(rel, concat_ws('; ',

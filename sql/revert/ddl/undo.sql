@@ -133,7 +133,7 @@ BEGIN
   change.differences := undodb._require_untouched(change.differences, own.items);
   changed := ARRAY(SELECT undodb._changed_contents(change.contents, change.differences));
   PERFORM undodb._raise_schema_conflicts(jsonb_agg(jsonb_build_object('table_name', c -> 'table_name', 'reason', c -> 'reason', 'items', c -> 'items', 'is_in_rows', true)))
-  FROM unnest(changed) c WHERE NOT (undodb._merges(plan) AND undodb._can_keep(c, change.differences, to_restore));
+  FROM unnest(changed) c WHERE NOT (undodb._merges(plan) AND undodb._can_keep(c, to_restore));
   -- A merge converts later values only where there are some.
   plan.on_conflict := CASE WHEN changed = '{}' AND change.differences @? '$[*].before.conversion' THEN 'fail' ELSE plan.on_conflict END;
 

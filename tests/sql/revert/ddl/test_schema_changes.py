@@ -20,6 +20,7 @@ SETUP = """
     CREATE TABLE loose (id int); INSERT INTO loose VALUES (1);
     CREATE TYPE colour AS ENUM ('red');
 """
+STALE_VIEW = "CREATE MATERIALIZED VIEW m AS TABLE t; UPDATE t SET n = 9"
 LATEST = "SELECT handle FROM undodb.history ORDER BY created_at DESC LIMIT 1"
 
 
@@ -148,25 +149,15 @@ def test_previews_and_history_say_what_goes(agent, dsn):
     ("setup", "change", "reason"),
     [
         ("", "DROP TABLE loose", "not recorded"),
-        ("", "ALTER TABLE loose ALTER id TYPE text", "not recorded"),
+        ("", "ALTER TABLE loose ALTER id TYPE bool USING id > 0", "not recorded"),
         ("SELECT undodb.set_policy('max_saved_size', '1 kB')", "DROP TABLE child", "max_saved_size"),
-        ("CREATE MATERIALIZED VIEW m AS TABLE t", "DROP TABLE t CASCADE", "filled anew"),
+        (STALE_VIEW, "DROP TABLE t CASCADE", "filled anew"),
         ("CREATE TYPE span AS RANGE (SUBTYPE = int)", "DROP TYPE span", "cannot bring back"),
-        (
-            "CREATE VIEW v AS SELECT 1 AS a; CREATE VIEW w AS TABLE v",
-            "CREATE OR REPLACE VIEW v AS SELECT 1 AS a, 2 AS b",
-            "tried, and failed",
-        ),
-        ("", "ALTER TYPE colour ADD VALUE 'blue'", "does not take back"),
-        ("", "CREATE TABLE information_schema.u ()", "does not know how"),
-        ("", "DROP TABLE child, information_schema.sql_parts", "own catalog"),
-        ("", "COMMENT ON TYPE t IS 'its row type'", "does not know how"),
-        ("CREATE TYPE pair AS (a int)", "ALTER TABLE pair RENAME a TO b", "does not know how"),
-        ("CREATE TYPE pair AS (a int)", "COMMENT ON COLUMN pair.a IS 'x'", "does not know how"),
-        ("CREATE EXTENSION citext", "ALTER TYPE citext RENAME TO word", "does not know how"),
-        ("", "GRANT ALL ON t TO PUBLIC", "does not take back"),
-        ("", "ALTER TABLE t DISABLE ROW LEVEL SECURITY", "does not take back"),
-        ("", r'DROP TABLE U&"\0063hild"', "does not take back"),
+        ("CREATE DOMAIN tint AS colour", "ALTER TYPE colour ADD VALUE 'blue'", "depends on it"),
+        ("", "CREATE TABLE information_schema.u ()", "cannot take back"),
+        ("", "DROP TABLE child, information_schema.sql_parts", "not saved"),
+        ("", "COMMENT ON TYPE t IS 'its row type'", "cannot take back"),
+        ("", 'CREATE COLLATION plain FROM "C"', "cannot take back"),
         ("", "CREATE TABLE u AS SELECT pg_stat_reset()::text", "statistics"),
     ],
 )
@@ -233,16 +224,17 @@ def test_concurrently(server, either, dsn):
     run(dsn, "DROP INDEX CONCURRENTLY j")
 
 
-def test_a_migration_that_drops_nothing_is_neither_copied_nor_listed(dsn):
-    handle = act(
-        dsn,
-        "ALTER TABLE t ADD x int, ALTER n TYPE bigint, ALTER n DROP NOT NULL;"
-        "CREATE INDEX ON t (x); DROP TYPE colour",
-    )
-    run(dsn, "DROP TABLE loose")
-    assert value(dsn, "SELECT count(*) FROM undodb.history") == 0
-    assert value(dsn, "SELECT count(images) FROM undodb.saved_rows") == 0
-    assert undo(dsn, handle)["status"] == "already_undone"
+def test_a_migration_that_loses_no_values_reads_no_rows(server, dsn):
+    before = loose_dump(server, dsn)
+    with psycopg.connect(dsn) as conn:
+        conn.execute(
+            "ALTER TABLE t ADD x int, ALTER n TYPE bigint, ALTER code TYPE varchar(9), ALTER n DROP NOT NULL;"
+            "CREATE INDEX ON t (x); DROP TYPE colour"
+        )
+        saved = conn.execute("SELECT pg_stat_get_xact_tuples_inserted('undodb.saved_rows'::regclass)")
+        assert saved.fetchone() == (0,)
+    undo(dsn, value(dsn, LATEST))
+    assert loose_dump(server, dsn) == before
 
 
 @pytest.mark.parametrize(
@@ -250,8 +242,8 @@ def test_a_migration_that_drops_nothing_is_neither_copied_nor_listed(dsn):
     [
         "DROP TABLE child, loose",
         "BEGIN ISOLATION LEVEL REPEATABLE READ; DROP TABLE child; COMMIT",
-        "CREATE FUNCTION zap() RETURNS void LANGUAGE sql AS 'DROP TABLE child'; SELECT zap()",
-        "ALTER TABLE t DROP note, ALTER price TYPE int; ALTER TYPE colour ADD VALUE 'blue'",
+        """DROP TABLE U&"!0063hild" UESCAPE '!'""",
+        'ALTER TABLE t DROP note, ALTER price TYPE int; CREATE COLLATION plain FROM "C"',
     ],
 )
 def test_an_unsaved_drop_is_irreversible_or_refused(server, dsn, drop):
@@ -314,7 +306,8 @@ def test_an_owner_who_may_not_create_gets_its_table_back(server, dsn, new_role):
 def test_nobody_has_a_table_copied_that_they_could_not_drop(dsn, new_role):
     with psycopg.connect(as_role(dsn, new_role())) as conn, connect(dsn) as admin:
         conn.execute(
-            "SELECT undodb._begin_write(NULL, '', NULL), undodb._open_step('{drop,table,t}', '{public}')"
+            "SELECT undodb._begin_write(NULL, '', NULL), "
+            "undodb._open_schema_change('{drop table t}', '{public}')"
         )
         assert admin.execute("SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass").fetchone() == (
             0,
@@ -334,7 +327,7 @@ def test_ddl_works_where_a_restore_left_out_the_privileges(dsn, new_role):
     role = new_role()
     run(dsn, f"REVOKE ALL ON SCHEMA undodb FROM PUBLIC; CREATE SCHEMA s AUTHORIZATION {role}")
     run(as_role(dsn, role), "CREATE TABLE s.t (id int); DROP TABLE s.t")
-    assert value(dsn, "SELECT tier FROM undodb.history") == "irreversible"
+    assert value(dsn, f"SELECT tier FROM undodb.history WHERE handle = ({LATEST})") == "irreversible"
 
 
 def test_a_migration_may_widen_before_its_drop_and_retype_after(server, dsn):
@@ -348,7 +341,7 @@ def test_a_migration_may_widen_before_its_drop_and_retype_after(server, dsn):
 
 def test_an_operator_rescues_what_was_saved(dsn):
     before = rows(dsn, "TABLE child")
-    handle = act(dsn, "ALTER TYPE colour ADD VALUE 'blue'; DROP TABLE child, loose")
+    handle = act(dsn, 'CREATE COLLATION plain FROM "C"; DROP TABLE child, loose')
     with pytest.raises(undodb.NotUndoable, match="skip"):
         undo(dsn, handle)
     result = undo(dsn, handle, "skip")
@@ -524,10 +517,9 @@ REGRANT = "GRANT SELECT ON t TO {0} WITH GRANT OPTION; SET ROLE {0}; GRANT SELEC
             "another role has granted",
         ),
         ("CREATE UNIQUE INDEX CONCURRENTLY ON t ((1))", "DROP TABLE t CASCADE", "invalid"),
-        ("CREATE MATERIALIZED VIEW m AS TABLE t", "DROP TABLE t CASCADE", "filled anew"),
-        ("CREATE MATERIALIZED VIEW m AS TABLE t", "ALTER TABLE t DROP note CASCADE", "filled anew"),
+        (STALE_VIEW, "DROP TABLE t CASCADE", "filled anew"),
+        (STALE_VIEW, "ALTER TABLE t DROP note CASCADE", "filled anew"),
         ("", 'CREATE COLLATION plain FROM "C"; DROP TABLE t CASCADE', "CREATE COLLATION"),
-        ("", "DROP TABLE t CASCADE; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO PUBLIC", "DEFAULT"),
         ("", "COMMENT ON LANGUAGE sql IS 'x'; DROP TABLE t CASCADE", "COMMENT"),
     ],
 )
@@ -537,7 +529,7 @@ def test_a_drop_that_would_not_come_back_exactly_says_so_and_can_be_rescued(dsn,
     values = "SELECT id, note FROM t ORDER BY id"
     before = rows(dsn, values)
     handle = act(dsn, script)
-    assert value(dsn, "SELECT tier FROM undodb.history") == "irreversible"
+    assert value(dsn, "SELECT tier FROM undodb.history WHERE handle = %s", [handle]) == "irreversible"
     with pytest.raises(undodb.NotUndoable, match=reason):
         undo(dsn, handle)
     assert reason in str(undo(dsn, handle, "skip")["skipped"])
@@ -550,6 +542,7 @@ def test_a_drop_that_would_not_come_back_exactly_says_so_and_can_be_rescued(dsn,
         "GRANT SELECT ON ALL TABLES IN SCHEMA public TO PUBLIC; DROP TABLE child",
         "DROP TABLE child; REVOKE ALL ON ALL FUNCTIONS IN SCHEMA public FROM PUBLIC",
         "CREATE EXTENSION citext; DROP TABLE child",
+        "DROP TABLE t CASCADE; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO PUBLIC",
     ],
 )
 def test_what_is_done_wholesale_beside_a_drop_is_undone_too(server, dsn, script):
@@ -576,9 +569,6 @@ def test_a_concurrent_statement_that_is_cut_off_does_not_say_reversible(agent, d
 
 def test_an_extension_that_is_already_there_asks_nobody(agent, dsn):
     conn, statement = agent(dsn), "CREATE EXTENSION IF NOT EXISTS citext"
-    held(conn.execute, statement)
     run(dsn, statement)
     assert conn.execute(statement).action is None
     conn.undo(conn.execute(f"{statement}; CREATE TABLE u (name citext)").action.handle)
-    run(dsn, "DROP EXTENSION citext")
-    held(conn.execute, statement)

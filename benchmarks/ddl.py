@@ -1,0 +1,118 @@
+"""What recording costs a migration, a partitioned table and a restore."""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.lab import Connection, Lab, ask
+from benchmarks.report import Figure, Row
+from undodb.admin.install import install
+
+_MIGRATION = (
+    "CREATE TABLE t{0} (id serial PRIMARY KEY, name text NOT NULL, parent int)",
+    "ALTER TABLE t{0} ADD note text",
+    "CREATE INDEX ON t{0} (name)",
+    "ALTER TABLE t{0} ADD FOREIGN KEY (parent) REFERENCES t{0}",
+    "COMMENT ON TABLE t{0} IS 'made by a migration'",
+)
+_ON_PARTITIONS = {
+    "DETACH PARTITION": ("ALTER TABLE log DETACH PARTITION log_1", 2),
+    "TRUNCATE": ("TRUNCATE log", 10),
+    "A one-row undo": ("SELECT undodb.undo('{}')", 10),
+}
+
+
+def _cpu_ms(conn: Connection, statements: list[str]) -> float:
+    """The backend's CPU time for one transaction, or the time on the clock where only Linux tells that."""
+    counter = Path(f"/proc/{conn.info.backend_pid}/schedstat")
+
+    def now() -> float:
+        return int(counter.read_text().split()[0]) / 1e6 if counter.exists() else time.perf_counter() * 1000
+
+    with conn.transaction(force_rollback=True):
+        start = now()
+        for statement in statements:
+            conn.execute(statement.encode())
+        return now() - start
+
+
+def _installed(lab: Lab, *setup: str) -> Connection:
+    conn = lab.connect(lab.database())
+    for statement in setup:
+        conn.execute(statement.encode())
+    install(conn)
+    return conn
+
+
+def migration(lab: Lab) -> Iterator[Row]:
+    statements = [each.format(n) for n in range(100) for each in _MIGRATION]
+    plain, tracked = lab.connect(lab.database()), _installed(lab)
+    variants = {"plain": partial(_cpu_ms, plain, statements), "undodb": partial(_cpu_ms, tracked, statements)}
+    times = lab.interleave(variants, 3)
+    subject = f"{len(statements)} DDL statements in a transaction"
+    yield Row(f"{subject}: CPU time over untracked", times["undodb"] / times["plain"], at_most=10)
+    first = ask(tracked, "SELECT txid_current()")
+    _cpu_ms(tracked, statements)
+    used = ask(tracked, "SELECT txid_current()") - first - 2
+    yield Row(f"{subject}: subtransaction ids", Figure([used]), at_most=63)
+
+
+def _partitioned(lab: Lab, count: int) -> tuple[Connection, str]:
+    partitions = (f"CREATE TABLE log_{n} PARTITION OF log FOR VALUES IN ({n})" for n in range(count))
+    conn = _installed(lab, "CREATE TABLE log (day int, note text) PARTITION BY LIST (day)", *partitions)
+    with conn.transaction():
+        conn.execute("INSERT INTO log VALUES (0, 'one')")
+        return conn, ask(conn, "SELECT undodb.current_handle()")
+
+
+def partitions(lab: Lab) -> Iterator[Row]:
+    few, many = lab.size(200), lab.size(2000)
+    tables = {str(count): _partitioned(lab, count) for count in (few, many)}
+    for title, (statement, bound) in _ON_PARTITIONS.items():
+        variants = {
+            count: partial(_cpu_ms, conn, [statement.format(handle)])
+            for count, (conn, handle) in tables.items()
+        }
+        times = lab.interleave(variants, 3, "ms")
+        yield Row(f"{title}, {many:,} partitions: CPU time", times[str(many)])
+        yield Row(
+            f"{title}: {many:,} partitions over {few}", times[str(many)] / times[str(few)], at_most=bound
+        )
+
+
+def _restore(lab: Lab, archive: str, *, installed: bool) -> float:
+    dsn = lab.database()
+    if installed:
+        install(lab.connect(dsn))
+    start = time.perf_counter()
+    subprocess.run([lab.server.binaries / "pg_restore", f"--dbname={dsn}", archive], check=True)
+    return time.perf_counter() - start
+
+
+def restore(lab: Lab) -> Iterator[Row]:
+    dsn, count = lab.database(), lab.size(200)
+    conn = lab.connect(dsn)
+    for n in range(count):
+        rows = "INSERT INTO t{0} (name) SELECT md5(n::text) FROM generate_series(1, 500) n"
+        conn.execute("; ".join((*_MIGRATION, rows)).format(n).encode())
+    with tempfile.TemporaryDirectory() as folder:
+        archive = str(Path(folder) / "tables.dump")
+        subprocess.run(
+            [lab.server.binaries / "pg_dump", "--format=custom", f"--file={archive}", dsn], check=True
+        )
+        variants = {
+            name: partial(_restore, lab, archive, installed=name == "undodb") for name in ("plain", "undodb")
+        }
+        times = lab.interleave(variants, 3)
+    subject = f"pg_restore of {count} tables of 500 rows"
+    yield Row(
+        f"{subject}: an installed database over a plain one", times["undodb"] / times["plain"], at_most=3
+    )
+
+
+def run(lab: Lab) -> Iterator[Row]:
+    for rows in (migration, partitions, restore):
+        yield from rows(lab)
