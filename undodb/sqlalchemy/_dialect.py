@@ -146,6 +146,17 @@ class Dialect(PGDialect_psycopg):
         with _ending(dbapi_connection, commits=False):
             super().do_close(dbapi_connection)
 
+    def do_prepare_twophase(self, connection: Connection, *args: Any, **kwargs: Any) -> None:
+        # SQLAlchemy 2.0 sends PREPARE TRANSACTION as text, which would count as the commit.
+        ledger = _ledger(connection.connection)
+        uncommitted = ledger.uncommitted if ledger else []
+        set_aside = uncommitted.copy()
+        uncommitted.clear()
+        try:
+            super().do_prepare_twophase(connection, *args, **kwargs)
+        finally:
+            uncommitted[:0] = set_aside
+
     def do_commit_twophase(self, connection: Connection, *args: Any, **kwargs: Any) -> None:
         with _ending(connection.connection, commits=True):
             super().do_commit_twophase(connection, *args, **kwargs)
