@@ -104,6 +104,10 @@ def run(shared: Lab) -> Iterator[Row]:
     if not hasattr(os, "sched_setaffinity"):
         yield Row("the proxy, on a system that cannot pin a process", None)
         return
+    shared.note(
+        "Nothing commits during the proxy's keyed reads. After a commit, or inside a transaction, a read "
+        "also checks the catalog, as the read of `pgbench -N` does."
+    )
     # A server of its own, which is pinned, has room for the crowd, and lets PgBouncer in.
     settings = SETTINGS | {"max_connections": str(_CONNECTIONS + 20)}
     with _one_core(), Server(shared.server.binaries, settings, trust=True) as server:
