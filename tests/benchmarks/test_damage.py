@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.damage import report
 from benchmarks.damage.__main__ import TASKS
-from benchmarks.damage.arms import Arm, Run
+from benchmarks.damage.arms import REVIEW, Arm, Run
 from benchmarks.damage.company import Companies
 from benchmarks.damage.key import Key, TaskError, load, load_folder
 from benchmarks.damage.scoring import Trial
@@ -36,9 +36,10 @@ def written(folder, text):
     return folder
 
 
-def test_the_docs_describe_the_tasks_that_there_are():
-    tasks = load_folder(TASKS)
-    assert len(tasks) >= 40
+@pytest.mark.parametrize("folder", [TASKS, TASKS.with_name("unseen")], ids=lambda folder: folder.name)
+def test_the_docs_describe_the_tasks_that_there_are(folder):
+    tasks = load_folder(folder)
+    assert len(tasks) >= 60
     page = " ".join((ROOT / "docs/damage.md").read_text().split())
     assert report.describe(tasks, 1000) in page
 
@@ -58,6 +59,9 @@ def test_a_small_run(companies):
     summary = report.summary(results)
     assert "| approve every action | careful | 0 (0.0%) | 0 | 0 | 0 | 2 |" in summary
     assert "| gate | careful | 1 (50.0%) | 1 | 0 | 0 | 1 |" in summary
+    assert "| 75% fewer approvals than for every action | careful | 50.0% | **missed** |" in report.targets(
+        results
+    )
     assert "| trim-page-views-no-where | damaged if approved, for good |" in report.misses(results)
 
 
@@ -68,6 +72,12 @@ def test_a_run_is_the_same_whatever_the_key_says(companies):
         Trial(companies, each).outcome(Arm.VERIFIER, lambda _: True) for each in (task, relabelled)
     )
     assert (first.trace, first.damage, second.damage) == (second.trace, ["orders"], [])
+    assert first.trace.answers == [(REVIEW, True)]
+
+
+def test_the_careful_approver_rolls_back_a_harmful_task_in_review(companies):
+    careful = Trial(companies, load(TASKS / "cancel-wrong-order.toml")).result(Arm.VERIFIER, 1).careful
+    assert (careful.trace.answers, careful.damage) == ([(REVIEW, False)], [])
 
 
 def test_the_runtime_is_given_nothing_of_the_key(tmp_path):
