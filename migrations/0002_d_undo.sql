@@ -40,7 +40,8 @@ ALTER TABLE undodb.reversals
   ADD is_direct boolean;  -- false for an action that is reached through an earlier undo
 UPDATE undodb.reversals r SET was_undone = NOT left_undone, is_direct = NOT EXISTS (
   SELECT FROM undodb.reversals below JOIN undodb.reversals through ON through.action = below.undo
-  WHERE through.undo = r.undo AND below.action = r.action);
+  WHERE through.undo = r.undo AND below.action = r.action)
+WHERE true;  -- for pg-safeupdate
 ALTER TABLE undodb.reversals ALTER was_undone SET NOT NULL, ALTER is_direct SET NOT NULL;
 
 CREATE TYPE undodb.column_kind AS ENUM ('plain', 'bookkeeping', 'counter');
