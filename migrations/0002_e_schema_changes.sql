@@ -32,7 +32,7 @@ UPDATE undodb.schema_changes SET
   unsaved = ARRAY(SELECT jsonb_array_elements_text(detail -> 'unsaved')),
   switched_parents = ARRAY(SELECT jsonb_array_elements_text(detail -> 'switched_parents'))
 WHERE detail IS NOT NULL;
-ALTER TABLE undodb.schema_changes DROP detail;
+ALTER TABLE undodb.schema_changes DROP detail, DROP is_noted;
 
 -- What was there when a DDL statement began. A row lasts until the statement ends.
 CREATE TABLE undodb.open_schema_changes (

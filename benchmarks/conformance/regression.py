@@ -121,7 +121,9 @@ def run(path: Path, plain: Connection, tracked: Connection, observer: Connection
         action = observer.execute(_LATEST).fetchone()
         after = snapshot(observer)
         if action is None or action == latest:
-            if after != before:
+            if statement.lower().startswith("refresh"):
+                found.counts["refreshes of a filled view, which are not recorded"] += 1
+            elif after != before:
                 found.fault("changed with no handle", where, differing(before, after))
         elif action[1] == "reversible":
             _try_undo(observer, action[0], before, where, found)

@@ -78,7 +78,6 @@ DECLARE
   change undodb.schema_changes;
 BEGIN
   change.id := open.id;
-  change.is_noted := false;
   change.differences := '[]';
   change.obstacles := array_remove(open.obstacles || obstacle, NULL);
   change.contents := '[]';

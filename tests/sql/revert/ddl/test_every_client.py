@@ -39,7 +39,7 @@ CHANGES = [
     "DROP MATERIALIZED VIEW total",
     "SELECT zap()",
     'DROP TABLE U&"sp\\0061re"',
-    "ALTER TABLE spare ADD a int; SAVEPOINT s; ALTER TABLE log ADD b int; ROLLBACK TO s; ALTER TABLE cap ADD c int",
+    "ALTER TABLE spare ADD a int; SAVEPOINT s; DROP TABLE log; ROLLBACK TO s; DROP TABLE spare",
     "SET row_security = off; SET check_function_bodies = off; CREATE TABLE made (id int)",
 ]
 LATEST = "SELECT handle FROM undodb.history ORDER BY created_at DESC LIMIT 1"

@@ -8,7 +8,7 @@ from pglast import parser
 from tests.support.harness import connect
 
 PIECES = [
-    *"drop Table é_1 a$b x9 _y e u b ( ) , . ; [ ] :: 12 = + *".split(),
+    *["drop", "Table", "é_1", "a$b", "x9", "_y", "e", "u", "b", "::", "12", *"(),.;[]=+*"],
     *['"a;b"', '"it\'s"', '"say ""x"""', '"É--"', r'U&"\0061b"', "''", "'a;b'", "'it''s'", r"'\'", "'/*'"],
     *[r"E'\';'", r"e'\\'", "$$ ; ' $$", "$a$ $$ ; $b$ $a$", "$é$;$é$", "'a'\n';'", "B'01'", "$1"],
     *[
