@@ -69,7 +69,7 @@ CREATE TYPE undodb.span AS (
 );
 COMMENT ON TYPE undodb.span IS 'A range of the log: the changes of some actions that lie between two ids.';
 
-CREATE TYPE undodb.on_conflict AS ENUM ('fail', 'skip', 'merge', 'merge_or_skip', 'cascade');
+CREATE TYPE undodb.on_conflict AS ENUM ('fail', 'skip', 'merge', 'merge_or_skip', 'merge_by_column', 'cascade');
 
 CREATE TYPE undodb.selection AS (
   table_id uuid,

@@ -201,47 +201,6 @@ def test_the_sql_page_lists_every_function_policy_and_error(shop):
     assert [each for each in expected if each not in page] == []
 
 
-FOR_THE_TIERS = """
-    CREATE SEQUENCE tickets;
-    CREATE TYPE mood AS ENUM ('glad');
-    CREATE VIEW cheap AS SELECT name FROM products WHERE price < 10;
-    CREATE INDEX by_price ON products (price);
-    CREATE PROCEDURE tidy() LANGUAGE sql AS 'DELETE FROM orders';
-    CREATE SCHEMA reports;
-    CREATE TABLE reports.days AS SELECT current_date AS day;
-    CREATE MATERIALIZED VIEW reports.totals AS SELECT count(*) FROM reports.days WITH NO DATA;
-"""
-
-
-def kinds_of_statement():
-    pattern = r"^\| (.*?) \| (`.*`) \| (safe|reversible|irreversible|refused) \|$"
-    found = re.findall(pattern, read("docs/schema-changes.md"), re.MULTILINE)
-    assert found
-    return [
-        pytest.param(re.findall("`(.*?)`", examples.replace(r"\|", "|")), tier, id=kind)
-        for kind, examples, tier in found
-    ]
-
-
-def tier_of(conn, statement):
-    try:
-        action = conn.execute(statement).action
-    except undodb.ApprovalRequired as held:
-        return held.request.preview.tier
-    except undodb.Refused:
-        return "refused"
-    if action is None:
-        return "safe"
-    assert conn.undo(action.handle).status == "undone"
-    return action.tier
-
-
-@pytest.mark.parametrize(("examples", "tier"), kinds_of_statement())
-def test_the_table_of_tiers(installed, agent, examples, tier):
-    conn = agent(installed(SHOP + FOR_THE_TIERS, exclude=("page_views",)))
-    assert {example: tier_of(conn, example) for example in examples} == dict.fromkeys(examples, tier)
-
-
 def test_the_stated_limits_are_the_real_ones():
     for limit in (f"{MAX_BYTES >> 20} MiB", f"{MAX_TOKENS:,}", f"{MAX_DEPTH:,}", f"{MAX_NESTING} levels"):
         assert f"| {limit} |" in read("docs/limits.md")

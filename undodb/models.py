@@ -30,6 +30,7 @@ class OnConflict(StrEnum):
     SKIP = "skip"
     MERGE = "merge"
     MERGE_OR_SKIP = "merge_or_skip"
+    MERGE_BY_COLUMN = "merge_by_column"
     CASCADE = "cascade"
 
 

@@ -23,9 +23,9 @@ LANGUAGE sql IMMUTABLE AS $$
     '_change_next_triggers', '_fail_on_busy_tables', '_finish_install', '_is_agents_write', '_plan_install', '_plan_uninstall',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write',
-    '_cover_new', '_deep_stamp', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
+    '_cover_new', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
     '_format_version', '_is_fresh', '_prepare_uninstall', '_preview_write', '_rehearse_deferred',
-    '_rehearse_undo', '_request_approval', '_spend_approval', '_stale', '_stamp',
+    '_rehearse_undo', '_request_approval', '_spend_approval', '_stale',
     '_traces_of_writes', '_usable_approval', '_version',
     -- called by the Python package, for keys, tools and tasks
     '_adopt_task', '_begin_task', '_claim_effect', '_finish_effect', '_give_up_lapsed', '_hold_lease', '_keep_task',

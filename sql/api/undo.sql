@@ -45,7 +45,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   task undodb.task_runs := undodb._lock_task(lower(btrim(handle)));
   result jsonb := undodb._undo(undodb._undoable_under(handle, task), lower(btrim(handle)), on_conflict, dry_run,
-                               task.handle IS NOT NULL AND on_conflict IN ('skip', 'merge_or_skip'));
+                               task.handle IS NOT NULL AND on_conflict IN ('skip', 'merge_or_skip', 'merge_by_column'));
 BEGIN
   IF task.handle IS NOT NULL AND dry_run IS NOT TRUE THEN
     PERFORM undodb._note_task_undone(task.handle);

@@ -2,12 +2,12 @@
 
 CREATE OR REPLACE FUNCTION undodb._merges(plan undodb.plan) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT plan.on_conflict IN ('merge', 'merge_or_skip')
+  SELECT plan.on_conflict IN ('merge', 'merge_or_skip', 'merge_by_column')
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._skips(plan undodb.plan) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT plan.on_conflict IN ('skip', 'merge_or_skip')
+  SELECT plan.on_conflict IN ('skip', 'merge_or_skip', 'merge_by_column')
 $$;
 
 -- Keeps a schema change, or the rest of one, for a later undo.

@@ -74,7 +74,8 @@ CREATE OR REPLACE FUNCTION undodb._plan(handles text[], on_conflict text, select
 RETURNS undodb.plan LANGUAGE plpgsql AS $$
 BEGIN
   IF on_conflict = ANY (enum_range(NULL::undodb.on_conflict)::text[]) IS NOT TRUE THEN
-    PERFORM undodb._fail('22023', format('on_conflict is fail, skip, merge, merge_or_skip or cascade, not %L. There is no force.', on_conflict));
+    PERFORM undodb._fail('22023', format('on_conflict is fail, skip, merge, merge_or_skip, merge_by_column or cascade, not %L. '
+                                         'There is no force.', on_conflict));
   ELSIF on_conflict = 'cascade' THEN
     PERFORM undodb._require_operator('undo later work along with an action');
   END IF;

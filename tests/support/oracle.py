@@ -3,13 +3,13 @@
 The table item is {id: (a, b, counter, bookkeeping)}. The table tag has no key, and is a Counter.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, field
 
 COLUMNS = ("a", "b", "total", "revision")
-MERGING = ("merge", "merge_or_skip")
-SKIPPING = ("skip", "merge_or_skip")
+MERGING = ("merge", "merge_or_skip", "merge_by_column")
+SKIPPING = ("skip", "merge_or_skip", "merge_by_column")
 
 
 class InTheWay(Exception):
@@ -50,14 +50,14 @@ class World:
 
     def undone(self, handles, mode, *, table=None, key=None, column=None):
         """The world after taking these actions back, newest first."""
-        world, skipped = deepcopy(self), set()
+        world, skipped, yielded = deepcopy(self), set(), defaultdict(set)
         for handle in reversed([handle for handle in world.actions if handle in handles]):
             action = world.actions[handle]
             if action.state == "undone":
                 continue
             earlier = (dict(action.rows), Counter(action.tags))
             for each in [each for each in action.rows if table != "tag" and key in (None, each)]:
-                if each in skipped or not _undo_row(world.tables, action, each, mode, column):
+                if each in skipped or not _undo_row(world.tables, action, each, mode, column, yielded[each]):
                     skipped.add(each)
             if table != "item" and not _undo_tags(world.tables, action):
                 skipped.add("tag")
@@ -74,31 +74,46 @@ def _without_zeros(counts):
     return Counter({value: count for value, count in counts.items() if count})
 
 
-def _undo_row(tables, action, key, mode, column):
+def _undo_row(tables, action, key, mode, column, yielded):
+    """`yielded` has the columns that a newer action's undo has left to later work."""
     before, after = action.rows[key]
     present, rest = tables.item.get(key), None
-    if column is not None:
-        place = COLUMNS.index(column)
-        if None in (before, after) or before[place] == after[place]:
+    if None in (before, after):
+        if column is not None:
             return True
-        partial = (*after[:place], before[place], *after[place + 1 :])
-        before, rest = partial, (None if partial == before else (before, partial))
-    if present == after:
-        restored = before
-    elif None in (before, after, present) or (mode not in MERGING and column is None):
-        return False
-    else:
-        kinds = COLUMNS if mode in MERGING else ["plain"] * len(COLUMNS)
-        restored = tuple(map(_merged, kinds, before, after, present))
-        if None in restored:
+        if present != after or yielded:
             return False
+        restored = before
+    else:
+        unasked = {name for name in COLUMNS if column not in (None, name)}
+        if _blend(before, after, unasked) == after:
+            return True
+        if present is None or (present != after and mode not in MERGING and column is None):
+            return False
+        kinds = COLUMNS if mode in MERGING else ["plain"] * len(COLUMNS)
+        merged = tuple(map(_merged, kinds, _blend(before, after, unasked), after, present))
+        clashing = {name for name, value in zip(COLUMNS, merged, strict=True) if value is None}
+        if clashing and mode != "merge_by_column":
+            return False
+        yielded |= clashing
+        restored = _blend(merged, present, yielded | unasked)
+        values = zip(COLUMNS, before, after, present, strict=True)
+        left = {name for name, old, new, now in values if name in yielded and old not in (new, now)}
+        rest = _blend(before, after, unasked | left | ({"revision"} if left else set()))
     tables.item.pop(key, None)
     del action.rows[key]
     if restored is not None:
         tables.item[key] = restored
-    if rest:
-        action.rows[key] = rest
+    if rest not in (None, before):
+        action.rows[key] = (before, rest)
     return True
+
+
+def _blend(row, other, columns):
+    """The row, with the other's values in those columns."""
+    return tuple(
+        theirs if name in columns else own for name, own, theirs in zip(COLUMNS, row, other, strict=True)
+    )
 
 
 def _merged(kind, before, after, present):

@@ -2,7 +2,8 @@
 -- not added up. Each is a link in the row's chain, and is taken back in turn, newest first, starting from the row as it
 -- is now. Only the chain's two ends are then staged and written. Once a link is left, so are all the older ones.
 --
--- An undo that keeps to some rows or columns makes every change a link, so that it can choose among them.
+-- An undo that keeps to some rows or columns, or that merges by column, makes every change a link, so that it can choose
+-- among them.
 
 -- For what has no sure answer in one piece. See in_parts.sql.
 CREATE OR REPLACE FUNCTION undodb._take_in_parts(root oid, why text) RETURNS void
@@ -58,19 +59,31 @@ BEGIN
                  WHERE undodb._key_text(before, key_positions) <> undodb._key_text(after, key_positions));
 END $$;
 
--- The row after each link's undo, as far as they succeed. NULL stands for no row.
-CREATE OR REPLACE FUNCTION undodb._unwind(present text, removed text[], added text[], rules undodb.column_rule[]) RETURNS text[]
-LANGUAGE plpgsql IMMUTABLE AS $$
+-- The row after each link's undo, as far as they succeed. NULL stands for no row. If it "yields", a column that cannot be
+-- merged stays as it is, for all the older links too.
+CREATE OR REPLACE FUNCTION undodb._unwind(present text, removed text[], added text[], rules undodb.column_rule[], yields boolean)
+RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
   states text[] := '{}';
+  has_yielded boolean := false;
+  restored text;
 BEGIN
   FOR i IN 1 .. cardinality(added) LOOP
-    IF present IS NOT DISTINCT FROM added[i] AND (num_nulls(present, removed[i]) > 0 OR 'kept' <> ALL (rules)) THEN
-      present := removed[i];
+    IF num_nulls(present, removed[i], added[i]) > 0 THEN
+      EXIT WHEN present IS DISTINCT FROM added[i] OR has_yielded;
+      restored := removed[i];
+    ELSIF present = added[i] AND 'kept' <> ALL (rules) THEN
+      restored := removed[i];
     ELSE
-      present := undodb._rebased(removed[i], added[i], present, rules);
-      EXIT WHEN present IS NULL;
+      restored := undodb._rebased(removed[i], added[i], present, rules);
+      IF restored IS NULL THEN
+        EXIT WHEN NOT yields;
+        has_yielded := true;
+        rules := undodb._yielding(rules, removed[i], added[i], present);
+        restored := undodb._rebased(removed[i], added[i], present, rules);
+      END IF;
     END IF;
+    present := restored;
     states := array_append(states, present);
   END LOOP;
   RETURN states;
@@ -98,16 +111,17 @@ BEGIN
 END $$;
 
 -- Works out what each link finds and leaves, and notes the first that fails in each chain as a conflict.
-CREATE OR REPLACE FUNCTION undodb._unwind_chains(root oid, rules undodb.column_rule[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._unwind_chains(root oid, rules undodb.column_rule[], yields boolean) RETURNS void
 LANGUAGE plpgsql SET enable_nestloop = off AS $$
 BEGIN
   WITH chains AS MATERIALIZED (
-    SELECT ids, live, undodb._unwind(live, removed, added, rules) AS states
+    SELECT ids, live, undodb._unwind(live, removed, added, rules, yields) AS states
     FROM (SELECT array_agg(id) AS ids, (array_agg(present))[1] AS live, array_agg(removed) AS removed, array_agg(added) AS added
           FROM (SELECT * FROM pg_temp.undodb_links WHERE relid = root AND NOT is_left ORDER BY chain, change DESC) newest_first
           GROUP BY chain) gathered
   ), unwound AS (
-    UPDATE pg_temp.undodb_links l SET present = s.present, restored = s.restored, is_left = s.n > cardinality(c.states)
+    UPDATE pg_temp.undodb_links l SET present = s.present, restored = s.restored, is_left = s.n > cardinality(c.states),
+           in_part = CASE WHEN yields THEN undodb._yielded(rules, l.removed, l.added, s.present, s.restored) END
     FROM chains c, unnest(c.ids, array_prepend(c.live, c.states), c.states) WITH ORDINALITY s (id, present, restored, n)
     WHERE l.id = s.id
     RETURNING l.*, s.n = cardinality(c.states) + 1 AS has_failed
@@ -115,9 +129,10 @@ BEGIN
   INSERT INTO pg_temp.undodb_conflicts (row_id, relid, image, reason, witness_relid, witness, is_changed, removed, added, present)
   SELECT id, root, coalesce(added, removed),
          CASE WHEN present IS NULL THEN 'the row was deleted later' WHEN added IS NULL THEN 'another row has taken its key'
+              WHEN in_part IS NOT NULL THEN 'the row was changed later, so only its other columns are undone'
               ELSE 'the row was changed later' END,
          root, coalesce(present, added), added IS NOT NULL, removed, added, present
-  FROM unwound WHERE has_failed;
+  FROM unwound WHERE has_failed OR in_part IS NOT NULL;
 END $$;
 
 -- Stages the two ends of the table's chains, or of some.
@@ -155,6 +170,7 @@ CREATE OR REPLACE FUNCTION undodb._follow_chains(plan undodb.plan, maps jsonb, r
 LANGUAGE plpgsql AS $$
 DECLARE
   selects boolean := num_nonnulls((plan.selection).columns, (plan.selection).row_key) > 0;
+  yields boolean := plan.on_conflict = 'merge_by_column' AND undodb._identifying_key(root) IS NOT NULL;
   has_several boolean := cardinality(undodb._actions_in(plan.span)) > 1;
   key_positions int[] := CASE WHEN has_several THEN undodb._identifying_positions(root) END;
 BEGIN
@@ -167,7 +183,7 @@ BEGIN
     PERFORM undodb._cancel_keyless(root);
     PERFORM undodb._take_in_parts(root, 'it has no key') FROM pg_temp.undodb_targets WHERE relid = root AND is_netted AND selects;
   END IF;
-  IF selects THEN
+  IF selects OR yields THEN
     PERFORM undodb._link_versions(plan.span, maps, root);
     UPDATE pg_temp.undodb_rows SET chain = coalesce(unit, id), unit = coalesce(unit, id) WHERE relid = root AND chain IS NULL;
   ELSIF key_positions IS NULL THEN
@@ -181,7 +197,8 @@ BEGIN
   IF FOUND THEN
     PERFORM undodb._select_links(root, plan.selection, rules) WHERE selects;
     PERFORM undodb._read_chain_ends(root);
-    PERFORM undodb._unwind_chains(root, rules);
+    PERFORM undodb._unwind_chains(root, rules, yields);
+    UPDATE pg_temp.undodb_links SET in_part = rules WHERE relid = root AND in_part IS NULL AND (plan.selection).columns IS NOT NULL;
     PERFORM undodb._stage_chain_ends(root);
     UPDATE pg_temp.undodb_targets SET is_rebased = true WHERE relid = root AND (selects OR undodb._merges(plan));
   END IF;

@@ -39,23 +39,21 @@ END $$;
 -- The links that were left, and the other columns of those that were taken back only in some.
 CREATE OR REPLACE FUNCTION undodb._leave_links(plan undodb.plan, maps jsonb) RETURNS void
 LANGUAGE plpgsql SET enable_nestloop = off AS $$
-DECLARE
-  by_column boolean := (plan.selection).columns IS NOT NULL;
 BEGIN
-  IF NOT EXISTS (SELECT FROM pg_temp.undodb_links WHERE is_left OR by_column) THEN
+  IF NOT EXISTS (SELECT FROM pg_temp.undodb_links WHERE is_left OR in_part IS NOT NULL) THEN
     RETURN;
   END IF;
   WITH links AS MATERIALIZED (
-    SELECT * FROM pg_temp.undodb_links WHERE is_left OR by_column
+    SELECT * FROM pg_temp.undodb_links WHERE is_left OR in_part IS NOT NULL
   ), recorded AS MATERIALIZED (
     SELECT DISTINCT ON (1, 2, 3) action, relid, image COLLATE "C", layout, recorded FROM undodb._images(plan.span, maps) i
     WHERE (action, relid, image COLLATE "C") IN (SELECT action, relid, unnest(ARRAY[removed, added]) FROM links)
     ORDER BY 1, 2, 3, change DESC
   ), pairs AS (
     SELECT l.action, l.change, b.layout AS old_layout, a.layout AS new_layout, b.recorded AS before,
-           CASE WHEN l.is_left THEN a.recorded ELSE undodb._partly_restored(b.recorded, a.recorded, m.positions, t.rules) END AS after,
-           l.is_left OR undodb._rebased(l.removed, l.added, l.added, t.rules) <> l.removed AS has_rest
-    FROM links l JOIN pg_temp.undodb_targets t USING (relid)
+           CASE WHEN l.is_left THEN a.recorded ELSE undodb._partly_restored(b.recorded, a.recorded, m.positions, l.in_part) END AS after,
+           l.is_left OR undodb._rebased(l.removed, l.added, l.added, l.in_part) <> l.removed AS has_rest
+    FROM links l
     LEFT JOIN recorded b ON (b.action, b.relid, b.image) = (l.action, l.relid, l.removed)
     LEFT JOIN recorded a ON (a.action, a.relid, a.image) = (l.action, l.relid, l.added)
     LEFT JOIN jsonb_to_recordset(maps) m (layout bigint, positions int[]) ON m.layout = a.layout

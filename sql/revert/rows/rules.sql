@@ -46,3 +46,19 @@ LANGUAGE sql IMMUTABLE AS $$
   FROM unnest(undodb._fields(removed), undodb._fields(added), undodb._fields(present), rules) WITH ORDINALITY f (b, a, p, rule, n)
   WHERE a <> p ORDER BY rule = 'kept', is_clash DESC, rule = 'bookkeeping', n LIMIT 1
 $$;
+
+-- The rules, with "kept" for each column that a merge cannot settle.
+CREATE OR REPLACE FUNCTION undodb._yielding(rules undodb.column_rule[], removed text, added text, present text)
+RETURNS undodb.column_rule[] LANGUAGE sql IMMUTABLE AS $$
+  SELECT array_agg(CASE WHEN undodb._rebased_field(rule, b, a, p) IS NULL THEN 'kept' ELSE rule END ORDER BY n)
+  FROM unnest(undodb._fields(removed), undodb._fields(added), undodb._fields(present), rules) WITH ORDINALITY f (b, a, p, rule, n)
+$$;
+
+-- The same for the columns that a change's undo has in fact left. Bookkeeping stays with them. NULL if there are none.
+CREATE OR REPLACE FUNCTION undodb._yielded(rules undodb.column_rule[], removed text, added text, present text, restored text)
+RETURNS undodb.column_rule[] LANGUAGE sql IMMUTABLE STRICT AS $$
+  SELECT array_agg(CASE WHEN is_left OR rule = 'bookkeeping' THEN 'kept' ELSE rule END ORDER BY n)
+  FROM unnest(undodb._fields(removed), undodb._fields(added), undodb._fields(present), undodb._fields(restored), rules)
+       WITH ORDINALITY f (b, a, p, r, rule, n), LATERAL (SELECT rule IN ('plain', 'counter') AND b <> a AND r = p AND r <> b) l (is_left)
+  HAVING bool_or(is_left)
+$$;

@@ -39,7 +39,8 @@ BEGIN
     added text COLLATE "C",
     present text COLLATE "C",   -- the row as this link's undo finds it
     restored text COLLATE "C",  -- and as it leaves it
-    is_left boolean NOT NULL DEFAULT false
+    is_left boolean NOT NULL DEFAULT false,
+    in_part undodb.column_rule[]  -- if it is taken back in only some columns: the rules, with "kept" for the others
   );
   CREATE TEMPORARY TABLE undodb_conflicts (
     found_at timestamptz NOT NULL DEFAULT clock_timestamp(),

@@ -73,6 +73,15 @@ def test_a_spent_counter_is_skipped_alone_and_can_be_undone_later(dsn):
     assert rows(dsn, "SELECT stock FROM item ORDER BY id") == [(101,), (4,), (4,)]
 
 
+def test_merging_by_column_leaves_only_what_was_overwritten(dsn):
+    handle = act(dsn, "UPDATE item SET price = 0, stock = 0")
+    later = act(dsn, "UPDATE item SET price = 7 WHERE id = 1")
+    [skipped] = undo(dsn, handle, "merge_by_column")["skipped"]
+    assert (skipped["column"], rows(dsn, ITEMS)[:2]) == ("price", [(1, 7, 5), (2, 20, 5)])
+    undo(dsn, later, "merge")
+    assert (undo(dsn, handle)["status"], rows(dsn, ITEMS)[0]) == ("undone", (1, 10, 5))
+
+
 def test_a_kind_follows_its_column_through_a_rename_and_a_restore(server, dsn, new_database):
     run(dsn, "SELECT undodb.set_column('item', 'stock', 'counter')")
     run(

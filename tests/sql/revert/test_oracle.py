@@ -22,7 +22,7 @@ SCHEMA = """
 """
 KINDS = """SELECT undodb.set_column('item', 'total', 'counter'),
                   undodb.set_column('item', 'revision', 'bookkeeping')"""
-MODES = ("fail", "skip", "merge", "merge_or_skip")
+MODES = ("fail", "skip", "merge", "merge_or_skip", "merge_by_column")
 FIRST, LAST = map(int, os.environ.get("UNDODB_TEST_SEEDS", "0-5").split("-"))
 
 
