@@ -22,6 +22,7 @@ NAMES = (
     "guard",
     "proxy",
     "schema",
+    "ddl",
     "production",
     "console",
     "notifications",
