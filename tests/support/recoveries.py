@@ -1,5 +1,6 @@
 """Runs the cases of truthful.toml and live.toml, whose first lines say how."""
 
+import re
 import tomllib
 
 import psycopg
@@ -27,7 +28,7 @@ def drop_roles(server):
     run(server.dsn(), "DROP ROLE IF EXISTS bot, app")
 
 
-def check(server, installed, new_database, case):
+def check(server, installed, case):
     dsn = installed(case["setup"])
     if "prepare" in case:
         run(dsn, case["prepare"])
@@ -51,14 +52,18 @@ def check(server, installed, new_database, case):
 
     assert {"twin", "check"} & set(expected)
     if "twin" in expected:
-        twin = new_database()
-        run(twin, case["setup"])
+        twin = installed(case["setup"])
         for role, script in steps:
             if role == "app":
                 run(as_role(twin, role), script)
-        assert loose_dump(server, dsn) == loose_dump(server, twin)
+        assert _without_ids(loose_dump(server, dsn)) == _without_ids(loose_dump(server, twin))
     if "check" in case:
         assert value(dsn, _filled(case["check"], start=start)) is True
+
+
+def _without_ids(dumped):
+    """Each install draws the ids in its triggers."""
+    return re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "", dumped)
 
 
 def _recover(dsn, queries, **values):

@@ -119,6 +119,7 @@ BEGIN
   resume := undodb._lock_and_silence(plan.span, roots, plan.lock_mode, in_replica_mode);
   replayed := CASE WHEN undodb._may_replay(plan) THEN undodb._replay(plan, roots) END;
   IF replayed IS NOT TRUE THEN
+    resume := undodb._lift_domain_checks(plan, roots) || resume;
     skipped := undodb._reverse_net_effect(plan, replayed IS FALSE);
   END IF;
   PERFORM undodb._verify_unchecked_writes(own) WHERE in_replica_mode;

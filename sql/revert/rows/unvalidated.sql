@@ -44,3 +44,24 @@ BEGIN
     UPDATE pg_temp.undodb_targets SET orphaned_keys = orphaned_keys || f.oid WHERE relid = f.conrelid;
   END IF;
 END $$;
+
+-- A domain checks a value as it is read, so its constraints are lifted for the whole attempt. Nobody else sees them gone.
+-- Returns the commands that put them back.
+CREATE OR REPLACE FUNCTION undodb._lift_domain_checks(plan undodb.plan, roots oid[]) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+  c pg_constraint;
+  resume text[] := '{}';
+BEGIN
+  FOR c IN
+    SELECT k.* FROM pg_constraint k JOIN pg_type t ON t.oid = k.contypid
+    WHERE k.contypid <> 0 AND NOT k.convalidated AND NOT undodb._merges(plan) AND pg_has_role(t.typowner, 'USAGE')
+      AND k.contypid IN (SELECT undodb._nested_types(undodb._column_types(root)) FROM unnest(roots) root)
+      AND age(k.xmin) >= ALL (SELECT age(a.xid::xid) FROM undodb.actions a WHERE a.handle = ANY (plan.handles))
+  LOOP
+    resume := resume || format('ALTER DOMAIN %1$s ADD CONSTRAINT %2$I %3$s; COMMENT ON CONSTRAINT %2$I ON DOMAIN %1$s IS %4$L',
+                               c.contypid::regtype, c.conname, pg_get_constraintdef(c.oid), obj_description(c.oid, 'pg_constraint'));
+    PERFORM undodb._own_ddl(format('ALTER DOMAIN %s DROP CONSTRAINT %I', c.contypid::regtype, c.conname));
+  END LOOP;
+  RETURN resume;
+END $$;

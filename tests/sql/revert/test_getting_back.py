@@ -174,6 +174,15 @@ def test_an_action_is_partly_undone_while_its_undo_is(dsn):
     assert (state(dsn, handle), undo(dsn, handle, "merge")["status"]) == ("in_effect", "undone")
 
 
+def test_an_old_value_comes_back_past_its_domains_unvalidated_check(installed):
+    dsn = installed("""CREATE DOMAIN small AS int; CREATE TABLE t (n small); INSERT INTO t VALUES (99);
+                       ALTER DOMAIN small ADD CHECK (VALUE < 10) NOT VALID""")
+    undo(dsn, act(dsn, "UPDATE t SET n = 1"))
+    assert value(dsn, "TABLE t") == 99
+    with pytest.raises(psycopg.errors.CheckViolation):
+        run(dsn, "INSERT INTO t VALUES (99)")
+
+
 def test_forget_reaches_what_an_undo_left(dsn):
     handle = act(dsn, "INSERT INTO sale VALUES (1, 1, 'secret'), (2, 1, 'other')")
     run(dsn, """SELECT undodb.undo_only(%s, 'sale', row_key => '{"id": 2}')""", [handle])

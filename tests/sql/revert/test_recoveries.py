@@ -15,5 +15,5 @@ def _roles(server):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(_roles, server, installed, new_database, name):  # noqa: PT019  # The roles must outlast the databases.
-    recoveries.check(server, installed, new_database, CASES[name])
+def test_case(_roles, server, installed, name):  # noqa: PT019  # The roles must outlast the databases.
+    recoveries.check(server, installed, CASES[name])
