@@ -74,7 +74,7 @@ BEGIN
       WHERE CASE WHEN c.relkind = 'p' THEN undodb._recording_mode(relid) = 'statement' END)
     WHEN 'statement' THEN NOT EXISTS (
       SELECT FROM undodb._with_ancestors(rel)
-      WHERE undodb._recording_mode(relid) IS DISTINCT FROM 'statement' OR undodb._has_children(relid))
+      WHERE undodb._recording_mode(relid) IS DISTINCT FROM 'statement' OR undodb._has_lasting_children(relid))
     -- Above a foreign partition only the leaves have triggers.
     ELSE (SELECT relkind = 'p' FROM pg_class WHERE oid = rel) AND coalesce((
       SELECT bool_and(undodb._recording_mode(c.oid) IS NOT DISTINCT FROM 'row')
@@ -146,4 +146,11 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._has_children(rel oid) RETURNS boolean
 LANGUAGE sql STABLE AS $$
   SELECT EXISTS (SELECT FROM pg_class WHERE oid = rel AND relkind = 'r') AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = rel)
+$$;
+
+-- A temporary child is never tracked, and must not keep its parent's own rows from being undone.
+CREATE OR REPLACE FUNCTION undodb._has_lasting_children(rel oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM pg_class WHERE oid = rel AND relkind = 'r') AND EXISTS (
+    SELECT FROM pg_inherits WHERE inhparent = rel AND (SELECT relpersistence <> 't' FROM pg_class WHERE oid = inhrelid))
 $$;

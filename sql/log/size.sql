@@ -71,7 +71,7 @@ BEGIN
     UNION ALL
     SELECT pg_column_size(images) FROM undodb.saved_rows WHERE action = a.id
     UNION ALL
-    SELECT pg_column_size(detail) FROM undodb.schema_changes WHERE action = a.id
+    SELECT pg_column_size(differences) FROM undodb.schema_changes WHERE action = a.id
     UNION ALL
     SELECT pg_column_size(value) FROM undodb.large_values v
     WHERE v.id IN (SELECT unnest(c.large_values) FROM undodb.changes c WHERE c.action = a.id) AND v.action = a.id

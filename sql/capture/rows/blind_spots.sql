@@ -49,7 +49,8 @@ BEGIN
     END IF;
   END IF;
   IF op IN ('update', 'delete') THEN
-    IF per_statement AND undodb._has_children(rel) THEN
+    -- An undo writes to ONLY the parent.
+    IF (CASE WHEN per_statement AND undodb._has_children(rel) THEN NOT (undodb._open_action()).is_undo END) THEN
       PERFORM undodb._mark_missed(rel, format('%s has gained inheritance children; run undodb install', rel::regclass));
     END IF;
     FOR child IN SELECT * FROM undodb._unrecorded_cascades(rel) LOOP

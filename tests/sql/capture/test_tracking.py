@@ -143,6 +143,13 @@ def test_a_table_that_cannot_be_tracked_does_not_fail_its_migration(shop):
     assert "not tracked yet" in unprotected(shop)["public.unlucky"]
 
 
+def test_a_temporary_child_does_not_keep_an_insert_from_being_undone(shop):
+    with connect(shop) as other:
+        other.execute("CREATE TEMPORARY TABLE child () INHERITS (products)")
+        assert undo(shop, act(shop, "INSERT INTO products VALUES (2, 'Jug')"))["rows"] == 1
+    assert value(shop, "SELECT count(*) FROM products") == 1
+
+
 def test_another_roles_new_table_is_tracked(shop, new_role):
     role = new_role()
     run(shop, f"CREATE SCHEMA theirs AUTHORIZATION {role}")
