@@ -64,5 +64,6 @@ CREATE TABLE undodb.known_objects (
   name text NOT NULL,
   seen bigint NOT NULL,  -- the newest row of a name counts, so that no migration waits for another here
   digest text,           -- NULL once it has been dropped
+  version bigint,        -- of its catalog rows: while that holds, it need not be read again
   PRIMARY KEY (name, seen)
 );

@@ -63,6 +63,11 @@ BEGIN
   END IF;
   IF renames IS NOT TRUE AND differences @? '$[*].after ? (@.kind == "table" || @.kind == "column")' THEN
     change.contents := undodb._contents(differences, undodb._files(open.items), in_undo);
+    IF change.contents @? '$[*].is_too_large' THEN
+      change.obstacles := change.obstacles || ARRAY(
+        SELECT format('%s is larger than max_saved_size, so an undo could not tell its later values', noted ->> 'table')
+        FROM jsonb_array_elements(change.contents) noted WHERE noted ? 'is_too_large');
+    END IF;
     IF differences @? '$[*].after ? (@.is_child == true)' THEN
       change.switched_parents := undodb._switched_parents(differences, in_undo);
     END IF;

@@ -1,5 +1,15 @@
 -- Notes what a schema change leaves in the tables and columns that it makes, so that its undo can tell later work.
 
+-- Reading such a table would hold up the migration for too long.
+CREATE OR REPLACE FUNCTION undodb._is_too_large_to_note(rel oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF pg_relation_size(rel) = 0 THEN
+    RETURN false;
+  END IF;
+  RETURN undodb._why_past_saved_size(pg_table_size(rel)) IS NOT NULL;
+END $$;
+
 -- What must still hold in one table when the change is undone, or the undo would destroy later work:
 -- [{table, what, columns, digest}], or with "constant" for a new column that was given one value. It is about the whole
 -- table if that "is_new", and otherwise about the "added" and "retyped" columns.
@@ -12,7 +22,10 @@ DECLARE
   retyped text[];
   checked text[];
 BEGIN
-  IF old_file IS NULL THEN
+  IF old_file IS NULL AND undodb._is_too_large_to_note(rel) THEN
+    RETURN NEXT named || '{"is_too_large": true}';
+    RETURN;
+  ELSIF old_file IS NULL THEN
     RETURN NEXT named || jsonb_build_object('what', 'its rows have changed since it was made', 'columns', stored, 'is_new', true,
                                             'digest', undodb._digest_rows(rel, stored));
     RETURN;
@@ -32,7 +45,9 @@ BEGIN
     added := NULL;
   END IF;
   checked := added || retyped;
-  IF checked IS NOT NULL THEN
+  IF checked IS NOT NULL AND undodb._is_too_large_to_note(rel) THEN
+    RETURN NEXT named || '{"is_too_large": true}';
+  ELSIF checked IS NOT NULL THEN
     checked := undodb._telling_columns(undodb._key_columns(rel),
                                        ARRAY(SELECT c FROM unnest(stored) c WHERE c <> ALL (checked))) || checked;
     RETURN NEXT named || jsonb_build_object(

@@ -135,6 +135,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
   rel oid;
 BEGIN
+  IF noted ? 'is_too_large' THEN
+    RETURN 'its values were too many to note';
+  END IF;
   rel := (noted ->> 'table')::regclass;
   IF undodb._keeps_one_snapshot() AND NOT undodb._wrote_object('pg_class'::regclass, rel) THEN
     PERFORM undodb._fail('UD005', 'This undo drops stored values, so it must see the newest rows. Run it at READ COMMITTED.');
@@ -153,7 +156,7 @@ BEGIN
   WITH concerned AS MATERIALIZED (
     SELECT noted, jsonb_agg(after -> 'name') AS items
     FROM jsonb_array_elements(contents) noted JOIN undodb._each_difference(differences) ON undodb._object_name(after) = noted ->> 'table'
-    WHERE kind = 'table' AND before IS NULL OR kind = 'column' AND noted -> 'columns' ? (after ->> 'own_name') GROUP BY noted)
+    WHERE kind = 'table' AND before IS NULL OR kind = 'column' AND (noted -> 'columns' ? (after ->> 'own_name')) IS NOT FALSE GROUP BY noted)
   SELECT noted || jsonb_build_object('table_name', noted -> 'table', 'reason', reason, 'items', items)
   FROM concerned, undodb._why_contents_differ(noted) reason WHERE reason IS NOT NULL;
 END $$;

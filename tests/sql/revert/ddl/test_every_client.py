@@ -178,7 +178,7 @@ def test_a_deleted_row_follows_a_later_cast(dsn):
 
 
 def test_postgis_comes_back_with_its_schema(installed, server):
-    if not rows(server.dsn(), "SELECT FROM pg_available_extensions WHERE name = 'postgis'"):
+    if not rows(server.dsn(), "SELECT name FROM pg_available_extensions WHERE name = 'postgis'"):
         pytest.skip("This Postgres has no PostGIS.")
     dsn = installed(
         """CREATE EXTENSION postgis; INSERT INTO spatial_ref_sys (srid, auth_name) VALUES (990001, 'ours');
