@@ -247,7 +247,7 @@ def history(entries: Sequence[Row], changes: Mapping[str, Sequence[str]]) -> Non
         say(author, (shortened(did, max((width() or 240) - len(author), 41)), "dim"))
         if found := changes.get(entry["handle"]):
             schema_changes([gravest(found)])
-        elif entry["change"]:
+        elif entry.get("change"):
             say(_one_row(entry["change"], width() or 240))
 
 
