@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psycopg
 from psycopg import sql
@@ -39,59 +40,73 @@ def _schema(lab: Lab, dsn: str) -> frozenset[str]:
     command = [str(lab.server.binaries / "pg_dump"), "--schema-only", "--exclude-schema=undodb", dsn]
     dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     dump = re.sub(r"^(\\(un)?restrict|--).*\n", "", dump, flags=re.MULTILINE)
+    # A table that is made again is recorded under a new id.
+    dump = re.sub(r"(EXECUTE FUNCTION undodb\.\w+\()'[-0-9a-f]{36}'", r"\1", dump)
     paragraphs = (
         sorted(line.rstrip(",") for line in each.split("\n") if line) for each in dump.split("\n\n")
     )
     return frozenset("\n".join(lines) for lines in paragraphs)
 
 
-def _ask_the_gate(lab: Lab, dsn: str, script: str, where: str, found: Findings) -> None:
-    """Run it through the wrapper on a copy, since a script may commit."""
-    with copy_of(lab, dsn) as copy, undodb.connect(copy, actor="migration", autocommit=True) as conn:
-        try:
-            conn.execute(script.encode())
-        except undodb.ApprovalRequired as error:
-            found.note("held", where, error)
-        except undodb.Refused as error:
-            found.fault("refused", where, error)
-        except psycopg.Error as error:
-            found.note("failed through the gate", where, error)
+def _send(conn: psycopg.Connection[Any], script: str) -> None:
+    conn.execute(script.encode())
+    conn.execute("RESET ALL")
 
 
-def _try_undo(lab: Lab, dsn: str, since: object, before: frozenset[str], where: str, found: Findings) -> None:
-    with copy_of(lab, dsn) as copy, psycopg.connect(copy, autocommit=True) as conn:
-        actions = conn.execute(_SINCE, [since]).fetchall()
-        if not actions:
-            found.fault("changed with no handle", where, "")
-            return
-        if reasons := [reasons for tier, reasons in actions if tier != "reversible"]:
-            found.note("irreversible", where, reasons)
-            return
-        found.counts["undos"] += 1
-        try:
+def _undo(conn: psycopg.Connection[Any], since: object, where: str, found: Findings) -> bool:
+    """Whether the file has been taken back, so that it can be sent again."""
+    actions = conn.execute(_SINCE, [since]).fetchall()
+    if reasons := [reasons for tier, reasons in actions if tier != "reversible"]:
+        found.note("irreversible, and so held", where, reasons)
+        return False
+    try:
+        if actions:
             conn.execute(_UNDO, [since])
-        except psycopg.Error as error:
-            found.fault("reversible, but refused at once", where, error.diag.message_primary)
-            return
-        if (after := _schema(lab, copy)) != before:
-            found.fault("undone, but different", where, differing(before, after))
+            found.counts["undos"] += 1
+    except psycopg.Error as error:
+        found.fault("reversible, but refused at once", where, error.diag.message_primary)
+        return False
+    return True
 
 
 def run(lab: Lab, folder: Path, dsn: str, found: Findings) -> None:
-    """Apply each file from a plain client. The application's first one that fails ends its run."""
-    before = _schema(lab, dsn)
-    for path in files(folder):
-        where, script = str(path.relative_to(folder.parent)), path.read_text(encoding="utf-8-sig")
-        _ask_the_gate(lab, dsn, script, where, found)
-        with psycopg.connect(dsn, autocommit=True) as conn:
-            since = ask(conn, "SELECT clock_timestamp()")
-            try:
-                conn.execute(script.encode())
-            except psycopg.Error as error:
-                found.note("failed from a plain client", where, error)
-                return
-        found.counts["files"] += 1
+    """Send each file from a plain client, undo it, and send it again through the gate, approving any hold.
+
+    The application's first file that fails ends its run.
+    """
+    requests: list[undodb.Request] = []
+
+    def approve(request: undodb.Request) -> bool:
+        requests.append(request)
+        return True
+
+    with (
+        psycopg.connect(dsn, autocommit=True) as plain,
+        undodb.connect(dsn, actor="migration", autocommit=True, on_approval=approve) as gated,
+    ):
         after = _schema(lab, dsn)
-        if after != before:
-            _try_undo(lab, dsn, since, before, where, found)
-        before = after
+        for path in files(folder):
+            where, script = str(path.relative_to(folder.parent)), path.read_text(encoding="utf-8-sig")
+            before, since = after, ask(plain, "SELECT clock_timestamp()")
+            try:
+                _send(plain, script)
+                after = _schema(lab, dsn)
+                found.counts["files"] += 1
+                if not _undo(plain, since, where, found):
+                    continue
+                if after != before and not plain.execute(_SINCE, [since]).fetchall():
+                    found.fault("changed with no handle", where, "")
+                    continue
+                if after != before and (undone := _schema(lab, dsn)) != before:
+                    found.fault("undone, but different", where, differing(before, undone))
+                _send(gated, script)
+            except undodb.Refused as error:
+                found.fault("refused", where, error)
+                _send(plain, script)
+            except psycopg.Error as error:
+                found.fault("failed", where, error)
+                return
+            if requests:
+                found.note("held", where, requests[-1].reasons)
+                requests.clear()
+    print(f"{folder.name} is done: {dict(found.counts)}", flush=True)

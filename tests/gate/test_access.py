@@ -14,6 +14,8 @@ SETUP = """
     ALTER TABLE account ENABLE ROW LEVEL SECURITY;
     CREATE POLICY own ON account USING (owner = current_user OR is_admin());
     CREATE POLICY live ON account AS RESTRICTIVE USING (active);
+    CREATE TABLE posted AS TABLE secret; ALTER TABLE posted ENABLE ROW LEVEL SECURITY;
+    CREATE POLICY everyone ON posted USING (true); GRANT SELECT ON posted TO PUBLIC;
     CREATE TABLE locked AS TABLE secret; ALTER TABLE locked ENABLE ROW LEVEL SECURITY;
     CREATE TABLE visits (id int) PARTITION BY LIST (id); CREATE TABLE old AS SELECT 2 AS id;
     CREATE TABLE visits_1 PARTITION OF visits FOR VALUES IN (1); INSERT INTO visits VALUES (1);
@@ -90,6 +92,7 @@ HARMLESS = [
     "CREATE VIEW v AS TABLE ids; GRANT SELECT ON v TO visitor",
     "CREATE VIEW v AS SELECT * FROM peek(); GRANT SELECT ON v TO visitor",
     "CREATE OR REPLACE FUNCTION is_admin() RETURNS boolean LANGUAGE sql AS 'SELECT false'",
+    DEFINER("PERFORM * FROM posted"),
     DEFINER("INSERT INTO secret VALUES (2, 'y')"),
     DEFINER("PERFORM * FROM secret") + "; REVOKE ALL ON FUNCTION f FROM PUBLIC",
     DEFINER("PERFORM * FROM secret; RETURN NULL").replace("void", "trigger"),

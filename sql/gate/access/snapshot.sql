@@ -21,6 +21,7 @@ BEGIN
     SELECT jsonb_object_agg(p.oid, jsonb_build_object(
       'command', polcmd, 'roles', polroles::bigint[], 'is_permissive', polpermissive, 'version', version,
       'condition', CASE WHEN earlier -> p.oid::text ->> 'version' = version THEN earlier -> p.oid::text ->> 'condition'
+                        WHEN starts_with(polqual::text, '{CONST ') THEN pg_get_expr(polqual, 0)
                         WHEN with_text THEN pg_get_expr(polqual, polrelid) ELSE version END))
     FROM pg_policy p, md5(polqual::text) version WHERE polrelid = rel AND polqual IS NOT NULL);
 END $$;
