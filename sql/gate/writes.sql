@@ -181,7 +181,8 @@ BEGIN
   IF options ? 'is_dry_run' AND current_setting('undodb.limits_waits', true) = 'on' THEN
     setting := set_config('lock_timeout', '0', true) || set_config('undodb.limits_waits', '', true);
   END IF;
-  IF judged.row_counts IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged) THEN
+  IF judged.row_counts IS NULL AND verdict ->> 'tier' = 'reversible' AND undodb._is_blank(judged)
+     AND NOT EXISTS (SELECT FROM undodb.open_schema_changes o WHERE o.action = judged.id) THEN
     PERFORM undodb._drop_blank(judged);
     RETURN NULL;
   END IF;

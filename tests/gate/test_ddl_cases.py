@@ -1,4 +1,4 @@
-"""Every case in cases/ddl.toml, from a plain client and through the wrapper, and what counts toward max_rows."""
+"""cases/ddl.toml from a plain client and through the wrapper, and what counts toward max_rows."""
 
 import tomllib
 

@@ -36,7 +36,7 @@ def callers_results(commands: Sequence[Command], results: Sequence[Result]) -> l
 
 
 def run_concurrently(conn: AnyConnection, call: Call, handle: str) -> Dialogue[tuple[list[Result], Any]]:
-    """Run a CONCURRENTLY form whose open schema change is committed. Returns its results and its final verdict."""
+    """Run a CONCURRENTLY form whose opening is committed. Returns its results and its final verdict."""
     try:
         results = yield from wire.exchange(conn, call.body)
     except AnyError:

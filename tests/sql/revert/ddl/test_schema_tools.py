@@ -1,17 +1,22 @@
-"""psql, Alembic and Django run unchanged on a tracked database, and what they destroy comes back."""
+"""psql and migration tools run unchanged on a tracked database, and what they destroy comes back."""
 
-import os
 import re
-import subprocess
-import sys
-from textwrap import dedent
 
 import pytest
-from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.cli_harness import cli
-from tests.support.clients import psql
+from tests.support.clients import dump, psql
 from tests.support.harness import rows, run, value
+from tests.support.migration_tools import (
+    ALEMBIC_CONFIGURE,
+    ALEMBIC_ENV,
+    DJANGO_SETTINGS,
+    PYTHON,
+    TOOLS,
+    launch,
+    succeed,
+    write,
+)
 from tests.support.paths import ROOT
 from tests.support.schemas import exact_dump, loose_dump
 
@@ -46,26 +51,36 @@ def unprotected(dsn):
     return value(dsn, "SELECT undodb.status()")["unprotected"]
 
 
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(dedent(text), encoding="utf-8")
+def contents(server, dsn):
+    """Without the sequences' positions, since an undo never winds one back."""
+    return loose_dump(server, dsn).rpartition("\n")[0]
 
 
-def launch(folder, dsn, *arguments):
-    """Run a tool that finds its database through libpq's variables."""
-    variables = {"dbname": "PGDATABASE", "host": "PGHOST", "port": "PGPORT", "user": "PGUSER"}
-    given = conninfo_to_dict(dsn)
-    environment = os.environ | {variable: given[name] for name, variable in variables.items()}
-    command = [sys.executable, "-m", *arguments]
-    return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120, check=False
-    )
+def undo_all_by(dsn, actor, since):
+    done = cli("undo", "--actor", actor, "--since", since.isoformat(), "--dsn", dsn, "--json")
+    assert done.json.get("status") == "undone", done
 
 
-def succeed(folder, dsn, *arguments):
-    done = launch(folder, dsn, *arguments)
-    assert (done.returncode, done.stderr) == (0, "")
+@pytest.mark.outside_tools
+@pytest.mark.parametrize("name", TOOLS)
+def test_one_command_takes_back_a_tools_run(server, installed, tmp_path, name):
+    dsn, tool = installed(""), TOOLS[name]
+    tool.prepare(tmp_path, dsn)
+    before, start = contents(server, dsn), value(dsn, "SELECT now()")
+
+    def migrated():
+        for command in tool.commands:
+            succeed(tmp_path, dsn, *command)
+        # A table that is made again is recorded under a new id, and a restored column comes last.
+        schema = dump(server, dsn, "--schema-only", "--exclude-schema=undodb")
+        return sorted(re.sub(r"[-0-9a-f]{36}|,", "", schema).splitlines())
+
+    after = migrated()
+    assert contents(server, dsn) != before
+    undo_all_by(dsn, value(dsn, "SELECT session_user"), start)
+    assert contents(server, dsn) == before
+    # The tool's own record went back too, so its next run does the same work.
+    assert migrated() == after
 
 
 @pytest.mark.parametrize("statements", [RESET, RESET + GRANTS], ids=["bare", "granted"])
@@ -74,13 +89,12 @@ def test_a_reset_from_psql(server, installed, statements, together):
     dsn = installed(LIBRARY)
     # pg_dump 14 leaves out the privileges that initdb gave, but only on the schema that initdb made.
     run(dsn, "DELETE FROM pg_init_privs WHERE objoid = 'public'::regnamespace")
-    before = exact_dump(server, dsn)
+    before, start = exact_dump(server, dsn), value(dsn, "SELECT now()")
     commands = ["; ".join(statements)] if together else statements
     psql(server, dsn, "", *(f"--command={command}" for command in commands))
     assert value(dsn, "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'") == 0
-    [(handle, count)] = rows(dsn, "SELECT handle, rows FROM undodb.history")
-    assert count == 7
-    undo(dsn, handle)
+    assert value(dsn, "SELECT sum(rows) FROM undodb.history") == 7
+    undo_all_by(dsn, value(dsn, "SELECT session_user"), start)
     assert exact_dump(server, dsn) == before
 
 
@@ -109,32 +123,22 @@ ALEMBIC = {
             op.drop_table("reviews")
     """,
 }
-ALEMBIC_ENV = """
-import sqlalchemy as sa
-from alembic import context
-
-with sa.create_engine("postgresql+psycopg://").connect() as connection:
-    metadata = sa.MetaData()
-    {configure}
-    with context.begin_transaction():
-        context.run_migrations()
-"""
-CONFIGURE = "context.configure(connection=connection, target_metadata=metadata{})"
 
 
 def configure_alembic(folder, call):
     write(folder, {"env.py": ALEMBIC_ENV.format(configure=call)})
 
 
+@pytest.mark.outside_tools
 @pytest.mark.parametrize("is_first", [True, False], ids=["first upgrade", "later upgrade"])
 def test_an_alembic_upgrade(server, installed, tmp_path, is_first):
     dsn = installed(LIBRARY)
     write(tmp_path, ALEMBIC)
-    configure_alembic(tmp_path, CONFIGURE.format(""))
+    configure_alembic(tmp_path, ALEMBIC_CONFIGURE.format(""))
     if not is_first:
-        succeed(tmp_path, dsn, "alembic", "ensure_version")
+        succeed(tmp_path, dsn, *PYTHON, "alembic", "ensure_version")
     before = loose_dump(server, dsn)
-    succeed(tmp_path, dsn, "alembic", "upgrade", "head")
+    succeed(tmp_path, dsn, *PYTHON, "alembic", "upgrade", "head")
     handle = newest(dsn)
     assert unprotected(dsn) == []
     changes = {change for (change,) in rows(dsn, "SELECT undodb.schema_changes(%s::text)", [handle])}
@@ -142,10 +146,11 @@ def test_an_alembic_upgrade(server, installed, tmp_path, is_first):
     undo(dsn, handle)
     assert loose_dump(server, dsn) == before
     # Alembic's own version went back with the rest, so it can upgrade again.
-    succeed(tmp_path, dsn, "alembic", "upgrade", "head")
+    succeed(tmp_path, dsn, *PYTHON, "alembic", "upgrade", "head")
     assert rows(dsn, "SELECT book, mean FROM ratings ORDER BY book") == [(1, 5), (2, 4)]
 
 
+@pytest.mark.outside_tools
 def test_the_documented_setting_keeps_alembic_away_from_undodb(installed, tmp_path):
     page = (ROOT / "docs/schema-changes.md").read_text(encoding="utf-8")
     [documented] = re.findall(r"^context\.configure\(.*?^\)", page, re.DOTALL | re.MULTILINE)
@@ -154,23 +159,16 @@ def test_the_documented_setting_keeps_alembic_away_from_undodb(installed, tmp_pa
 
     def proposals(call):
         configure_alembic(tmp_path, call)
-        done = launch(tmp_path, dsn, "alembic", "check")
+        done = launch(tmp_path, dsn, *PYTHON, "alembic", "check")
         return set(re.findall(r"schema='(\w+)'", done.stdout + done.stderr)), done.returncode == 0
 
-    assert proposals(CONFIGURE.format("")) == (set(), True)
-    assert proposals(CONFIGURE.format(", include_schemas=True")) == ({"shop", "undodb"}, False)
+    assert proposals(ALEMBIC_CONFIGURE.format("")) == (set(), True)
+    assert proposals(ALEMBIC_CONFIGURE.format(", include_schemas=True")) == ({"shop", "undodb"}, False)
     assert proposals(documented) == ({"shop"}, False)
 
 
 DJANGO = {
-    "settings.py": """
-        import os
-
-        SECRET_KEY = "test"
-        INSTALLED_APPS = ["django.contrib.contenttypes", "django.contrib.auth", "blog"]
-        DATABASES = {"default": {"ENGINE": "django.db.backends.postgresql", "NAME": os.environ["PGDATABASE"]}}
-        DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-    """,
+    "settings.py": DJANGO_SETTINGS.format(app="blog"),
     "blog/__init__.py": "",
     "blog/models.py": """
         from django.db import models
@@ -221,24 +219,13 @@ def next_values(dsn):
     return {name: value(dsn, f"SELECT last_value + is_called::int FROM {name}") for (name,) in names}
 
 
-def handles_since(dsn, handle):
-    """Newest first."""
-    query = """SELECT handle FROM undodb.history
-               WHERE created_at > (SELECT created_at FROM undodb.history WHERE handle = %s)
-               ORDER BY created_at DESC"""
-    return [found for (found,) in rows(dsn, query, [handle])]
-
-
+@pytest.mark.outside_tools
 def test_djangos_migrate_and_flush(server, installed, tmp_path):
     dsn = installed("")
     write(tmp_path, DJANGO)
 
     def manage(*arguments):
-        succeed(tmp_path, dsn, "django", *arguments, "--settings=settings", "--no-input")
-
-    def contents():
-        """Without the sequences' positions, since an undo never winds one back."""
-        return loose_dump(server, dsn).rpartition("\n")[0]
+        succeed(tmp_path, dsn, *PYTHON, "django", *arguments, "--settings=settings", "--no-input")
 
     manage("migrate", "blog", "0001")
     assert unprotected(dsn) == []
@@ -246,11 +233,10 @@ def test_djangos_migrate_and_flush(server, installed, tmp_path):
 
     # A command is several transactions: Django notes a migration, or refills its own tables, afterwards.
     for command in ("migrate", "flush"):
-        before, positions, start = contents(), next_values(dsn), newest(dsn)
+        before, positions, start = contents(server, dsn), next_values(dsn), value(dsn, "SELECT now()")
         manage(command)
-        assert contents() != before
-        for handle in handles_since(dsn, start):
-            undo(dsn, handle)
-        assert contents() == before, command
+        assert contents(server, dsn) != before
+        undo_all_by(dsn, value(dsn, "SELECT session_user"), start)
+        assert contents(server, dsn) == before, command
         assert [(name, now) for name, now in next_values(dsn).items() if now < positions[name]] == [], command
         manage("migrate")
