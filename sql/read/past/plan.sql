@@ -2,8 +2,8 @@
 
 CREATE OR REPLACE FUNCTION undodb._fail_unreadable(rel oid, why text) RETURNS void
 LANGUAGE sql STABLE STRICT AS $$
-  SELECT undodb._fail('UD007', format('%s cannot be read as it was then: %s. Choose a later time, or see what one action '
-                                      'changed with undodb show.', rel::regclass, why))
+  SELECT undodb._fail('UD007', format('%s cannot be read as it was then: %s. A later time may work, and '
+                                      'undodb show still gives what each action changed.', rel::regclass, why))
 $$;
 
 -- The layouts that can hold the table's rows, each with the table that has its columns today.

@@ -266,16 +266,17 @@ def test_the_history_starts_at_the_install_and_after_purging(dsn):
         assert past(conn, "item", later) == present(conn, "item")
 
 
-def test_history_from_format_1_cannot_show_that_it_is_complete(server, empty_dsn, released_roles):  # noqa: F811
+def test_history_from_format_1_cannot_show_that_it_is_complete(released_roles, server, empty_dsn):  # noqa: F811
     stored = json.loads(gzip.decompress((history.FOLDER / "format_1.json.gz").read_bytes()))
     psql(server, empty_dsn, stored["dump"], "--set=ON_ERROR_STOP=1")
+    run(empty_dsn, "SELECT undodb.unexempt(name) FROM undodb.roles WHERE kind = 'exempt'")
     before = now(empty_dsn)
     with connect(empty_dsn) as conn:
         install(conn)
         table = value(empty_dsn, "SELECT undodb.status() -> 'tracked' ->> 0")
         with pytest.raises(psycopg.Error, match="earlier undodb"):
             past(conn, table, before)
-        assert past(conn, table, now(empty_dsn)) == present(conn, table)
+        assert past(conn, table, now(empty_dsn), "id") == present(conn, table, "id")
 
 
 def test_installed_by_an_owner_who_is_no_superuser(new_role, new_database):

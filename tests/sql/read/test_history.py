@@ -5,7 +5,7 @@ import json
 import psycopg
 import pytest
 
-from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
 from undodb import errors
 
 SHOP = """
@@ -21,8 +21,8 @@ RENAME = "UPDATE products SET name = 'Cup' WHERE id = 1"
 
 
 @pytest.fixture
-def shop(empty_dsn):
-    return prepare(empty_dsn, SHOP)
+def shop(installed):
+    return installed(SHOP)
 
 
 def test_the_history_shows_an_action_and_its_undo(shop):

@@ -17,8 +17,8 @@ PEOPLE = """
 
 
 @pytest.fixture
-def people(empty_dsn):
-    return prepare(empty_dsn, PEOPLE)
+def people(installed):
+    return installed(PEOPLE)
 
 
 def shown(dsn, handle):
