@@ -267,3 +267,10 @@ def test_a_change_is_found_by_value_key_column_and_size(serve, dsn):
     )
     then = f"undodb.as_of(NULL::products, '{first['created_at']}'::timestamptz - interval '1 ms')"
     assert agent.value(f"SELECT name FROM {then} WHERE id = 7") == "Coffee mug"
+
+
+def test_a_definition_is_shown_before_and_after(serve):
+    agent = serve()
+    handle = agent("execute", sql="ALTER TABLE notes ALTER body SET DEFAULT 'none yet'")["handle"]
+    before, after = agent("query", sql=f"SELECT before, after FROM undodb.schema_diff('{handle}')")["rows"][0]
+    assert ("none yet" in before, "none yet" in after) == (False, True)

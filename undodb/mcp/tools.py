@@ -179,6 +179,7 @@ class Tools(Service):
         """List your changes, newest first, with their handles.
 
         For one change's rows, before and after, query: SELECT * FROM undodb.diff('<handle>')
+        For its definitions, before and after, query: SELECT * FROM undodb.schema_diff('<handle>')
         For a table as it was, query: SELECT * FROM undodb.as_of(NULL::<table>, now() - interval '1 hour')
         """
         actor = None if everyone else self.settings.actor
