@@ -41,65 +41,79 @@ LANGUAGE sql IMMUTABLE AS $$
                  ELSE 'SQLSTATE ' || state END  -- other messages can quote values
 $$;
 
--- Fills in where the statements may reach, and gives the relations whose rows are at stake. It first waits for whoever
--- has a target locked, as the statement would, so that what is read includes that transaction's work.
-CREATE OR REPLACE FUNCTION undodb._survey(INOUT change undodb.open_schema_changes, OUT at_stake oid[])
+-- The footprints of the statements together. It first waits for whoever has a target locked, as the statement would, so
+-- that what is read includes that transaction's work.
+CREATE OR REPLACE FUNCTION undodb._survey(statements jsonb, path name[], OUT objects undodb.object[], OUT doomed oid[],
+                                          OUT at_stake oid[], OUT retypes jsonb, OUT obstacles text[])
 LANGUAGE plpgsql AS $$
 DECLARE
   tokens text[];
   targets undodb.object[];
   footprint record;
 BEGIN
-  change.objects := '{}';
-  change.retypes := '[]';
-  FOR n IN 0 .. jsonb_array_length(change.statements) - 1 LOOP
-    tokens := undodb._text_array(change.statements -> n);
-    targets := undodb._targets(tokens, change.path);
-    IF tokens[1] NOT IN ('grant', 'revoke') AND jsonb_array_length(change.statements) = 1 THEN
+  objects := '{}';
+  doomed := '{}';
+  retypes := '[]';
+  obstacles := '{}';
+  FOR n IN 0 .. jsonb_array_length(statements) - 1 LOOP
+    tokens := undodb._text_array(statements -> n);
+    targets := undodb._targets(tokens, path);
+    IF tokens[1] NOT IN ('grant', 'revoke') AND jsonb_array_length(statements) = 1 THEN
       PERFORM pg_relation_size(id) FROM unnest(targets) WHERE class = 'pg_class'::regclass;
     END IF;
-    footprint := undodb._ddl_footprint(tokens, targets, change.path);
-    change.objects := change.objects || footprint.objects;
-    change.doomed := change.doomed || footprint.doomed;
-    change.retypes := change.retypes || footprint.retypes;
+    footprint := undodb._ddl_footprint(tokens, targets, path);
+    objects := objects || footprint.objects;
+    doomed := doomed || footprint.doomed;
+    retypes := retypes || footprint.retypes;
     at_stake := at_stake || footprint.at_stake;
   END LOOP;
 EXCEPTION
   WHEN lock_not_available OR deadlock_detected THEN
     RAISE;
   WHEN OTHERS THEN
-    change.obstacles := change.obstacles || undodb._unrecorded_reason(SQLSTATE, SQLERRM);
+    obstacles := ARRAY[undodb._unrecorded_reason(SQLSTATE, SQLERRM)];
+END $$;
+
+-- The one aspect of a relation that the statement can change, or NULL.
+CREATE OR REPLACE FUNCTION undodb._aspect(tokens text[]) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  command text := undodb._command(tokens);
+BEGIN
+  RETURN CASE WHEN command IN ('grant', 'revoke') THEN 'privileges'
+              WHEN command = 'create index' OR tokens[1:3] = '{drop,index,concurrently}' THEN 'indexes'
+              WHEN split_part(command, ' ', 2) IN ('trigger', 'policy') THEN 'code'
+              WHEN command = 'comment' AND tokens[3] IN ('table', 'view') THEN 'comment'
+              WHEN command = 'comment' AND tokens[3] = 'column' THEN 'columns' END;
 END $$;
 
 -- "statements" are lists of tokens. With "only_to_save", NULL unless values are at stake.
 CREATE OR REPLACE FUNCTION undodb._open_change(statements jsonb, path name[], only_to_save boolean DEFAULT false)
 RETURNS undodb.open_schema_changes LANGUAGE plpgsql AS $$
 DECLARE
-  change undodb.open_schema_changes := undodb._blank_change(path);
-  command text := undodb._command(undodb._text_array(statements -> 0));
-  surveyed record;
+  surveyed record := undodb._survey(statements, path);
+  change undodb.open_schema_changes;
 BEGIN
-  change.statements := statements;
-  IF jsonb_array_length(statements) = 1 THEN
-    change.aspect := CASE WHEN command IN ('grant', 'revoke') THEN 'privileges'
-                          WHEN command = 'create index' OR command = 'drop index' AND statements -> 0 ->> 2 = 'concurrently' THEN 'indexes'
-                          WHEN split_part(command, ' ', 2) IN ('trigger', 'policy') THEN 'code' END;
-  END IF;
-  surveyed := undodb._survey(change);
   IF surveyed.at_stake <> '{}' THEN
-    PERFORM undodb._lock_as_ddl(surveyed.at_stake, command LIKE 'drop %');
-    surveyed := undodb._survey(undodb._restarted(change));
+    PERFORM undodb._lock_as_ddl(surveyed.at_stake, statements -> 0 ->> 0 = 'drop');
+    surveyed := undodb._survey(statements, path);
   ELSIF only_to_save THEN
     RETURN NULL;
   END IF;
-  change := surveyed.change;
+  change := undodb._blank_change(path);  -- its id comes after all that it has waited for
+  change.statements := statements;
+  change.objects := surveyed.objects;
+  change.doomed := surveyed.doomed;
+  change.retypes := surveyed.retypes;
+  change.obstacles := surveyed.obstacles;
+  IF jsonb_array_length(statements) = 1 THEN
+    change.aspect := undodb._aspect(undodb._text_array(statements -> 0));
+  END IF;
   IF surveyed.at_stake <> '{}' THEN
     change.saved := undodb._save_tables(surveyed.at_stake);
     IF change.retypes <> '[]' THEN
       change.retypes := undodb._with_digests(change.retypes, change.saved);
     END IF;
-  ELSE
-    change := undodb._restarted(change);
   END IF;
   change.snapshot := pg_current_snapshot();
   BEGIN
@@ -108,14 +122,6 @@ BEGIN
     change.items := NULL;
     change.obstacles := change.obstacles || undodb._unrecorded_reason(SQLSTATE, SQLERRM);
   END;
-  RETURN change;
-END $$;
-
--- Gives it a new id, since it comes after all that it has waited for.
-CREATE OR REPLACE FUNCTION undodb._restarted(change undodb.open_schema_changes) RETURNS undodb.open_schema_changes
-LANGUAGE plpgsql AS $$
-BEGIN
-  change.id := (undodb._blank_change(NULL)).id;
   RETURN change;
 END $$;
 

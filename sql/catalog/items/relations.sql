@@ -152,7 +152,7 @@ BEGIN
   FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = c.oid;
 END $$;
 
--- A statement that can change only the 'indexes', 'code' or 'privileges' of a relation has only that "aspect" read.
+-- With an "aspect", only its 'indexes', 'code', 'comment', 'columns' or 'privileges' are read.
 CREATE OR REPLACE FUNCTION undodb._relation_items(c pg_class, aspect text) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -171,6 +171,12 @@ BEGIN
     RETURN;
   ELSIF aspect = 'code' THEN
     RETURN QUERY SELECT undodb._code_items(c);
+    RETURN;
+  ELSIF aspect = 'comment' THEN
+    RETURN QUERY SELECT undodb._comment_items('pg_class', c.oid, 0, object);
+    RETURN;
+  ELSIF aspect = 'columns' THEN
+    RETURN QUERY SELECT undodb._column_items(c) WHERE c.relkind <> 'S';
     RETURN;
   END IF;
   RETURN QUERY SELECT undodb._common_items('pg_class', c.oid, object,
