@@ -18,7 +18,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- A preview's tables as table name -> [inserted, updated, deleted].
-CREATE OR REPLACE FUNCTION undodb._preview_effects(preview jsonb) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._preview_row_counts(preview jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE AS $$
   SELECT jsonb_object_agg("table", ARRAY[inserted, updated, deleted])
   FROM jsonb_to_recordset(preview -> 'tables') t ("table" text, inserted bigint, updated bigint, deleted bigint)
@@ -29,7 +29,7 @@ CREATE OR REPLACE FUNCTION undodb._covers(seen jsonb, present jsonb) RETURNS boo
 LANGUAGE sql IMMUTABLE AS $$
   SELECT (seen ->> 'tier' = 'irreversible' OR present ->> 'tier' <> 'irreversible')
      AND (present ->> 'rows' IS NULL
-          OR (seen ->> 'rows' IS NOT NULL AND undodb._beyond_preview(seen, undodb._preview_effects(present)) IS NULL))
+          OR (seen ->> 'rows' IS NOT NULL AND undodb._beyond_preview(seen, undodb._preview_row_counts(present)) IS NULL))
 $$;
 
 -- A client's preview in a known shape. Its totals are worked out here from the counts that will be enforced.
@@ -86,7 +86,7 @@ BEGIN
   END IF;
   INSERT INTO undodb.approvals (actor, db_user, digest, call, redacted, table_names, preview, expires_at)
   VALUES (coalesce(actor_name, session_user), session_user, undodb._digest(actor_name, call), call, redacted,
-          ARRAY(SELECT unnest(table_names) UNION SELECT jsonb_object_keys(undodb._preview_effects(preview))), preview,
+          ARRAY(SELECT unnest(table_names) UNION SELECT jsonb_object_keys(undodb._preview_row_counts(preview))), preview,
           clock_timestamp() + undodb._policy('approval_window')::interval)
   RETURNING * INTO request;
   PERFORM pg_notify('undodb_requests', request.id);
@@ -159,7 +159,7 @@ BEGIN
   RETURNING undodb._point_at(a.ctid) INTO pointer;
 END $$;
 
--- Cheap, so that the wrapper sends a call's whole identity only when an approval may be for it.
+-- Cheap, so that the gate sends a call's whole identity only when an approval may be for it.
 CREATE OR REPLACE FUNCTION undodb._has_unused_approval(actor_name text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,5 +1,5 @@
--- The short way for a write whose reach is known and all recorded, such as an UPDATE by key. It only has to notice
--- that something is amiss: it then raises UDX06, or the recorder raises UD004, and the wrapper goes the long way.
+-- The short way for a write whose footprint is known and all recorded, such as an UPDATE by key. It only has to notice
+-- that something is amiss: it then raises UDX06, or the recorder raises UD004, and the gate goes the long way.
 --
 -- None of the application's code runs in such a write, so it is counted once, at its end. Only an agent role,
 -- which might never send that end, has each of its writes tallied as it is made.

@@ -1,6 +1,6 @@
 -- What a person needs in order to judge an action: how much of each table it touches, and a few of its rows.
 
--- The rows that a table had before these effects: counted if it is small, else the planner's estimate.
+-- The rows that a table had before a write with these counts: counted if it is small, else the planner's estimate.
 CREATE OR REPLACE FUNCTION undodb._rows_before(rel oid, counts jsonb) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -22,9 +22,9 @@ EXCEPTION WHEN insufficient_privilege OR SQLSTATE 'UDX01' THEN
   RETURN estimate;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._sizes(effects jsonb) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._sizes(row_counts jsonb) RETURNS jsonb
 LANGUAGE sql AS $$
-  SELECT jsonb_object_agg(key, undodb._rows_before(rel, value)) FROM jsonb_each(effects), undodb._table_named(key) rel
+  SELECT jsonb_object_agg(key, undodb._rows_before(rel, value)) FROM jsonb_each(row_counts), undodb._table_named(key) rel
   WHERE rel IS NOT NULL
 $$;
 

@@ -1,4 +1,4 @@
--- The limits that SQL enforces on each write of a watched action, whatever the client is.
+-- The limits that SQL enforces on each write of an action that counts its rows, whatever the client is.
 
 CREATE OR REPLACE FUNCTION undodb._require_approval(reason text) RETURNS void
 LANGUAGE sql AS $$
@@ -58,7 +58,7 @@ BEGIN
   END IF;
 END $$;
 
--- Has the open action watched from now on, with the rows that it has overwritten so far counted in.
+-- Has the open action count its rows from now on, starting with those that it has overwritten so far.
 CREATE OR REPLACE FUNCTION undodb._start_watching() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -164,36 +164,31 @@ def test_a_preview_shows_shares_cascades_and_rows(either, dsn):
 
 @pytest.mark.parametrize("autocommit", [True, False])
 @pytest.mark.parametrize("track_counts", ["on", "off"])
-@pytest.mark.parametrize(
-    ("setup", "statement"),
-    [
-        ("", "TRUNCATE loose"),
-        ("", "INSERT INTO loose VALUES (2)"),
-        ("", "INSERT INTO loose_log (note) VALUES ('x')"),
-        ("", "SELECT runs('DELETE FROM loose')"),
-        ("", "SELECT runs('TRUNCATE loose')"),
-        ("", "SELECT runs('ALTER TABLE t DROP COLUMN n')"),
-        ("", "SELECT runs('GRANT ALL ON t TO PUBLIC')"),
-        ("", "SELECT runs('DROP FUNCTION plain')"),
-        (
-            "",
-            "SELECT runs('ALTER TABLE t DISABLE TRIGGER ALL; TRUNCATE t CASCADE')",
-        ),
-        ("", "CREATE TEMP VIEW w AS TABLE loose; DELETE FROM w"),
-        ("CREATE TRIGGER x AFTER UPDATE ON t EXECUTE FUNCTION logs()", "UPDATE t SET n = 0 WHERE id = 1"),
-        (
-            "CREATE CONSTRAINT TRIGGER x AFTER UPDATE ON t INITIALLY DEFERRED "
-            "FOR EACH ROW EXECUTE FUNCTION logs()",
-            "UPDATE t SET n = 0 WHERE id = 1",
-        ),
-    ],
-)
-def test_unrecorded_effects_are_held(agent, dsn, setup, statement, track_counts, autocommit):
-    run(dsn, setup)
+def test_unrecorded_effects_are_held(agent, dsn, track_counts, autocommit):
+    run(
+        dsn,
+        """CREATE TRIGGER x AFTER UPDATE ON t EXECUTE FUNCTION logs();
+           CREATE CONSTRAINT TRIGGER x AFTER UPDATE ON child INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION logs()""",
+    )
     before = snapshot(dsn)
     conn = agent(dsn, autocommit=autocommit, options=f"-c track_counts={track_counts}")
-    for _ in range(2):
-        assert held(conn.execute, statement).preview.tier == "irreversible"
+    for statement in (
+        "TRUNCATE loose",
+        "INSERT INTO loose VALUES (2)",
+        "INSERT INTO loose_log (note) VALUES ('x')",
+        "SELECT runs('DELETE FROM loose')",
+        "SELECT runs('TRUNCATE loose')",
+        "SELECT runs('ALTER TABLE t DROP COLUMN n')",
+        "SELECT runs('GRANT ALL ON t TO PUBLIC')",
+        "SELECT runs('DROP FUNCTION plain')",
+        "SELECT runs('ALTER TABLE t DISABLE TRIGGER ALL; TRUNCATE t CASCADE')",
+        "CREATE TEMP VIEW w AS TABLE loose; DELETE FROM w",
+        "UPDATE t SET n = 0 WHERE id = 1",
+        "UPDATE child SET t_id = 2 WHERE id = 1",
+    ):
+        for _ in range(2):
+            assert held(conn.execute, statement).preview.tier == "irreversible", statement
     conn.commit()
     assert snapshot(dsn) == before
     assert not value(dsn, "SELECT is_called FROM loose_log_id_seq")
@@ -227,9 +222,10 @@ def test_harmless_work_asks_nobody(agent, dsn, autocommit):
         assert conn.execute(statement).action.tier == "reversible", statement
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
+def test_undodb_cannot_be_operated_by_a_detour(agent, dsn):
+    conn = agent(dsn)
+    handle = conn.execute("DELETE FROM t").action.handle
+    for statement in (
         "SELECT runs('DELETE FROM undodb.changes')",
         "SELECT runs($$INSERT INTO undodb.settings VALUES ('max_rows', '99999999')$$)",
         "SELECT runs($$SELECT undodb.set_policy('max_rows', '99999999')$$)",
@@ -237,13 +233,9 @@ def test_harmless_work_asks_nobody(agent, dsn, autocommit):
         "CREATE TEMP VIEW w AS TABLE pg_trigger; DELETE FROM w",
         "CREATE TEMP VIEW w AS TABLE pg_settings; UPDATE w SET setting = 'replica'",
         "SELECT undodb.untrack('t')",
-    ],
-)
-def test_undodb_cannot_be_operated_by_a_detour(agent, dsn, statement):
-    conn = agent(dsn)
-    handle = conn.execute("DELETE FROM t").action.handle
-    with pytest.raises(undodb.Refused):
-        conn.execute(statement)
+    ):
+        with pytest.raises(undodb.Refused):
+            conn.execute(statement)
     assert conn.undo(handle).rows == 6
     assert value(dsn, "SELECT count(*) FROM undodb.settings") == 0
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from undodb.classify.commands import is_temporary
+from undodb.classify.commands import is_temporary, outside_transaction
 from undodb.classify.facts import Definition, Facts, Name
 from undodb.classify.findings import Findings
 from undodb.classify.tree import ROUTINES, Node, dotted, from_items, object_type, objects, relation, unwrap
@@ -65,6 +65,8 @@ def _read_particulars(tag: str, node: Node, found: Findings) -> None:
     match tag:
         case "DropStmt" if object_type(node) in _RELATIONS:
             found.name(*(dotted(item["List"]["items"]) for item in node["objects"]))
+        case "AlterTableStmt" if outside_transaction("ALTER TABLE", tag, node):
+            found.add("escapes", "DETACH PARTITION CONCURRENTLY commits halfway, so its undo cannot be tried")
         case "AlterTableStmt":
             _switch(relation(node["relation"]), _changes(node), found)
         case "RefreshMatViewStmt":
