@@ -36,14 +36,23 @@ BEGIN
   RETURN pieces;
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._value_reference(id uuid) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._value_mark() || id || undodb._value_mark()
+$$;
+
+-- One step to each statement, so that a huge value's copies are freed in between.
 CREATE OR REPLACE FUNCTION undodb._with_large_values(image text) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
   pieces text[] := string_to_array(image COLLATE "C", undodb._value_mark());
+  whole text := pieces[1];
+  large text;
 BEGIN
   FOR n IN 2 .. cardinality(pieces) BY 2 LOOP
-    SELECT value INTO STRICT image FROM undodb.large_values WHERE id = pieces[n]::uuid;
-    pieces[n] := image;
+    SELECT value INTO STRICT large FROM undodb.large_values WHERE id = pieces[n]::uuid;
+    whole := whole || large;
+    whole := whole || pieces[n + 1];
   END LOOP;
-  RETURN array_to_string(pieces, '');
+  RETURN whole;
 END $$;

@@ -61,7 +61,7 @@ BEGIN
     END IF;
     kept := undodb._keep_value(action.id, old_pieces[n]);
     ids := ids || kept;
-    old_pieces[n] := undodb._value_mark() || kept || undodb._value_mark();
+    old_pieces[n] := undodb._value_reference(kept);
     new_pieces[place] := old_pieces[n];
   END LOOP;
   INSERT INTO undodb.changes (action, layout, op, rows, before, after, large_values)
@@ -69,6 +69,21 @@ BEGIN
   WHERE ids IS NOT NULL;
   RETURN FOUND;
 END $$;
+
+-- Whether an undo is writing back one huge row. See revert/rows/huge_rows.sql.
+CREATE OR REPLACE FUNCTION undodb._is_replaying_huge_row() RETURNS boolean
+LANGUAGE sql AS $$
+  SELECT CASE WHEN current_setting('undodb.huge_row', true) = 'on' THEN (SELECT is_undo AND is_open FROM undodb._latest_action()) END
+$$;
+
+-- Stores an update whose two images are each kept whole as a large value, so that they were never in memory together.
+CREATE OR REPLACE FUNCTION undodb._store_kept_images(rel oid, layout_id bigint, old_id uuid, new_id uuid) RETURNS void
+LANGUAGE sql AS $$
+  INSERT INTO undodb.changes (action, layout, op, rows, before, after, large_values)
+  VALUES ((undodb._open_action()).id, layout_id, 'update', 1, ARRAY[undodb._value_reference(old_id)],
+          ARRAY[undodb._value_reference(new_id)], ARRAY[old_id, new_id]);
+  SELECT undodb._tallied(rel, 'update', 1);
+$$;
 
 -- Deletes those of the values that nothing refers to. One that a writer has just taken up is left to a later purge.
 CREATE OR REPLACE FUNCTION undodb._delete_unused_values(ids uuid[]) RETURNS void

@@ -48,6 +48,10 @@ BEGIN
       (SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)) FROM new_rows LIMIT 1),
       undodb._unplanned_layout(TG_RELID, TG_ARGV[0]::uuid, 'insert'));
   END IF;
+  -- An undo's settings are pinned already, so its huge row can be printed here, with no cursor to copy it.
+  IF new_image IS NULL AND undodb._is_replaying_huge_row() THEN
+    SELECT textin(record_out(n.*)) INTO STRICT new_image FROM new_rows n;
+  END IF;
   IF new_image IS NOT NULL THEN
     PERFORM undodb._store(TG_RELID, layout, 'insert', NULL, ARRAY[new_image]);
     RETURN NULL;
@@ -109,6 +113,20 @@ BEGIN
   IF old_image IS NOT NULL THEN
     PERFORM undodb._store(TG_RELID, layout, 'update', ARRAY[old_image], ARRAY[new_image]);
     RETURN NULL;
+  ELSIF undodb._is_replaying_huge_row() THEN
+    DECLARE
+      action_id bigint := (undodb._open_action()).id;
+      old_id uuid;
+      printed record;
+    BEGIN
+      SELECT textin(record_out(o.*)) INTO STRICT old_image FROM old_rows o;
+      old_id := undodb._keep_value(action_id, old_image);
+      old_image := NULL;
+      SELECT record_out(n.*) AS image INTO STRICT printed FROM new_rows n;  -- textin here would be one copy more
+      new_image := textin(printed.image);
+      PERFORM undodb._store_kept_images(TG_RELID, layout, old_id, undodb._keep_value(action_id, new_image));
+    END;
+    RETURN NULL;
   END IF;
 
   OPEN old_source NO SCROLL FOR SELECT undodb._short_image(ROW(o.*), 2000) FROM old_rows o;
@@ -160,6 +178,9 @@ BEGIN
     layout := coalesce(
       (SELECT undodb._if_current(undodb._planned_layout(CASE WHEN false THEN NEW END)) FROM old_rows LIMIT 1),
       undodb._unplanned_layout(TG_RELID, TG_ARGV[0]::uuid, 'delete'));
+  END IF;
+  IF old_image IS NULL AND undodb._is_replaying_huge_row() THEN
+    SELECT textin(record_out(o.*)) INTO STRICT old_image FROM old_rows o;
   END IF;
   IF old_image IS NOT NULL THEN
     PERFORM undodb._store(TG_RELID, layout, 'delete', ARRAY[old_image], NULL);

@@ -42,40 +42,46 @@ BEGIN
           GROUP BY m.relid) per_table (root, kinds, needs_key, batches, total));
 END $$;
 
--- A condition that the rows "p.a" and "p.b" hold the very same values in every column that anything refers to.
+-- A condition that the rows "t" and "p.b" hold the very same values in every column that anything refers to.
 CREATE OR REPLACE FUNCTION undodb._keys_stay_sql(root oid) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (SELECT format('pg_catalog.record_image_eq(ROW(%s), ROW(%s))',
-                        string_agg(format('(p.a).%I', name), ', '), string_agg(format('(p.b).%I', name), ', '))
+                        string_agg(format('t.%I', name), ', '), string_agg(format('(p.b).%I', name), ', '))
           FROM undodb._references_to(root) f, unnest(undodb._column_names(f.confrelid, f.confkey)) name HAVING count(*) > 0);
 END $$;
 
--- The inverse of one kind of write, given its images before as $1 and after as $2. It counts the rows that it
--- wrote. NULL for an update of a table with no column that can be set.
-CREATE OR REPLACE FUNCTION undodb._replay_sql(root oid, op text) RETURNS text
+-- The inverse of one kind of write. "pairs" gives each row to write as "p.b", and the row "t" that it replaces has
+-- the key of "keyed". It counts the rows that it wrote. NULL for an update of a table with no column that can be set.
+CREATE OR REPLACE FUNCTION undodb._replay_statement(root oid, op text, pairs text, keyed text, is_unchanged text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   columns record := undodb._written_columns(root);
-  pairs text := format('(SELECT w.image, %s AS a, %s AS b FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2))
-                         w (earlier, image) OFFSET 0) p', undodb._parse_sql(root, 'w.image'), undodb._parse_sql(root, 'w.earlier'));
-  is_unchanged text;
+  condition text;
   inverse text;
 BEGIN
   IF op IN ('delete', 'truncate') THEN
     inverse := format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM %s', undodb._table_name(root), columns.names,
                       columns.sources, pairs);
   ELSE
-    is_unchanged := undodb._same_key_sql(root, undodb._replay_key(root), 't', '(p.a)')
-                    || format(' AND %s = p.image', undodb._image_sql(root, 't'));
-    inverse := CASE op
-      WHEN 'insert' THEN format('DELETE FROM %s t USING %s WHERE ', undodb._table_source(root), pairs) || is_unchanged
-      WHEN CASE WHEN columns.settings IS NOT NULL THEN 'update' END
-        THEN format('UPDATE %s t SET %s FROM %s WHERE ', undodb._table_source(root), columns.settings, pairs)
-           || is_unchanged || coalesce(' AND ' || undodb._keys_stay_sql(root), '') END;
+    condition := undodb._same_key_sql(root, undodb._replay_key(root), 't', keyed) || ' AND ' || is_unchanged;
+    IF op = 'insert' THEN
+      inverse := format('DELETE FROM %s t USING %s WHERE ', undodb._table_source(root), pairs) || condition;
+    ELSIF columns.settings IS NOT NULL THEN
+      inverse := format('UPDATE %s t SET %s FROM %s WHERE ', undodb._table_source(root), columns.settings, pairs)
+                 || condition || coalesce(' AND ' || undodb._keys_stay_sql(root), '');
+    END IF;
   END IF;
   RETURN 'WITH written AS (' || inverse || ' RETURNING 1) SELECT pg_catalog.count(*), NULL::pg_catalog.text FROM written';
 END $$;
+
+-- The same, given the write's images before as $1 and after as $2.
+CREATE OR REPLACE FUNCTION undodb._replay_sql(root oid, op text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._replay_statement(root, op, format(
+    '(SELECT w.image, %s AS a, %s AS b FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2)) w (earlier, image) OFFSET 0) p',
+    undodb._parse_sql(root, 'w.image'), undodb._parse_sql(root, 'w.earlier')), '(p.a)', undodb._image_sql(root, 't') || ' = p.image')
+$$;
 
 -- Any join but a lookup by key would read the whole table again for each batch.
 CREATE OR REPLACE FUNCTION undodb._replay_batch(root oid, statement text, change undodb.row_changes) RETURNS boolean
@@ -89,18 +95,24 @@ LANGUAGE plpgsql AS $$
 DECLARE
   batch record;
   statements jsonb := '{}';
+  is_written boolean;
 BEGIN
   FOR batch IN
     SELECT c.action, c.id, c.layout, c.op, m.relid AS root, m.relid || c.op AS name
     FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
     WHERE c.rows > 0 ORDER BY c.id DESC
   LOOP
-    IF NOT statements ? batch.name THEN
-      statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.root, batch.op));
+    IF undodb._is_huge(span, batch.action, batch.id) THEN
+      is_written := undodb._replay_huge_row(span, batch.action, batch.id, batch.root, batch.op);
+    ELSE
+      IF NOT statements ? batch.name THEN
+        statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.root, batch.op));
+      END IF;
+      -- Read again, so that the sort above carries no images.
+      is_written := (SELECT undodb._replay_batch(batch.root, statements ->> batch.name, c) FROM undodb._changes_in(span) c
+                     WHERE (c.action, c.id, c.layout, c.op) = (batch.action, batch.id, batch.layout, batch.op));
     END IF;
-    -- Read again, so that the sort above carries no images.
-    IF (SELECT undodb._replay_batch(batch.root, statements ->> batch.name, c) FROM undodb._changes_in(span) c
-        WHERE (c.action, c.id, c.layout, c.op) = (batch.action, batch.id, batch.layout, batch.op)) IS NOT TRUE THEN
+    IF is_written IS NOT TRUE THEN
       RAISE SQLSTATE 'UDX01';
     END IF;
   END LOOP;

@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from tests.support.harness import act, connect, rows, run, snapshot, undo, value
+from undodb import errors
 
 DOCUMENTS = """
     CREATE TABLE documents (id int PRIMARY KEY, hits int NOT NULL DEFAULT 0,
@@ -151,3 +152,33 @@ def test_forget_takes_the_rows_values_and_leaves_the_others(dsn):
     )
     assert (stored(dsn), rows(dsn, holders)) == (2, [(2,)])
     assert undo(dsn, kept)["rows"] == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "DELETE FROM documents WHERE id = 1",
+        "INSERT INTO documents (id, title) SELECT 3, title FROM documents WHERE id = 1",
+        "UPDATE documents SET title = upper(title) WHERE id = 1",
+        "UPDATE documents SET id = 3 WHERE id = 1",
+    ],
+)
+def test_a_huge_row_is_undone_and_redone_exactly(dsn, new_role, change):
+    run(dsn, f"ALTER TABLE documents OWNER TO {new_role()}")
+    run(dsn, "UPDATE documents SET title = repeat('a \"b\"', 200000) WHERE id = 1")
+    before = snapshot(dsn)
+    handle = act(dsn, change)
+    after = snapshot(dsn)
+    undone = undo(dsn, handle)
+    assert snapshot(dsn) == before
+    undo(dsn, undone["handle"])
+    assert snapshot(dsn) == after
+
+
+def test_a_later_change_to_a_huge_row_is_a_conflict(dsn):
+    handle = act(dsn, "UPDATE documents SET title = repeat('ab', 600000) WHERE id = 1")
+    run(dsn, HIT)
+    before = snapshot(dsn)
+    with pytest.raises(errors.Conflict):
+        undo(dsn, handle)
+    assert snapshot(dsn) == before
