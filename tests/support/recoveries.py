@@ -20,7 +20,7 @@ def cases(name):
 def ensure_roles(server):
     """They are superusers, so that a case needs no grants, and what each makes has its own owner."""
     for role in ("bot", "app"):
-        if not rows(server.dsn(), "SELECT FROM pg_roles WHERE rolname = %s", [role]):
+        if not rows(server.dsn(), "SELECT 1 FROM pg_roles WHERE rolname = %s", [role]):
             run(server.dsn(), f"CREATE ROLE {role} LOGIN SUPERUSER")
 
 
@@ -37,7 +37,7 @@ def check(server, installed, case):
     handles = [(role, act(as_role(dsn, role), script)) for role, script in steps]
     own = [handle for role, handle in handles if role == "bot"]
     expected = case.get("expect", "twin").split(" or ")
-    if rows(dsn, "SELECT FROM undodb.history WHERE actor = 'bot' AND tier = 'irreversible'"):
+    if rows(dsn, "SELECT 1 FROM undodb.history WHERE actor = 'bot' AND tier = 'irreversible'"):
         assert "irreversible" in expected
         return
 
