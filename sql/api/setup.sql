@@ -7,7 +7,7 @@ LANGUAGE sql IMMUTABLE AS $$
     -- called by public functions, views and triggers, or as a table's owner
     '_undo_selection', '_rewind', '_fingerprint', '_deep_fingerprint', '_begin_batches', '_finish_batches', '_reach', '_callers_end_user', '_serves_end_user',
     '_all_args', '_caller_is_operator', '_checked_value', '_exempt_roles', '_fail_rehearsal',
-    '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_place_number',
+    '_fetched_row', '_fire_deferred', '_is_recorded_session', '_needs_rehearsal', '_place_number',
     '_planned_exempt', '_qualified_image', '_request_status', '_saved_values', '_set_allowance', '_shown_request',
     '_shown_task_actions', '_task_progress', '_undo_handle', '_undo_period', '_write_locked_tables',
     -- called around a schema change

@@ -47,6 +47,14 @@ BEGIN
   END IF;
 END $$;
 
+-- Each change is weighed as it is read, so that no join has to copy a huge image.
+CREATE OR REPLACE FUNCTION undodb._change_weights(span undodb.span, seed bigint) RETURNS TABLE (layout bigint, weight numeric)
+LANGUAGE sql STABLE AS $$
+  SELECT layout, (SELECT coalesce(sum(undodb._weight(1, image, seed)), 0) FROM (SELECT unnest(c.after)) images (image))
+               + (SELECT coalesce(sum(undodb._weight(-1, image, seed)), 0) FROM (SELECT unnest(c.before)) images (image))
+  FROM undodb._changes_in(span) c OFFSET 0
+$$;
+
 -- The undo's own recorded effect must cancel that of the actions.
 CREATE OR REPLACE FUNCTION undodb._verify_replay(span undodb.span, own undodb.span, maps jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -54,8 +62,9 @@ DECLARE
   seed bigint := undodb._random_seed();
 BEGIN
   PERFORM undodb._verify_recorded(maps IS NOT NULL);
-  PERFORM FROM (SELECT relid, side, image FROM undodb._images(span, maps) UNION ALL SELECT relid, side, image FROM undodb._images(own, maps)) both_ways
-  GROUP BY relid HAVING sum(undodb._weight(side, image, seed)) <> 0;
+  PERFORM FROM (SELECT * FROM undodb._change_weights(span, seed) UNION ALL SELECT * FROM undodb._change_weights(own, seed)) both_ways
+  JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+  GROUP BY relid HAVING sum(weight) <> 0;
   IF FOUND THEN
     RAISE SQLSTATE 'UDX01';
   END IF;
