@@ -11,6 +11,7 @@ from datetime import datetime
 import psycopg
 import pytest
 import typer
+from psycopg.conninfo import make_conninfo
 
 from tests.support.cli_harness import NAME, RENAME, cli, finish, spawn
 from tests.support.harness import act, as_role, rows, snapshot, value
@@ -142,7 +143,7 @@ def test_sigterm_in_the_middle_of_a_task(dsn):
 
 def test_wrong_settings_fail_at_the_start(dsn, empty_dsn, new_role):
     assert "undodb install" in cli("mcp", "--dsn", empty_dsn).failure()
-    assert "Cannot connect" in cli("mcp", "--dsn", f"{dsn}_gone").failure()
+    assert "Cannot connect" in cli("mcp", "--dsn", make_conninfo(dsn, dbname="gone")).failure()
     assert "actor's name" in cli("mcp", "--dsn", dsn, "--actor", "").failure()
     assert "UNDODB_APPROVER_DSN" in cli("mcp", "--dsn", as_role(dsn, new_role()), "--elicit").failure()
     assert "PYTHONPATH" in cli("mcp", "--dsn", dsn, "--task-rules", "nowhere:RULES").failure()

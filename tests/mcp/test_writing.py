@@ -94,7 +94,7 @@ MISTAKES = [
     ("query", {"sql": "SELECT 1", "offset": -1}, "offset"),
     ("undo", {"handle": "nonsense"}, "UnknownHandle (UD003)"),
     ("undo", {"handle": "\0"}, "NUL"),
-    ("undo", {"handle": "a", "on_conflict": "force"}, "'merge' or 'merge_or_skip'"),
+    ("undo", {"handle": "a", "on_conflict": "force"}, "'merge_or_skip' or 'merge_by_column'"),
     ("undo", {"handle": "a", "columns": ["name"]}, "argument table"),
     ("request_status", {"request_id": "nonsense"}, "No request of yours"),
     ("history", {"table": "nowhere"}, "does not exist"),
@@ -293,3 +293,5 @@ def test_a_conflict_names_its_values_and_a_part_can_be_undone(serve, dsn):
     [skipped] = agent("undo", handle=handle, on_conflict="merge_or_skip")["skipped"]
     assert (skipped["column"], rows(dsn, products)[1]) == ("name", ("Teapot", 24))
     assert "an operator can undo both" in agent.error("undo", handle=handle)
+    agent("undo", handle=handle, on_conflict="merge_by_column")
+    assert rows(dsn, products)[0] == ("x" * 5000, 9.5)

@@ -107,10 +107,11 @@ class Tools(Service):
         handle: Annotated[str, Field(description="From a result, history, a task or an earlier undo.")],
         context: Context,
         on_conflict: Annotated[
-            Literal["fail", "skip", "merge", "merge_or_skip"],
+            Literal["fail", "skip", "merge", "merge_or_skip", "merge_by_column"],
             Field(
                 description="For a row that was changed later: fail changes nothing at all, skip leaves that "
-                "row, merge restores only the columns that you changed, and merge_or_skip does both."
+                "row, merge restores only the columns that you changed, merge_or_skip does both, and "
+                "merge_by_column leaves only the columns that were overwritten."
             ),
         ] = "fail",
         dry_run: Annotated[bool, Field(description="Only say what would happen.")] = False,
