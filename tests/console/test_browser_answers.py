@@ -99,14 +99,15 @@ def test_the_inbox_refreshes_around_what_is_being_typed(dsn, page, visit):
     reasons = page.get_by_placeholder("Reason")
     reasons.first.fill("For the first")
     reasons.last.fill("For the second")
-    page.evaluate("""() => new MutationObserver(([first]) => { window.disabled = first.target.innerText })
-                     .observe(document.body, {subtree: true, attributeFilter: ["aria-disabled"]})""")
+    approve = page.get_by_role("button", name="Approve").last
+    approve.evaluate("""(button) => new MutationObserver(() => { window.wasDisabled = true })
+                        .observe(button, {attributeFilter: ["aria-disabled"]})""")
     hold(dsn)
     run(dsn, "SELECT undodb.deny(%s::text)", [first])
     expect(page.get_by_text("Lately answered")).to_be_visible()
     assert [each.input_value() for each in reasons.all()] == ["For the second", ""]
     expect(reasons.first).to_be_focused()
-    assert page.evaluate("window.disabled") == "Deny"  # It had moved to where another button was.
+    assert page.evaluate("window.wasDisabled")  # It had moved to where another button was.
 
 
 def test_a_cancelled_email_is_never_sent_and_a_sent_one_offers_nothing(dsn, page, visit, bot, mail):

@@ -263,7 +263,7 @@ def test_each_way_round_has_its_counts_and_cascade_takes_only_the_work_that_was_
         "Merge where it can, and skip the rest updates 2 rows in public.products",
         "Skip what is in the way updates 1 row in public.products It leaves 2 as they are",
         "It also takes back 1 action by Tony, 1 action by Grace.",
-        "Merge by column Not possible here",
+        "Merge every row Not possible here",
     ):
         assert expected in review.text
     assert review.follow("See what Grace did").response.url.path.endswith(priced)
@@ -273,6 +273,13 @@ def test_each_way_round_has_its_counts_and_cascade_takes_only_the_work_that_was_
     assert (again.status, "2 actions by Tony" in again.text) == (409, True)
     again.press("Undo with the later work")
     assert snapshot(dsn) == before
+
+
+def test_a_row_with_one_overwritten_column_gets_the_others_back(dsn, console):
+    handle = act(dsn, "UPDATE products SET name = 'Mug', price = 1 WHERE id = 7", "bot")
+    act(dsn, "UPDATE products SET price = 2 WHERE id = 7", "Grace")
+    assert "Partly undone" in console.action(handle).press("Undo").press("Undo column by column").text
+    assert rows(dsn, PRODUCTS)[0] == ("Coffee mug", 2)
 
 
 def test_an_action_shows_its_role_end_user_and_application(dsn, console, new_role):

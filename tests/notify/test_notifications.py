@@ -2,9 +2,11 @@
 
 import signal
 import sys
+import threading
 from contextlib import ExitStack, suppress
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 import undodb
 from benchmarks import receivers
@@ -16,6 +18,12 @@ from undodb.notify import messages
 # ruff: noqa: F811
 
 CONSOLE = "https://shop.example/admin/undo"
+SENT = "SELECT count(*) FROM undodb.notifications WHERE subject = %s AND is_sent"
+SENDING = """
+    SELECT DISTINCT application_name FROM pg_stat_activity
+    WHERE datname = current_database() AND state = 'idle in transaction' AND query LIKE '%_claim_notif%'
+      AND state_change < now() - interval '2 seconds'
+"""
 
 
 @pytest.fixture
@@ -49,9 +57,12 @@ def news(dsn, hook):
 def start_worker(dsn):
     with ExitStack() as stack:
 
-        def start(*urls):
-            process = stack.enter_context(spawn("worker", *(f"--notify={url}" for url in urls), "--dsn", dsn))
+        def start(name, *urls):
+            options = [f"--notify={url}" for url in urls]
+            named = make_conninfo(dsn, application_name=name)
+            process = stack.enter_context(spawn("worker", *options, "--metrics-port=0", "--dsn", named))
             stack.callback(process.kill)
+            assert b"Metrics are at" in process.stderr.readline()  # It has started.
             return process
 
         yield start
@@ -228,25 +239,23 @@ def test_two_workers_send_once_and_one_takes_over_from_a_killed_one(dsn, hook, m
     def count(receiver, request):
         return sum(request in message for message in receiver.messages)
 
-    doomed = start_worker(hook.url, mail.url)
-    hook.is_open.clear()
+    workers = {name: start_worker(name, hook.url, mail.url) for name in ("one", "other")}
     first = hold(dsn)
-    wait_until(
-        lambda: hook.attempts == 1 and count(mail, first)
-    )  # The stuck webhook does not hold up the mail.
-    wait_until(lambda: value(dsn, "SELECT count(*) FROM undodb.notifications WHERE is_sent") == 1)
-    others = [start_worker(hook.url, mail.url) for _ in range(2)]
-    wait_until(lambda: value(dsn, "SELECT count(*) FROM undodb.leases WHERE worker IS NOT NULL") == 3)
-    assert hook.attempts == 1
-    hook.is_open.set()
-    doomed.kill()
-    wait_until(lambda: count(hook, first))
+    wait_until(lambda: value(dsn, SENT, [first]) == 2)
 
+    hook.is_open.clear()
     second = hold(dsn, "DELETE FROM events WHERE id = 1")
-    wait_until(lambda: count(hook, second) and count(mail, second))
-    for process in others:
-        process.send_signal(signal.SIGTERM)
-    assert [finish(process).status for process in others] == [0, 0]
+    wait_until(lambda: hook.attempts == 2 and value(dsn, SENT, [second]) == 1)  # The mail is not held up.
+    wait_until(lambda: rows(dsn, SENDING))
+    [(sending,)] = rows(dsn, SENDING)
+    stuck, hook.is_open = hook.is_open, threading.Event()  # Only the call that is under way stays unanswered.
+    hook.is_open.set()
+    workers.pop(sending).kill()
+    wait_until(lambda: value(dsn, SENT, [second]) == 2)
+    stuck.set()
+    [survivor] = workers.values()
+    survivor.send_signal(signal.SIGTERM)
+    assert finish(survivor).status == 0
     assert [count(receiver, request) for receiver in (hook, mail) for request in (first, second)] == [1] * 4
 
 

@@ -26,6 +26,7 @@ _SAMPLE = 20
 _MOST_SAMPLED_ACTIONS = 3
 _MOST_DEPENDANTS = 50
 _WRITES = {"deleted": "deletes {} from {}", "updated": "updates {} in {}", "inserted": "inserts {} into {}"}
+_PARTIAL_MERGES = (OnConflict.MERGE_OR_SKIP, OnConflict.MERGE_BY_COLUMN)
 _UNSENT = ("held", "failed")
 
 
@@ -90,7 +91,7 @@ class Undo:
             return Review({OnConflict.FAIL: self._choice(visit, whole)}, [], None)
         choices: dict[OnConflict, Choice] = {}
         for mode in _ways_round(visit, whole):
-            if mode is OnConflict.MERGE_OR_SKIP and OnConflict.MERGE in choices:
+            if mode in _PARTIAL_MERGES and OnConflict.MERGE in choices:
                 continue
             if isinstance(result := self._run(visit, mode, dry_run=True), dict):
                 choice = self._choice(visit, result)
@@ -169,7 +170,7 @@ def _ways_round(visit: Visit, refusal: _Refusal) -> list[OnConflict]:
     """Of two that come to the same, the earlier is offered."""
     if not isinstance(refusal, Conflict):
         return [OnConflict.SKIP] if isinstance(refusal, NotUndoable) else []
-    modes = [OnConflict.MERGE, OnConflict.SKIP, OnConflict.MERGE_OR_SKIP]
+    modes = [OnConflict.MERGE, OnConflict.SKIP, *_PARTIAL_MERGES]
     return [*modes, OnConflict.CASCADE] if value(visit.conn, "SELECT undodb._caller_is_operator()") else modes
 
 
