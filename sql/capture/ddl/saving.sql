@@ -64,8 +64,20 @@ EXCEPTION
     RETURN saved || jsonb_build_object('obstacle', format('reading it failed (SQLSTATE %s)', SQLSTATE));
 END $$;
 
+-- Whether running the view's query may have effects, or reads more than may be saved.
+CREATE OR REPLACE FUNCTION undodb._is_costly_to_fill(rel oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  WITH RECURSIVE source (class, id) AS (
+    SELECT 'pg_class'::regclass::oid, rel
+    UNION
+    SELECT refclassid, refobjid FROM source JOIN pg_rewrite r ON ev_class = id JOIN pg_depend ON classid = r.tableoid AND objid = r.oid)
+  SELECT bool_or(relkind IN ('S', 'f') OR provolatile = 'v') IS TRUE OR undodb._why_past_saved_size(
+           sum((SELECT sum(pg_relation_size(part)) FROM undodb._with_partitions(c.oid) part))) IS NOT NULL
+  FROM source LEFT JOIN pg_class c ON c.tableoid = class AND c.oid = id LEFT JOIN pg_proc p ON p.tableoid = class AND p.oid = id
+$$;
+
 -- Nothing can write to a materialized view, so it comes back the same only if its query still gives its rows.
--- {digest} if so. The query is run only if it is harmless and reads no more than may be saved.
+-- {digest} if so. The statement needs no lock on that query's tables, so this waits only briefly, and rolls back.
 CREATE OR REPLACE FUNCTION undodb._check_materialized_view(rel oid) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -73,26 +85,15 @@ DECLARE
   digest text;
   is_fresh boolean := false;
 BEGIN
-  IF (WITH RECURSIVE source (class, id) AS (
-        SELECT 'pg_class'::regclass::oid, rel
-        UNION
-        SELECT refclassid, refobjid FROM source JOIN pg_rewrite r ON ev_class = id
-        JOIN pg_depend ON classid = r.tableoid AND objid = r.oid)
-      SELECT bool_or(relkind IN ('S', 'f') OR provolatile = 'v') OR undodb._why_past_saved_size(
-               sum((SELECT sum(pg_relation_size(part)) FROM undodb._with_partitions(c.oid) part))) IS NOT NULL
-      FROM source LEFT JOIN pg_class c ON c.tableoid = class AND c.oid = id LEFT JOIN pg_proc p ON p.tableoid = class AND p.oid = id) THEN
-    RETURN '{}';
-  END IF;
-  BEGIN
-    PERFORM set_config('lock_timeout', undodb._brief_wait(), true);
+  PERFORM set_config('lock_timeout', undodb._brief_wait(), true);
+  IF NOT undodb._is_costly_to_fill(rel) THEN
     digest := undodb._digest_rows(rel, columns);
     is_fresh := digest = (SELECT value FROM undodb._as_owner(rel, format(
       'SELECT 0::pg_catalog.int8, pg_catalog.concat(pg_catalog.count(*), ''/'', pg_catalog.sum(pg_catalog.hashtextextended(%s, 0))) '
       'FROM (%s) t', undodb._values_sql(rel, columns), rtrim(pg_get_viewdef(rel), ';'))));
-    RAISE SQLSTATE 'UDX02';
-  EXCEPTION WHEN OTHERS THEN
-    NULL;  -- lets go of the locks
-  END;
+  END IF;
+  RAISE SQLSTATE 'UDX02';
+EXCEPTION WHEN OTHERS THEN
   RETURN CASE WHEN is_fresh THEN jsonb_build_object('digest', digest) ELSE '{}' END;
 END $$;
 

@@ -64,6 +64,8 @@ BEGIN
            count(*) FILTER (WHERE kind = 'column' AND after IS NULL) OVER (PARTITION BY item -> 'object_oid') AS dropped_columns
     FROM undodb._each_difference(differences)) d, LATERAL (
     SELECT CASE
+      WHEN is_renamed THEN (SELECT 'the table is a typed one' FROM pg_class
+                            WHERE oid = (after ->> 'object_oid')::oid AND reloftype <> 0 AND kind = 'column')
       WHEN after IS NULL AND NOT before ? 'make' OR before -> 'fixed' <> after -> 'fixed' THEN ''
       WHEN fate IS NULL AND (before ->> 'class')::oid = 'pg_type'::regclass AND NOT before ->> 'make' LIKE '% NOT VALID'
            AND (kind = 'constraint' OR before ->> 'reset' LIKE '% NOT NULL') AND undodb._is_in_a_container((before ->> 'object_oid')::oid)
@@ -80,7 +82,7 @@ BEGIN
       WHEN NOT before ? 'make' OR before ? 'is_main' AND NOT before ?| '{reset,labels}' THEN ''
       WHEN kind = 'column' AND 'true' IN (before -> 'is_generated', after -> 'is_generated') THEN 'it is or was generated'
     END OFFSET 0) found (why)
-  WHERE before IS NOT NULL AND NOT is_renamed AND NOT item @> '{"is_derived": true}' AND why IS NOT NULL;
+  WHERE before IS NOT NULL AND NOT item @> '{"is_derived": true}' AND why IS NOT NULL;
 END $$;
 
 -- The differences that can be taken back only nearly.

@@ -153,6 +153,11 @@ def test_previews_and_history_say_what_goes(agent, dsn):
         ("SELECT undodb.set_policy('max_saved_size', '1 kB')", "DROP TABLE child", "max_saved_size"),
         (STALE_VIEW, "DROP TABLE t CASCADE", "filled anew"),
         ("CREATE TYPE span AS RANGE (SUBTYPE = int)", "DROP TYPE span", "cannot bring back"),
+        (
+            "CREATE TYPE pair AS (a int); CREATE TABLE pairs OF pair",
+            "ALTER TYPE pair RENAME ATTRIBUTE a TO b CASCADE",
+            "typed one",
+        ),
         ("CREATE DOMAIN tint AS colour", "ALTER TYPE colour ADD VALUE 'blue'", "depends on it"),
         ("", "CREATE TABLE information_schema.u ()", "cannot take back"),
         ("", "DROP TABLE child, information_schema.sql_parts", "not saved"),
