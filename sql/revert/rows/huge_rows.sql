@@ -11,11 +11,10 @@ BEGIN
           FROM undodb._changes_in(span) WHERE action = action_id AND id = change_id);
 END $$;
 
--- The cursor's one image, as a row. All that the reading and parsing took is freed when this returns.
-CREATE OR REPLACE FUNCTION undodb._fetched_row(typed_null anyelement, source refcursor) RETURNS anyelement
+-- The cursor's one image, as a row of the first argument's type. All that the parsing took is freed when this returns.
+CREATE OR REPLACE FUNCTION undodb._fetched_row(whole anyelement, source refcursor) RETURNS anyelement
 LANGUAGE plpgsql AS $$
 DECLARE
-  whole ALIAS FOR $0;
   image pg_catalog.text;
 BEGIN
   FETCH source INTO image;
