@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.recovery import trial
 from benchmarks.recovery.states import Outcome
-from benchmarks.recovery.trial import ONE_COMMAND, PLAIN_MODES, RESTORE, Result
+from benchmarks.recovery.trial import BY_ROW, ONE_COMMAND, PLAIN_MODES, RESTORE, Result
 from undodb.admin.binaries import ServerError, find_binaries
 from undodb.admin.server import Server
 
-WAYS = (ONE_COMMAND, *PLAIN_MODES, RESTORE)
+WAYS = (ONE_COMMAND, BY_ROW, *PLAIN_MODES, RESTORE)
 LEAST_SHARE_REPAIRED = 0.9
 
 
@@ -73,7 +73,7 @@ def main() -> None:
         trial.set_up(server.dsn())
         for name in arguments.names or disasters:
             results.append(trial.play(server.dsn(), disasters[name], arguments.seed))
-            print(f"{name}: {_cell(results[-1].outcomes[ONE_COMMAND])}", file=sys.stderr)
+            print(f"{name}: {', '.join(_cell(results[-1].outcomes[way]) for way in WAYS)}", file=sys.stderr)
     print(report(results))
     sys.exit(0 if holds(results) else 1)
 

@@ -19,6 +19,7 @@ from benchmarks.recovery.states import Outcome
 from undodb.admin.install import install
 
 ONE_COMMAND, RESTORE = "one command", "point-in-time restore"
+BY_COLUMN, BY_ROW = "merge_by_column", "merge_or_skip"
 PLAIN_MODES = ("fail", "skip", "merge")
 
 _FOLDER = Path(__file__).parent
@@ -45,6 +46,9 @@ class Disaster:
     migration: str | None = None
     meanwhile: Sequence[str] = ()
     command: str | None = None
+
+    def repair(self, mode: str) -> str:
+        return self.command.format(mode=mode) if self.command else self.undo(mode)
 
     def undo(self, mode: str) -> str:
         if len(self.mistake) == 1:
@@ -110,13 +114,16 @@ def play(superuser_dsn: str, disaster: Disaster, seed: int) -> Result:
         later_writes = application.committed - already
 
         outcomes = {RESTORE: states.score(start, before, (start, before[1]), None)}
-        for mode in PLAIN_MODES:
+        for mode in (BY_ROW, *PLAIN_MODES):
             with damaged.transaction(force_rollback=True):
-                damaged.execute(_ALL_PLAIN, [["updated_at", *(column for _, column in _COUNTERS)]])
-                error = _repair(damaged, disaster.undo(mode), names)
+                if mode != BY_ROW:
+                    damaged.execute(_ALL_PLAIN, [["updated_at", *(column for _, column in _COUNTERS)]])
+                error = _repair(
+                    damaged, disaster.repair(mode) if mode == BY_ROW else disaster.undo(mode), names
+                )
                 outcomes[mode] = states.score(start, before, (states.read(damaged), before[1]), error)
         with _serving(application):
-            error = _repair(damaged, disaster.command or disaster.undo("merge_or_skip"), names)
+            error = _repair(damaged, disaster.repair(BY_COLUMN), names)
         outcomes[ONE_COMMAND] = states.score(start, before, (states.read(damaged), states.read(twin)), error)
     return Result(disaster, states.score(start, before, before, None).wrong, later_writes, outcomes)
 
