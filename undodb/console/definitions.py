@@ -28,8 +28,7 @@ def changed(conn: Connection, handle: str) -> list[Definition]:
 
 
 def compared(change: Row) -> Definition:
-    # Only a newline parts lines. Any other control character is shown as an escape.
-    before, after = (change[side].split("\n") if change[side] else [] for side in ("before", "after"))
+    before, after = _lines(change["before"]), _lines(change["after"])
     marked = list(
         islice(difflib.unified_diff(before, after, lineterm=""), 3, _MOST_LINES + 4)
     )  # past the headers
@@ -37,3 +36,8 @@ def compared(change: Row) -> Definition:
         (_KINDS[line[0]], "" if line[0] == "@" else shortened(line[1:], _LONGEST_LINE)) for line in marked
     ]
     return Definition(change["object"], change["op"], lines[:_MOST_LINES], len(lines) > _MOST_LINES)
+
+
+def _lines(definition: str | None) -> list[str]:
+    """Only a newline parts them. Any other control character is shown as an escape."""
+    return definition.split("\n") if definition else []
