@@ -47,12 +47,14 @@ BEGIN
   END IF;
 END $$;
 
--- Each change is weighed as it is read, so that no join has to copy a huge image.
+-- One side of each change is weighed at a time, as it is read, so that huge images are never in memory together.
 CREATE OR REPLACE FUNCTION undodb._change_weights(span undodb.span, seed bigint) RETURNS TABLE (layout bigint, weight numeric)
 LANGUAGE sql STABLE AS $$
-  SELECT layout, (SELECT coalesce(sum(undodb._weight(1, image, seed)), 0) FROM (SELECT unnest(c.after)) images (image))
-               + (SELECT coalesce(sum(undodb._weight(-1, image, seed)), 0) FROM (SELECT unnest(c.before)) images (image))
-  FROM undodb._changes_in(span) c OFFSET 0
+  (SELECT layout, (SELECT sum(undodb._weight(1, image, seed)) FROM (SELECT unnest(c.after)) images (image))
+   FROM undodb._changes_in(span) c OFFSET 0)
+  UNION ALL
+  (SELECT layout, (SELECT sum(undodb._weight(-1, image, seed)) FROM (SELECT unnest(c.before)) images (image))
+   FROM undodb._changes_in(span) c OFFSET 0)
 $$;
 
 -- The undo's own recorded effect must cancel that of the actions.
