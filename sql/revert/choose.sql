@@ -109,7 +109,7 @@ BEGIN
     IF obstacle.code IS NULL OR (undodb._skips(plan) AND is_operator AND undodb._is_rescuable(action)) THEN
       chosen := chosen || action.handle;
       IF obstacle.code = 'UD007' THEN
-        left_out := left_out || ARRAY(SELECT jsonb_build_object('reason', r) FROM undodb._reasons_beside_steps(action) r);
+        left_out := left_out || ARRAY(SELECT jsonb_build_object('reason', r) FROM undodb._reasons_beside_schema_changes(action) r);
       END IF;
     ELSIF leaves_out THEN
       left_out := left_out || jsonb_build_object('handle', action.handle, 'reason', obstacle.reason);

@@ -31,7 +31,7 @@ BEGIN
     plan.span := undodb._remaining(plan.handles);
     waiting := waiting[2:];
     BEGIN
-      skipped := skipped || undodb._reverse_with_steps(plan);
+      skipped := skipped || undodb._reverse_with_schema_changes(plan);
     EXCEPTION WHEN SQLSTATE 'UD001' OR SQLSTATE 'UDX10' THEN
       IF SQLSTATE = 'UD001' AND (parts = most_parts OR NOT undodb._spans_a_migration(plan)) THEN
         RAISE;

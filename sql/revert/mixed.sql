@@ -1,7 +1,7 @@
 -- Actions that mix schema changes with writes.
 
 -- Why the action is irreversible, apart from its schema changes.
-CREATE OR REPLACE FUNCTION undodb._reasons_beside_steps(action undodb.actions) RETURNS SETOF text
+CREATE OR REPLACE FUNCTION undodb._reasons_beside_schema_changes(action undodb.actions) RETURNS SETOF text
 LANGUAGE sql STABLE AS $$
   SELECT unnest(action.reasons) EXCEPT SELECT undodb._schema_obstacles(action.id)
 $$;
@@ -12,7 +12,7 @@ CREATE OR REPLACE FUNCTION undodb._is_rescuable(action undodb.actions) RETURNS b
 LANGUAGE sql STABLE AS $$
   SELECT NOT action.is_erased AND action.tier = 'irreversible' AND (
     EXISTS (SELECT FROM undodb.saved_rows s WHERE s.action = _is_rescuable.action.id AND loss IS NOT NULL AND rows > 0)
-    OR NOT EXISTS (SELECT FROM undodb._reasons_beside_steps(action)) AND EXISTS (
+    OR NOT EXISTS (SELECT FROM undodb._reasons_beside_schema_changes(action)) AND EXISTS (
       SELECT FROM undodb.schema_changes c WHERE c.action = _is_rescuable.action.id
         AND (differences <> '[]' OR EXISTS (SELECT FROM undodb.row_changes r WHERE r.action = c.action))))
 $$;
@@ -39,7 +39,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Takes back schema changes and the stretches of writes between them, newest first. Returns what it skipped.
-CREATE OR REPLACE FUNCTION undodb._reverse_with_steps(plan undodb.plan) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._reverse_with_schema_changes(plan undodb.plan) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   changes undodb.schema_changes[] := ARRAY(SELECT undodb._schema_changes_to_undo(plan.span));
