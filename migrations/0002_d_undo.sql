@@ -83,6 +83,7 @@ CREATE TYPE undodb.plan AS (
   span undodb.span,
   undone_actions bigint[],     -- the ids of all the undo's actions, also while it works on a part of them
   selection undodb.selection,  -- its table_id is NULL for everything
+  moment timestamptz,          -- for a rewind, which takes its actions whole, whatever has been undone of them
   on_conflict undodb.on_conflict,
   undo bigint,                 -- the action that the undo's own writes go to
   lock_mode text               -- the least table lock, once an attempt has shown that row locks will not do

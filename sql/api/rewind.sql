@@ -15,29 +15,12 @@ LANGUAGE sql STABLE AS $$
   WHERE oid = rel OR rel IS NULL AND relkind IN ('r', 'p') AND NOT relispartition
 $$;
 
--- Those of the actions that may have changed what is selected.
-CREATE OR REPLACE FUNCTION undodb._touching(handles text[], selection undodb.selection) RETURNS text[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-  ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles));
-  layout_ids bigint[];
-BEGIN
-  IF selection.row_key IS NOT NULL THEN
-    ids := ARRAY(SELECT action FROM undodb._row_places(undodb._find_table(selection.table_id), selection.row_key, ids));
-  ELSIF selection.table_id IS NOT NULL THEN
-    layout_ids := undodb._selected_layouts(selection);
-    ids := ARRAY(SELECT c.action FROM undodb.actions a JOIN undodb.all_changes c ON c.action = a.id
-                 WHERE a.handle = ANY (handles) AND (c.layout = ANY (layout_ids) OR c.op = 'schema' AND a.tier = 'reversible'));
-  END IF;
-  RETURN ARRAY(SELECT handle FROM undodb.actions WHERE handle = ANY (handles) AND id IN (SELECT unnest(ids)));
-END $$;
-
 CREATE OR REPLACE FUNCTION undodb._rewind(moment timestamptz, tbl regclass, row_key jsonb, dry_run boolean) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 DECLARE
   selection undodb.selection;
   obstacle text;
-  handles text[];
+  plan undodb.plan;
   result jsonb;
   skipped jsonb;
 BEGIN
@@ -58,17 +41,12 @@ BEGIN
                                          obstacle, CASE WHEN tbl IS NULL THEN ', or rewind one table at a time' END));
   END IF;
 
-  -- A tool call is outside the database, and stays as it is.
-  handles := ARRAY(SELECT a.handle FROM undodb._actions_after(moment) a
-                   WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle));
-  obstacle := (undodb._touching(ARRAY(SELECT undodb._straddling_undos(handles)), selection))[1];
-  IF obstacle IS NOT NULL THEN
-    PERFORM undodb._refuse('UD001', format('The undo %s took back work from both sides of that moment. Nothing was changed. '
-                                           'Undo it first, or choose an earlier moment.', obstacle),
-                           obstacle, 'it took back work from both sides of that moment');
+  plan := undodb._plan(NULL, 'cascade', selection, moment);
+  plan.handles := undodb._rewound_actions(plan);
+  IF plan.handles = '{}' AND row_key IS NOT NULL THEN
+    PERFORM undodb._fail('22023', format('No change to that row of %s has been recorded since then. Check the moment, and spell the key as it is stored.', tbl));
   END IF;
-  handles := undodb._touching(ARRAY(SELECT handle FROM undodb._in_effect(handles)), selection);
-  result := undodb._carry_out(undodb._plan(handles, 'cascade', selection), NULL, 'SELECT undodb.rewind(?)', dry_run, false);
+  result := undodb._carry_out(plan, NULL, 'SELECT undodb.rewind(?)', dry_run, false);
   result := result - '{taken,is_whole}'::text[] || undodb._whose_work(undodb._text_array(result -> 'taken'));
   skipped := coalesce(result -> 'skipped', '[]') || to_jsonb(ARRAY(
     SELECT jsonb_build_object('table_name', undodb._table_name(relid), 'reason', 'it is not tracked, so it stays as it is')

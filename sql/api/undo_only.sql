@@ -80,7 +80,7 @@ DECLARE
   result jsonb := undodb._carry_out(undodb._plan(handles, on_conflict, selection), named, 'SELECT undodb.undo_only(?, ?)', dry_run, false);
 BEGIN
   IF result ->> 'status' = 'already_undone' AND NOT EXISTS (
-       SELECT FROM undodb.actions a WHERE a.handle = ANY (handles) AND num_nonnulls(undone_by, left_by) > 0) THEN
+       SELECT FROM undodb.actions a WHERE a.handle = ANY (undodb._touching(handles, selection)) AND num_nonnulls(undone_by, left_by) > 0) THEN
     PERFORM undodb._fail('22023', format('%s did not change that %s. See what it changed with: undodb show %1$s', named,
       CASE WHEN columns IS NOT NULL THEN 'column' WHEN row_key IS NOT NULL THEN 'row' ELSE 'table' END));
   END IF;

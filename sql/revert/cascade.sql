@@ -1,7 +1,15 @@
 -- on_conflict 'cascade': the later actions that are in the way join the plan, until nothing is.
 
--- The actions still in effect that have written under these layouts since a change. An undo of work that is itself
--- that recent only cancels it.
+-- Whether an undo took back nothing but work that is newer than the plan's. Taking it back would only redo that work.
+CREATE OR REPLACE FUNCTION undodb._only_cancels(plan undodb.plan, undo_handle text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT undo_handle <> ALL (plan.handles) AND NOT EXISTS (
+    SELECT FROM undodb.reversals r JOIN undodb.actions undone ON undone.handle = r.action
+    WHERE r.undo = undo_handle AND r.is_direct
+      AND undone.created_at < (SELECT min(created_at) FROM undodb.actions WHERE handle = ANY (plan.handles)))
+$$;
+
+-- The actions still in effect that have written under these layouts since a change.
 CREATE OR REPLACE FUNCTION undodb._in_effect_since(plan undodb.plan, layout_ids bigint[], since bigint)
 RETURNS TABLE (id bigint, handle text, reshapes boolean)
 LANGUAGE sql STABLE AS $$
@@ -9,10 +17,7 @@ LANGUAGE sql STABLE AS $$
   FROM (SELECT action, bool_or(op IN ('drop', 'alter')) FROM undodb.all_changes WHERE layout = ANY (layout_ids) AND id >= since
         GROUP BY action) c (action, reshapes)
   JOIN undodb.actions a ON a.id = c.action AND a.undone_by IS NULL AND a.id <> plan.undo
-  WHERE CASE WHEN a.is_undo AND a.handle <> ALL (plan.handles) THEN EXISTS (
-    SELECT FROM undodb.reversals r JOIN undodb.actions undone ON undone.handle = r.action
-    WHERE r.undo = a.handle AND r.is_direct
-      AND undone.created_at < (SELECT min(created_at) FROM undodb.actions WHERE handle = ANY (plan.handles))) ELSE true END
+  WHERE CASE WHEN a.is_undo THEN NOT undodb._only_cancels(plan, a.handle) ELSE true END
 $$;
 
 -- Where each layout's images have their table's key.
@@ -76,6 +81,37 @@ BEGIN
     WHERE reshapes OR NOT any_reshapes);
 END $$;
 
+-- The actions to add to the plan after these conflicts. They are locked, and can be undone.
+CREATE OR REPLACE FUNCTION undodb._dependants(plan undodb.plan, conflicts jsonb) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+  later text[] := ARRAY(
+    SELECT unnest(CASE WHEN plan.moment IS NULL THEN undodb._named_in(plan, conflicts) || undodb._later_writers_of_rows(plan)
+                       ELSE undodb._rewound_actions(plan) END) EXCEPT SELECT unnest(plan.handles));
+BEGIN
+  PERFORM undodb._lock_actions(later);
+  IF plan.moment IS NOT NULL THEN
+    PERFORM undodb._require_rewindable(later);
+    RETURN later;
+  END IF;
+  later := ARRAY(SELECT handle FROM undodb._in_effect(plan.handles || later)
+                 WHERE CASE WHEN is_undo THEN NOT undodb._only_cancels(plan, handle) ELSE true END EXCEPT SELECT unnest(plan.handles));
+  PERFORM undodb._refuse(why.code, format('The later action %s, by %s, is in the way and cannot be undone, because %s. Nothing was changed. '
+                                          'on_conflict ''merge_or_skip'' undoes what it can.', a.handle, a.actor, why.reason), a.handle, why.reason)
+  FROM undodb.actions a, undodb._why_not_undoable(a, true) why WHERE a.handle = ANY (later) AND why.code IS NOT NULL;
+  RETURN later;
+END $$;
+
+-- The list of whose work goes would not be complete otherwise. A rewind has checked its tables already.
+CREATE OR REPLACE FUNCTION undodb._require_recorded(plan undodb.plan) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._fail('UD007', format('What came after it was not wholly recorded: %s. Nothing was changed. '
+                                      'on_conflict ''merge_or_skip'' undoes what it can.', why))
+  FROM unnest(undodb._partition_roots(undodb._remaining(plan.handles))) root,
+       undodb._why_unrecorded_since(root, (SELECT min(created_at) FROM undodb.actions WHERE handle = ANY (plan.handles))) why
+  WHERE plan.moment IS NULL AND why IS NOT NULL
+$$;
+
 -- Returns all the actions that it took back, and what it skipped.
 CREATE OR REPLACE FUNCTION undodb._reverse_with_dependants(plan undodb.plan, OUT handles text[], OUT skipped jsonb)
 LANGUAGE plpgsql AS $$
@@ -92,22 +128,22 @@ BEGIN
   FOR round IN 1 .. 200 LOOP
     BEGIN
       skipped := undodb._reverse_in_parts(plan);
+      PERFORM undodb._require_recorded(plan) WHERE round > 1;
       RETURN;
     EXCEPTION WHEN SQLSTATE 'UD001' THEN
       GET STACKED DIAGNOSTICS conflicts = PG_EXCEPTION_DETAIL, refusal = MESSAGE_TEXT;
     END;
-    plan.span := undodb._remaining(handles);
+    plan.span := undodb._span_of(plan, handles);
     IF round >= 3 THEN  -- or the application could add to them for ever
       PERFORM undodb._lock_tables(undodb._partition_roots(plan.span), 'EXCLUSIVE');
     END IF;
-    dependants := ARRAY(SELECT unnest(undodb._named_in(plan, conflicts::jsonb) || undodb._later_writers_of_rows(plan))
-                        EXCEPT SELECT unnest(handles));
-    PERFORM undodb._lock_actions(dependants);
-    dependants := ARRAY(SELECT handle FROM undodb._in_effect(handles || dependants) EXCEPT SELECT unnest(handles));
-    EXIT WHEN dependants = '{}';
-    PERFORM undodb._refuse(why.code, format('The later action %s, by %s, is in the way and cannot be undone, because %s. Nothing was changed. '
-                                            'on_conflict ''merge_or_skip'' undoes what it can.', a.handle, a.actor, why.reason), a.handle, why.reason)
-    FROM undodb.actions a, undodb._why_not_undoable(a, true) why WHERE a.handle = ANY (dependants) AND why.code IS NOT NULL;
+    dependants := undodb._dependants(plan, conflicts::jsonb);
+    IF dependants = '{}' THEN
+      PERFORM undodb._require_recorded(plan);
+      EXIT WHEN plan.moment IS NOT NULL OR undodb._merges(plan);
+      -- What is left in the way is later work that has been merged out again, and a merge steps over that.
+      plan.on_conflict := 'merge';
+    END IF;
     handles := handles || dependants;
     plan.handles := handles;
   END LOOP;

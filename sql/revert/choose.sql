@@ -28,7 +28,7 @@ BEGIN
     reason := 'it was irreversible: ' || array_to_string(action.reasons, '; ');
   ELSIF action.left_by IS NOT NULL AND NOT undodb._has_own_remainder(action) THEN
     code := 'UD001';
-    reason := 'an undo of it has itself been undone only in part';
+    reason := 'an undo that concerns it has been undone, or rewound, only in part';
   ELSIF NOT is_operator AND action.undo_until < clock_timestamp() THEN
     code := 'UD002';
     reason := format('its time for undo ended at %s', date_trunc('second', action.undo_until));
@@ -101,6 +101,11 @@ DECLARE
   action undodb.actions;
   obstacle record;
 BEGIN
+  IF plan.moment IS NOT NULL THEN
+    PERFORM undodb._require_rewindable(plan.handles);
+    SELECT plan.handles, '{}' INTO chosen, left_out;
+    RETURN;
+  END IF;
   chosen := '{}';
   left_out := ARRAY(SELECT jsonb_build_object('handle', handle, 'reason', 'it also took back earlier work; undo it by its own handle')
                     FROM undodb._straddling_undos(plan.handles) handle WHERE named IS NULL);
@@ -116,7 +121,7 @@ BEGIN
     ELSE
       PERFORM undodb._refuse(obstacle.code, format('%s cannot be undone, because %s. %s', coalesce(named, action.handle), obstacle.reason,
         CASE obstacle.code
-          WHEN 'UD001' THEN 'Undo the rest of that undo, or the undo of it, first.'
+          WHEN 'UD001' THEN 'Undo the rest of that undo, or whatever took it back, first.'
           WHEN 'UD002' THEN 'An operator can still undo it.'
           WHEN CASE WHEN undodb._is_rescuable(action) THEN 'UD007' END THEN 'An operator can bring back the rest with on_conflict ''skip''.'
           WHEN CASE WHEN named = action.task THEN 'UD007' END THEN 'on_conflict ''skip'' undoes the rest of the task.'
@@ -125,3 +130,44 @@ BEGIN
     END IF;
   END LOOP;
 END $$;
+
+-- Those of the actions that may have changed what is selected.
+CREATE OR REPLACE FUNCTION undodb._touching(handles text[], selection undodb.selection) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  ids bigint[] := ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles));
+  layout_ids bigint[];
+BEGIN
+  IF selection.row_key IS NOT NULL THEN
+    ids := ARRAY(SELECT action FROM undodb._row_places(undodb._find_table(selection.table_id), selection.row_key, ids));
+  ELSIF selection.table_id IS NOT NULL THEN
+    layout_ids := undodb._selected_layouts(selection);
+    ids := ARRAY(SELECT c.action FROM undodb.actions a JOIN undodb.all_changes c ON c.action = a.id
+                 WHERE a.handle = ANY (handles) AND (c.layout = ANY (layout_ids) OR c.op = 'schema' AND a.tier = 'reversible'));
+  END IF;
+  RETURN ARRAY(SELECT handle FROM undodb.actions WHERE handle = ANY (handles) AND id IN (SELECT unnest(ids)));
+END $$;
+
+-- What a rewind takes back. A tool call is outside the database, and stays as it is.
+CREATE OR REPLACE FUNCTION undodb._rewound_actions(plan undodb.plan) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._touching(ARRAY(
+    SELECT a.handle FROM undodb._actions_after(plan.moment) a
+    WHERE a.id IS DISTINCT FROM plan.undo AND NOT undodb._is_blank(a)
+      AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle)), plan.selection)
+$$;
+
+-- An undo that took back a tool call is irreversible too, but all its rows were recorded.
+CREATE OR REPLACE FUNCTION undodb._is_beyond_the_log(action undodb.actions) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT action.tier = 'irreversible' AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = $1.handle)
+     AND NOT (action.is_undo AND EXISTS (SELECT FROM undodb.reversals r JOIN undodb.tool_calls c ON c.handle = r.action WHERE r.undo = $1.handle))
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._require_rewindable(handles text[]) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._fail('UD007', format('The action %s, by %s, cannot be taken back, because %s. Nothing was changed. Choose a later moment, '
+                                      'or rewind a table that it did not touch.', a.handle, a.actor, why.reason))
+  FROM undodb.actions a, undodb._why_not_undoable(a, true) why
+  WHERE a.handle = ANY (handles) AND CASE WHEN a.is_erased OR a.tier = 'irreversible' THEN a.is_erased OR undodb._is_beyond_the_log(a) END
+$$;

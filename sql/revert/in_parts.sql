@@ -25,10 +25,10 @@ DECLARE
   table_name text;
   skipped jsonb := '[]';
 BEGIN
-  plan.undone_actions := undodb._actions_in(undodb._remaining(plan.handles));
+  plan.undone_actions := undodb._actions_in(undodb._span_of(plan, plan.handles));
   WHILE waiting <> '{}' LOOP
     plan.handles := waiting[1]::text[];
-    plan.span := undodb._remaining(plan.handles);
+    plan.span := undodb._span_of(plan, plan.handles);
     waiting := waiting[2:];
     BEGIN
       skipped := skipped || undodb._reverse_with_schema_changes(plan);

@@ -25,3 +25,14 @@ BEGIN
   RETURN cardinality(plan.handles) > 1 AND EXISTS (
     SELECT FROM undodb.layouts WHERE id = ANY (layout_ids) GROUP BY table_id HAVING count(DISTINCT columns) > 1);
 END $$;
+
+-- What the plan takes back of these actions. An action and its undo cancel only if no merge came between them, so a
+-- rewind takes both.
+CREATE OR REPLACE FUNCTION undodb._span_of(plan undodb.plan, handles text[]) RETURNS undodb.span
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF plan.moment IS NULL THEN
+    RETURN undodb._remaining(handles);
+  END IF;
+  RETURN undodb._whole(ARRAY(SELECT id FROM undodb.actions WHERE handle = ANY (handles)));
+END $$;

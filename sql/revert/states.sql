@@ -58,16 +58,18 @@ BEGIN
   )
   INSERT INTO undodb.reversals (undo, action, left_undone, left_by, was_undone, was_left_by, is_direct)
   SELECT _set_states.undo.handle, handle, is_undone, left_by, was_undone, was_left_by, _set_states.is_direct FROM changed
-  ON CONFLICT ON CONSTRAINT reversals_pkey DO UPDATE SET left_undone = EXCLUDED.left_undone, left_by = EXCLUDED.left_by;
+  ON CONFLICT ON CONSTRAINT reversals_pkey DO UPDATE SET left_undone = EXCLUDED.left_undone, left_by = EXCLUDED.left_by,
+    is_direct = EXCLUDED.is_direct;
 END $$;
 
 -- Undoing an undo puts what it had undone back as it was, and so on down. A later undo may have built on it.
-CREATE OR REPLACE FUNCTION undodb._put_back_states(undo undodb.actions, earlier undodb.actions, is_whole boolean) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION undodb._put_back_states(undo undodb.actions, earlier undodb.actions, is_whole boolean, taken text[])
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   moved_on text := (SELECT min(a.handle) FROM undodb.reversals r JOIN undodb.actions a ON a.handle = r.action
                     WHERE r.undo = earlier.handle AND NOT a.is_undo AND NOT undodb._has_state(a, r.left_undone, r.left_by)
-                      AND (a.left_by = earlier.left_by) IS NOT TRUE);
+                      AND (a.left_by = earlier.left_by OR a.left_by = _put_back_states.undo.id) IS NOT TRUE
+                      AND (is_whole OR a.handle <> ALL (taken)) AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle));
 BEGIN
   IF moved_on IS NOT NULL THEN
     PERFORM undodb._refuse('UD001', format('%s cannot be undone, because a later undo has changed how much of %s is in effect. Nothing was '
@@ -76,35 +78,37 @@ BEGIN
   END IF;
   PERFORM undodb._set_states(_put_back_states.undo, array_agg(action), array_agg(is_whole AND was_undone),
                              array_agg(CASE WHEN is_whole THEN was_left_by ELSE _put_back_states.undo.id END), false)
-  FROM undodb.reversals r WHERE r.undo = earlier.handle;
+  FROM undodb.reversals r WHERE r.undo = earlier.handle AND (is_whole OR r.action <> ALL (taken))
+    AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = r.action);
 END $$;
 
 -- Marks the actions by what the undo left of each. Returns those that it took back, wholly or in part.
-CREATE OR REPLACE FUNCTION undodb._mark(undo undodb.actions, handles text[]) RETURNS text[]
+CREATE OR REPLACE FUNCTION undodb._mark(plan undodb.plan, undo undodb.actions, handles text[]) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
   remaining undodb.span := undodb._settled_remainders(undo.id);
   -- Something always remains of an irreversible action whose tables were rescued.
-  unfinished undodb.span := undodb._remaining(ARRAY(
-    SELECT handle FROM undodb.actions a WHERE handle = ANY (handles) AND (id IN (SELECT unnest(remaining.remainders))
-      OR tier = 'irreversible' AND NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle))));
-  untouched bigint[] := CASE WHEN undodb._actions_in(unfinished) <> '{}' THEN undodb._untouched(unfinished, remaining) ELSE '{}' END;
-  taken text[];
-  wholes boolean[];
-  undos undodb.actions[];
+  unfinished undodb.span := undodb._span_of(plan, ARRAY(
+    SELECT handle FROM undodb.actions a WHERE handle = ANY (handles)
+      AND (id IN (SELECT unnest(remaining.remainders)) OR CASE WHEN tier = 'irreversible' THEN undodb._is_beyond_the_log(a) END)));
+  unfinished_ids bigint[] := undodb._actions_in(unfinished);
+  untouched bigint[] := CASE WHEN unfinished_ids <> '{}' THEN undodb._untouched(unfinished, remaining) ELSE '{}' END;
+  taken text[] := ARRAY(SELECT handle FROM undodb.actions WHERE handle = ANY (handles) AND id NOT IN (SELECT unnest(untouched)));
   earlier undodb.actions;
 BEGIN
   IF untouched <> '{}' THEN
     DELETE FROM undodb.remainders WHERE action = ANY (untouched) AND left_by = undo.id;
     DELETE FROM undodb.remaining_schema_changes WHERE action = ANY (untouched) AND left_by = undo.id;
   END IF;
-  SELECT coalesce(array_agg(handle), '{}'), array_agg(id NOT IN (SELECT unnest(undodb._actions_in(unfinished))))
-  INTO taken, wholes FROM undodb.actions WHERE handle = ANY (handles) AND id NOT IN (SELECT unnest(untouched));
-  undos := ARRAY(SELECT a FROM undodb.actions a WHERE handle = ANY (taken) AND is_undo ORDER BY created_at DESC);
-  PERFORM undodb._set_states(undo, taken, wholes, ARRAY(SELECT CASE WHEN NOT is_whole THEN undo.id END FROM unnest(wholes) is_whole), true);
-  FOREACH earlier IN ARRAY undos LOOP
-    PERFORM undodb._put_back_states(undo, earlier, earlier.id <> ALL (undodb._actions_in(unfinished)));
+  FOREACH earlier IN ARRAY ARRAY(SELECT a FROM undodb.actions a WHERE handle = ANY (taken) AND is_undo ORDER BY created_at DESC) LOOP
+    PERFORM undodb._put_back_states(undo, earlier, earlier.id <> ALL (unfinished_ids), taken);
   END LOOP;
+  -- A rewind of a part leaves the rest of each whole action. That is what remains of it only if no other undo has a share in it.
+  PERFORM undodb._set_states(undo, array_agg(handle), array_agg(is_whole), array_agg(CASE WHEN NOT is_whole THEN undo.id END), is_direct)
+  FROM undodb.actions a, LATERAL (SELECT a.id NOT IN (SELECT unnest(unfinished_ids))) w (is_whole), LATERAL (
+    SELECT is_whole OR plan.moment IS NULL OR a.left_by IS NULL AND NOT EXISTS (
+      SELECT FROM undodb.reversals r WHERE r.undo = a.handle AND r.action = ANY (taken))) d (is_direct)
+  WHERE a.handle = ANY (taken) AND a.undone_by IS NULL GROUP BY is_direct;
   UPDATE undodb.actions SET is_open = false WHERE handle = undo.handle;
   RETURN taken;
 END $$;

@@ -51,9 +51,9 @@ BEGIN
   IF plan.handles <> '{}' THEN
     SELECT * INTO plan.handles, skipped FROM undodb._reverse_patiently(plan);
   END IF;
-  plan.span := undodb._remaining(plan.handles);
+  plan.span := undodb._span_of(plan, plan.handles);
   result := jsonb_build_object('skipped', skipped, 'rows', undodb._rows_restored(plan.span, undo.id));
-  taken := undodb._mark(undo, plan.handles || calls);
+  taken := undodb._mark(plan, undo, plan.handles || calls);
   result := result || jsonb_build_object('taken', taken, 'is_whole', NOT EXISTS (
     SELECT FROM undodb.actions WHERE handle = ANY (plan.handles) AND undone_by IS NULL));
   IF dry_run OR taken = '{}' THEN
@@ -70,7 +70,8 @@ EXCEPTION WHEN SQLSTATE 'UDX02' THEN
   RETURN result || '{"handle": null}';
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._plan(handles text[], on_conflict text, selection undodb.selection DEFAULT NULL)
+CREATE OR REPLACE FUNCTION undodb._plan(handles text[], on_conflict text, selection undodb.selection DEFAULT NULL,
+                                        moment timestamptz DEFAULT NULL)
 RETURNS undodb.plan LANGUAGE plpgsql AS $$
 BEGIN
   IF on_conflict = ANY (enum_range(NULL::undodb.on_conflict)::text[]) IS NOT TRUE THEN
@@ -79,7 +80,7 @@ BEGIN
   ELSIF on_conflict = 'cascade' THEN
     PERFORM undodb._require_operator('undo later work along with an action');
   END IF;
-  RETURN ROW(handles, NULL, NULL, selection, on_conflict, NULL, NULL)::undodb.plan;
+  RETURN ROW(handles, NULL, NULL, selection, moment, on_conflict, NULL, NULL)::undodb.plan;
 END $$;
 
 -- "named" is the handle that the caller gave, and "call" what the history shows of the undo. With "leaves_out", what

@@ -30,16 +30,17 @@ class Action:
     rows: dict
     tags: Counter
     state: str = "in_effect"
+    deleted: frozenset = frozenset()
+    """The keys whose row one of its statements deleted, also if it inserted another."""
 
     @classmethod
-    def between(cls, actor, before, after):
+    def between(cls, actor, before, after, deleted):
         keys = before.item.keys() | after.item.keys()
         pairs = {key: (before.item.get(key), after.item.get(key)) for key in keys}
         tags = Counter(after.tag)
         tags.subtract(before.tag)
-        return cls(
-            actor, {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}, _without_zeros(tags)
-        )
+        rows = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+        return cls(actor, rows, _without_zeros(tags), deleted=deleted)
 
 
 @dataclass
@@ -57,7 +58,10 @@ class World:
                 continue
             earlier = (dict(action.rows), Counter(action.tags))
             for each in [each for each in action.rows if table != "tag" and key in (None, each)]:
-                if each in skipped or not _undo_row(world.tables, action, each, mode, column, yielded[each]):
+                is_another = self._is_replaced(each, handle, handles)
+                if each in skipped or not _undo_row(
+                    world.tables, action, each, mode, column, yielded[each], is_another
+                ):
                     skipped.add(each)
             if table != "item" and not _undo_tags(world.tables, action):
                 skipped.add("tag")
@@ -69,12 +73,20 @@ class World:
                 action.state = "partly_undone"
         return world
 
+    def _is_replaced(self, key, handle, undone):
+        order = list(self.actions)
+        later = [self.actions[each] for each in order[order.index(handle) + 1 :] if each not in undone]
+        return any(
+            key in each.deleted if each.state == "in_effect" else each.rows.get(key, (0, 0))[1] is None
+            for each in later
+        )
+
 
 def _without_zeros(counts):
     return Counter({value: count for value, count in counts.items() if count})
 
 
-def _undo_row(tables, action, key, mode, column, yielded):
+def _undo_row(tables, action, key, mode, column, yielded, is_another):
     """`yielded` has the columns that a newer action's undo has left to later work."""
     before, after = action.rows[key]
     present, rest = tables.item.get(key), None
@@ -88,7 +100,7 @@ def _undo_row(tables, action, key, mode, column, yielded):
         unasked = {name for name in COLUMNS if column not in (None, name)}
         if _blend(before, after, unasked) == after:
             return True
-        if present is None or (present != after and mode not in MERGING and column is None):
+        if present is None or (present != after and (is_another or (mode not in MERGING and column is None))):
             return False
         kinds = COLUMNS if mode in MERGING else ["plain"] * len(COLUMNS)
         merged = tuple(map(_merged, kinds, _blend(before, after, unasked), after, present))

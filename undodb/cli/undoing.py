@@ -78,10 +78,10 @@ class Undoing:
             emit({"conflicts": found})
         elif len(found) > 1:
             render.conflicts(found)
-        if not found or found[0].table_name is None:
+        if not found or found[0].table_name is None or self.again is None:
             return Failure(str(conflict), Status.CONFLICT)
         first, others = found[0], " Other rows conflict too." if len(found) > 1 else ""
-        if self.again and first.next in _WAYS_ON:
+        if first.next in _WAYS_ON:
             way_on = _WAYS_ON[first.next].format(again=self.again)
         else:
             way_on = (

@@ -60,8 +60,9 @@ BEGIN
 END $$;
 
 -- The row after each link's undo, as far as they succeed. NULL stands for no row. If it "yields", a column that cannot be
--- merged stays as it is, for all the older links too.
-CREATE OR REPLACE FUNCTION undodb._unwind(present text, removed text[], added text[], rules undodb.column_rule[], yields boolean)
+-- merged stays as it is, for all the older links too. A link that "was_of_another" row is never merged.
+CREATE OR REPLACE FUNCTION undodb._unwind(present text, removed text[], added text[], was_of_another boolean[],
+                                          rules undodb.column_rule[], yields boolean)
 RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
   states text[] := '{}';
@@ -75,6 +76,7 @@ BEGIN
     ELSIF present = added[i] AND 'kept' <> ALL (rules) THEN
       restored := removed[i];
     ELSE
+      EXIT WHEN was_of_another[i] AND present <> added[i];
       restored := undodb._rebased(removed[i], added[i], present, rules);
       IF restored IS NULL THEN
         EXIT WHEN NOT yields;
@@ -111,13 +113,19 @@ BEGIN
 END $$;
 
 -- Works out what each link finds and leaves, and notes the first that fails in each chain as a conflict.
-CREATE OR REPLACE FUNCTION undodb._unwind_chains(root oid, rules undodb.column_rule[], yields boolean) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._unwind_chains(plan undodb.plan, root oid, rules undodb.column_rule[], yields boolean) RETURNS void
 LANGUAGE plpgsql SET enable_nestloop = off AS $$
+DECLARE
+  key_positions int[] := undodb._identifying_positions(root);
 BEGIN
-  WITH chains AS MATERIALIZED (
-    SELECT ids, live, undodb._unwind(live, removed, added, rules, yields) AS states
-    FROM (SELECT array_agg(id) AS ids, (array_agg(present))[1] AS live, array_agg(removed) AS removed, array_agg(added) AS added
-          FROM (SELECT * FROM pg_temp.undodb_links WHERE relid = root AND NOT is_left ORDER BY chain, change DESC) newest_first
+  WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, root, key_positions) WHERE 'exact' <> ALL (rules)),
+  chains AS MATERIALIZED (
+    SELECT ids, live, undodb._unwind(live, removed, added, was_of_another, rules, yields) AS states
+    FROM (SELECT array_agg(id) AS ids, (array_agg(present))[1] AS live, array_agg(removed) AS removed, array_agg(added) AS added,
+                 array_agg(was_of_another) AS was_of_another
+          FROM (SELECT l.*, d.change > l.change AS was_of_another FROM pg_temp.undodb_links l
+                LEFT JOIN departed d ON d.key = CASE WHEN key_positions IS NOT NULL THEN undodb._key_text(coalesce(added, removed), key_positions) END
+                WHERE relid = root AND NOT is_left ORDER BY chain, l.change DESC) newest_first
           GROUP BY chain) gathered
   ), unwound AS (
     UPDATE pg_temp.undodb_links l SET present = s.present, restored = s.restored, is_left = s.n > cardinality(c.states),
@@ -155,12 +163,19 @@ BEGIN
 END $$;
 
 -- Leaves the links that are outside the selection.
-CREATE OR REPLACE FUNCTION undodb._select_links(root oid, selection undodb.selection, rules undodb.column_rule[]) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._select_links(plan undodb.plan, root oid, rules undodb.column_rule[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+  selection undodb.selection := plan.selection;
   positions int[] := undodb._key_positions(root, ARRAY(SELECT key FROM jsonb_each_text(selection.row_key) ORDER BY key));
   wanted text[] := ARRAY(SELECT value FROM jsonb_each_text(selection.row_key) ORDER BY key);
 BEGIN
+  -- Its older changes lie under another key, where the rewind would not look.
+  IF plan.moment IS NOT NULL AND EXISTS (
+       SELECT FROM pg_temp.undodb_links WHERE relid = root AND num_nulls(removed, added) = 0
+         AND undodb._image_has(removed, positions, wanted) <> undodb._image_has(added, positions, wanted)) THEN
+    PERFORM undodb._raise_failure(ARRAY[root], 'that row''s key has changed since, so it cannot be rewound alone');
+  END IF;
   UPDATE pg_temp.undodb_links SET is_left = true WHERE relid = root AND (
     selection.row_key IS NOT NULL AND NOT (undodb._image_has(removed, positions, wanted) OR undodb._image_has(added, positions, wanted))
     OR selection.columns IS NOT NULL AND (undodb._rebased(removed, added, added, rules) <> added) IS NOT TRUE);
@@ -195,9 +210,9 @@ BEGIN
   SELECT min(id), chain, root, action, max(change), min(image) FILTER (WHERE side = -1), min(image) FILTER (WHERE side = 1)
   FROM chained GROUP BY chain, unit, action;
   IF FOUND THEN
-    PERFORM undodb._select_links(root, plan.selection, rules) WHERE selects;
+    PERFORM undodb._select_links(plan, root, rules) WHERE selects;
     PERFORM undodb._read_chain_ends(root);
-    PERFORM undodb._unwind_chains(root, rules, yields);
+    PERFORM undodb._unwind_chains(plan, root, rules, yields);
     UPDATE pg_temp.undodb_links SET in_part = rules WHERE relid = root AND in_part IS NULL AND (plan.selection).columns IS NOT NULL;
     PERFORM undodb._stage_chain_ends(root);
     UPDATE pg_temp.undodb_targets SET is_rebased = true WHERE relid = root AND (selects OR undodb._merges(plan));

@@ -73,24 +73,54 @@ BEGIN
   WHERE w.id = filled.id;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._rebase(plan undodb.plan, maps jsonb) RETURNS void
+-- The keys whose row someone has since deleted or given another key, each with the last such change. A row that has the
+-- key now is another one, and must not be merged with. An undo only cancels what is counted, or not, by its action's state.
+CREATE OR REPLACE FUNCTION undodb._departures(plan undodb.plan, root oid, key_positions int[]) RETURNS TABLE (key text, change bigint)
 LANGUAGE plpgsql AS $$
+DECLARE
+  since bigint := undodb._first_change(plan.span);
+  later undodb.span := undodb._remaining(ARRAY(
+    SELECT handle FROM undodb._actions_after(to_timestamp(since / 1e9 - 1))
+    WHERE undone_by IS NULL AND NOT is_undo AND id NOT IN (SELECT unnest(plan.undone_actions))));
+  maps jsonb;
+BEGIN
+  IF key_positions IS NULL THEN
+    RETURN;
+  END IF;
+  later.layouts := ARRAY(SELECT id FROM undodb._layouts_of(root));
+  maps := undodb._readable_maps(undodb._layouts_in(later));
+  RETURN QUERY
+  SELECT was, max(p.change)
+  FROM (SELECT * FROM undodb._image_pairs(later, maps) WHERE op <> 'insert' OFFSET 0) p, undodb._key_text(p.before, key_positions) was
+  WHERE p.after IS NULL OR was <> undodb._key_text(p.after, key_positions) GROUP BY was;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._rebase(plan undodb.plan, maps jsonb) RETURNS void
+LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
   merging boolean := undodb._merges(plan);
   target record;
+  key_positions int[];
 BEGIN
   FOR target IN SELECT * FROM pg_temp.undodb_targets WHERE merging OR newer_columns <> '{}' LOOP
     PERFORM undodb._link_versions(plan.span, maps, target.relid);
-    WITH rebased AS MATERIALIZED (
-      SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present,
+    key_positions := undodb._identifying_positions(target.relid);
+    WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, target.relid, key_positions) WHERE merging),
+    rebased AS MATERIALIZED (
+      SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present, a.image AS added, coalesce(d.change > a.change, false) AS is_another,
              undodb._rebased(b.image, a.image, changed.value, target.rules) AS restored
       FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid, true)) changed
       JOIN pg_temp.undodb_rows a ON a.id = changed.id AND a.chain IS NULL
       JOIN pg_temp.undodb_rows b ON b.unit = a.unit AND b.side = -1
+      LEFT JOIN departed d ON d.key = undodb._key_text(a.image, key_positions)
+    ), strangers AS (
+      INSERT INTO pg_temp.undodb_conflicts (row_id, relid, image, reason, witness_relid, witness)
+      SELECT added_id, target.relid, added, 'the row was deleted later, and another has its key', target.relid, present
+      FROM rebased WHERE is_another AND present IS NOT NULL
     )
     UPDATE pg_temp.undodb_rows w SET original = w.image, image = version.image
     FROM rebased, LATERAL (VALUES (added_id, present), (removed_id, restored)) version (id, image)
-    WHERE w.id = version.id AND restored IS NOT NULL;
+    WHERE w.id = version.id AND restored IS NOT NULL AND NOT is_another;
     IF FOUND AND merging THEN
       UPDATE pg_temp.undodb_targets SET is_rebased = true WHERE relid = target.relid;
     END IF;

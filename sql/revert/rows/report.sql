@@ -112,10 +112,12 @@ EXCEPTION WHEN OTHERS THEN
 END $$;
 
 -- The mode that would get furthest without taking anyone's work. Failing that, cascade, or else salvage.
+-- A rewind has no modes.
 CREATE OR REPLACE FUNCTION undodb._best_next(plan undodb.plan, listed jsonb) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN CASE
+    WHEN plan.moment IS NOT NULL THEN NULL
     WHEN NOT listed @> '[{"is_mergeable": false}]' AND NOT undodb._merges(plan) THEN 'merge'
     WHEN listed @> '[{"is_mergeable": true}]' OR EXISTS (SELECT FROM pg_temp.undodb_rows WHERE side <> 0) THEN 'merge_or_skip'
     WHEN listed @? '$[*].action ? (@ != null)' AND plan.on_conflict <> 'cascade' THEN 'cascade'
@@ -124,7 +126,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb._advice(next text) RETURNS text
 LANGUAGE sql AS $$
-  SELECT CASE next
+  SELECT CASE CASE WHEN undo.statement = 'SELECT undodb.rewind(?)' THEN 'rewind' ELSE next END
+    WHEN 'rewind' THEN 'Rewind more at once: the whole table, the tables that refer to it first, or the database.'
     WHEN 'merge' THEN format('on_conflict ''merge'' undoes only the columns that the action changed%s', command)
     WHEN 'merge_or_skip' THEN format('on_conflict ''merge_or_skip'' undoes all that it can, and lists the rest%s', command)
     WHEN 'cascade' THEN format('An operator can undo the later work too, with on_conflict ''cascade''%s', command)
@@ -142,9 +145,10 @@ DECLARE
   next_mode text := undodb._best_next(plan, listed);
 BEGIN
   PERFORM undodb._fail('UD001', format(
-    'Conflict in %s: %s%s. Nothing was changed. undodb.conflicts(handle) lists what is in the way. %s',
+    'Conflict in %s: %s%s. Nothing was changed. %s%s',
     concat_ws(' ', listed -> 0 ->> 'table_name', left(listed -> 0 ->> 'key', 200)), listed -> 0 ->> 'reason',
-    CASE WHEN others > 0 THEN format(', and %s more', others) END, undodb._advice(next_mode)),
+    CASE WHEN others > 0 THEN format(', and %s more', others) END,
+    CASE WHEN plan.moment IS NULL THEN 'undodb.conflicts(handle) lists what is in the way. ' END, undodb._advice(next_mode)),
     (SELECT jsonb_agg(conflict || jsonb_build_object('next', next_mode)) FROM jsonb_array_elements(listed) conflict)::text);
 END $$;
 

@@ -235,6 +235,52 @@ def test_rewind_refuses_a_stretch_that_was_not_recorded(dsn):
     assert value(dsn, "SELECT undodb.rewind(%s, 'sale')", [start])["status"] == "undone"
 
 
+@pytest.mark.parametrize("table", [None, "item"])
+def test_rewind_is_exact_across_a_merge(dsn, table):
+    start, then = now(dsn), rows(dsn, ITEMS)
+    handle = act(dsn, "UPDATE item SET price = 0; INSERT INTO sale VALUES (1, 1)")
+    act(dsn, "UPDATE item SET stock = 1")
+    undo(dsn, handle, "merge")
+    assert value(dsn, "SELECT undodb.rewind(%s, %s)", [start, table])["status"] == "undone"
+    assert (rows(dsn, ITEMS), state(dsn, handle)) == (then, "undone")
+
+
+def test_a_row_whose_key_changed_is_not_rewound_halfway(dsn):
+    start = now(dsn)
+    for change in ("price = 1", "id = 9", "price = 2"):
+        act(dsn, f"UPDATE item SET {change} WHERE id IN (1, 9)")
+    with pytest.raises(undodb.Conflict, match=r"key has changed.*the whole table"):
+        run(dsn, """SELECT undodb.rewind(%s, 'item', '{"id": 9}')""", [start])
+
+
+def test_cascade_steps_over_work_that_was_merged_out(dsn):
+    handle = act(dsn, "UPDATE item SET price = 0")
+    merged = act(dsn, "UPDATE item SET stock = 0")
+    later = act(dsn, """UPDATE item SET "updatedAt" = now()""")
+    undo(dsn, merged, "merge")
+    assert [each["handle"] for each in undo(dsn, handle, "cascade")["dependants"]] == [later]
+    assert (rows(dsn, ITEMS)[0], state(dsn, merged)) == ((1, 10, 5), "undone")
+
+
+@pytest.mark.parametrize("mode", ["merge_or_skip", "merge_by_column"])
+@pytest.mark.parametrize(
+    "later",
+    [
+        "DELETE FROM item WHERE id = 1; INSERT INTO item VALUES (1, 7, 600)",
+        "UPDATE item SET id = 9 WHERE id = 1; UPDATE item SET id = 1, stock = 600 WHERE id = 2",
+    ],
+)
+def test_a_merge_leaves_another_row_that_has_taken_the_key(dsn, later, mode):
+    run(dsn, "SELECT undodb.set_column('item', 'stock', 'counter')")
+    handle = act(dsn, "UPDATE item SET stock = stock + 500 WHERE id = 1")
+    replaced = act(dsn, later)
+    assert undo(dsn, handle, mode)["status"] == "partial"
+    assert value(dsn, "SELECT stock FROM item WHERE id = 1") == 600
+    undo(dsn, replaced)
+    act(dsn, "UPDATE item SET stock = stock - 1")
+    assert (undo(dsn, handle, mode)["status"], rows(dsn, ITEMS)[0]) == ("undone", (1, 10, 4))
+
+
 def test_rewind_goes_to_between_an_undo_and_its_redo(dsn):
     handle = act(dsn, "UPDATE item SET price = 0")
     undone = undo(dsn, handle)["handle"]

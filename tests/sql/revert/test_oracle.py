@@ -51,20 +51,27 @@ class Trial:
         self.moments = []
         """Each with the tables then, and the actions that had been made."""
 
-    def read(self, conn=None, moment=None):
+    def read(self, moment=None):
         source = "undodb.as_of(NULL::{}, %s)" if moment else "{}"
         item, tag = (
-            (conn or self.conn)
-            .execute(f"SELECT * FROM {source.format(name)}", moment and [moment])
-            .fetchall()
+            self.conn.execute(f"SELECT * FROM {source.format(name)}", moment and [moment]).fetchall()
             for name in ("item", "tag")
         )
         return Tables({key: tuple(rest) for key, *rest in item}, Counter(name for (name,) in tag))
 
-    def note(self, actor, handle, conn):
-        after = self.read(conn)
+    def write(self, execute, statements):
+        """Returns the keys whose row went."""
+        deleted, keys = set(), self.read().item.keys()
+        for each in statements:
+            execute(each)
+            keys, earlier = self.read().item.keys(), keys
+            deleted |= earlier - keys
+        return frozenset(deleted)
+
+    def note(self, actor, handle, deleted):
+        conn, after = self.conn, self.read()
         if conn.execute("SELECT FROM undodb.history WHERE handle = %s", [handle]).fetchall():
-            self.world.actions[handle] = Action.between(actor, self.world.tables, after)
+            self.world.actions[handle] = Action.between(actor, self.world.tables, after, deleted)
         self.world.tables = after
 
     def mark_time(self):
@@ -76,10 +83,9 @@ class Trial:
         with self.conn.transaction():
             for _ in range(self.rng.choice([1, 1, 2])):
                 [(handle,)] = self.conn.execute("SELECT undodb.begin_action(%s)", [actor])
-                script = "; ".join(statement(self.rng) for _ in range(self.rng.choice([1, 1, 3])))
+                script = [statement(self.rng) for _ in range(self.rng.choice([1, 1, 3]))]
                 self.log.append(f"{actor} {handle[:8]}: {script}")
-                self.conn.execute(script)
-                self.note(actor, handle, self.conn)
+                self.note(actor, handle, self.write(self.conn.execute, script))
                 made.append(handle)
         named = "SELECT transaction FROM undodb.history WHERE handle = ANY (%s)"
         for (transaction,) in self.conn.execute(named, [made]).fetchall():
@@ -92,8 +98,10 @@ class Trial:
             for _ in range(3):
                 script = statement(self.rng)
                 self.log.append(f"task: {script}")
-                if action := agent.execute(script).action:
-                    self.note("bot", action.handle, self.conn)
+                cursor = agent.cursor()
+                deleted = self.write(cursor.execute, [script])
+                if action := cursor.action:
+                    self.note("bot", action.handle, deleted)
                     made.append(action.handle)
                 self.transaction("app")
         if made:
@@ -172,7 +180,7 @@ class Trial:
         if set(listed) <= earlier.actions.keys():  # The oracle does not follow an undo that is taken back.
             order = list(earlier.actions)
             assert all(order.index(each) > order.index(handle) for each in listed)
-            self.world = earlier.undone([handle, *listed], "fail")
+            self.world = earlier.undone([handle, *listed], "merge")
             self.check()
         if result["handle"]:
             self.call("undo(%s)", [result["handle"]])
@@ -183,14 +191,16 @@ class Trial:
         moment, then = self.rng.choice(self.moments)
         assert self.read(moment=moment) == then.tables, "\n".join(self.log)
         table, key = self.rng.choice([(None, None), ("item", None), ("item", 1)])
+        now = self.world.tables
+        if key and now.item.get(key) == then.tables.item.get(key):  # It may not have been written at all.
+            return
         result = self.call("rewind(%s, %s, %s)", [moment, table, key and '{"id": 1}'])
-        if result is not None:
-            now = self.world.tables
-            item = {each: row for each, row in now.item.items() if key and each != key}
-            item |= {each: row for each, row in then.tables.item.items() if key in (None, each)}
-            assert self.read() == Tables(item, now.tag if table else then.tables.tag), "\n".join(self.log)
-            if result["handle"]:
-                self.call("undo(%s)", [result["handle"]])
+        assert result is not None, "\n".join(self.log)
+        item = {each: row for each, row in now.item.items() if key and each != key}
+        item |= {each: row for each, row in then.tables.item.items() if key in (None, each)}
+        assert self.read() == Tables(item, now.tag if table else then.tables.tag), "\n".join(self.log)
+        if result["handle"]:
+            assert self.call("undo(%s)", [result["handle"]]), "\n".join(self.log)
         self.check()
 
 
@@ -208,5 +218,5 @@ def test_every_undo_equals_taking_the_changes_back_one_by_one(installed, seed):
             if turn == 1:
                 trial.task()
             moves = [trial.undo_handle, trial.undo_period, trial.undo_part, trial.cascade, trial.rewind]
-            for move in trial.rng.choices(moves, [3, 4, 2, 1, 1], k=4) if trial.world.actions else []:
+            for move in trial.rng.choices(moves, [3, 4, 2, 1, 2], k=4) if trial.world.actions else []:
                 move()
