@@ -12,6 +12,7 @@ from benchmarks.upgrade import released_install
 from tests.admin.test_restore import private_installation
 from tests.conftest import SETTINGS
 from tests.released.history import FOLDER
+from tests.support.cli_harness import cli
 from tests.support.clients import catalog
 from tests.support.harness import act, connect, rows, run, snapshot, undo, value
 from undodb.admin.install import install
@@ -75,12 +76,13 @@ def test_no_write_fails_or_goes_unrecorded_during_an_upgrade(empty_dsn):
     for writer in writers:
         writer.start()
     try:
-        with connect(empty_dsn) as conn:
-            install(conn)
+        said = cli("install", "--dsn", empty_dsn).text
     finally:
         done.set()
         for writer in writers:
             writer.join()
+    assert said.startswith("Upgraded to undodb")
     assert sorted(made) == [1, 2]
     assert value(empty_dsn, "SELECT undodb.undo_since('postgres', '-infinity') ->> 'status'") == "undone"
     assert rows(empty_dsn, "SELECT price FROM item ORDER BY id") == [(10,), (20,)]
+    assert cli("install", "--dsn", empty_dsn).text.startswith("Installed undodb")

@@ -85,8 +85,8 @@ def install(
     exclude: Sequence[str] = (),
     *,
     progress: _Progress | None = None,
-) -> None:
-    """Install or upgrade, on a plain psycopg connection.
+) -> bool:
+    """Install or upgrade, on a plain psycopg connection. Returns whether it upgraded an older format.
 
     Tables get their triggers in short transactions, and an install that was cut short goes on when it is run
     again. Inside the caller's transaction it is all one statement, which holds its locks until that ends.
@@ -94,11 +94,13 @@ def install(
     in_steps = _is_idle(conn)
     with _transaction(conn):
         conn.execute(install_script(schemas, exclude, cover=not in_steps), prepare=False)
+        found = int(_ask(conn, "SELECT pg_catalog.current_setting('undodb.found_format')"))
     if in_steps:
         tables, patience, is_first = _plan(conn, "install")
         busy = _take_steps(conn, tables, patience, progress, is_uninstall=False)
         _commit(conn, "SELECT undodb._finish_install(%s)", is_first)
         _require_none(conn, busy)
+    return 0 < found < format_version()
 
 
 def uninstall(conn: _Connection, *, progress: _Progress | None = None) -> None:

@@ -54,13 +54,13 @@ def install(
         return
     with connect(dsn, installed=False) as conn:
         with _table_progress("Installing") as count:
-            installer.install(conn, schema or (), exclude or (), progress=count)
+            is_upgrade = installer.install(conn, schema or (), exclude or (), progress=count)
         found = value(conn, "SELECT undodb.status()")
         database = conn.info.dbname
     if as_json:
         emit(found)
         return
-    say(("Installed", "green"), f" undodb {found['version']} in {database}.")
+    say(("Upgraded to" if is_upgrade else "Installed", "green"), f" undodb {found['version']} in {database}.")
     _coverage(found)
 
 
@@ -194,6 +194,7 @@ def extension(
     for path in files:
         say(f"Wrote {path}")
     say("With these in the server's extension directory, run: CREATE EXTENSION undodb;")
+    say("To upgrade an earlier version, run: ALTER EXTENSION undodb UPDATE;")
 
 
 def _extension_directory() -> Path:
