@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import undodb
 from tests.support.cli_harness import wait_until
 from tests.support.harness import act, connect, lacks, prepare, rows, run, snapshot, undo, value
 from undodb.admin.binaries import VERSIONS, ServerError, find_binaries
@@ -83,7 +84,8 @@ def test_pg_repack_is_not_recorded_or_blocked_and_misses_no_undo(server_with):
         )
         assert unprotected(dsn) == []
         undo(dsn, early)
-        during = act(dsn, "UPDATE items SET n = 2 WHERE id = 1")
+        with undodb.connect(dsn, autocommit=True) as agent:
+            during = agent.execute("UPDATE items SET n = 2 WHERE id = 1").action.handle
     _, messages = repack.communicate(timeout=120)
     assert (repack.returncode, "ERROR" in messages, "WARNING" in messages) == (0, False, False), messages
     assert value(dsn, "SELECT count(*) FROM undodb.history") == 4
