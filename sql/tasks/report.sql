@@ -71,7 +71,7 @@ BEGIN
     'schema_changes', ARRAY(SELECT jsonb_array_elements_text(undodb._schema_changes(id)) FROM unnest(steps)),
     'changes', undodb._task_rows(ARRAY(SELECT id FROM unnest(steps))),
     'tables', undodb._task_tables(task_handle, steps),
-    'images', undodb._task_images(ARRAY(SELECT id FROM unnest(steps))),
+    'images', undodb._task_images(steps),
     'beyond_rows', undodb._beyond_rows(task_handle, steps),
     'undone', ARRAY(SELECT c.handle FROM undodb.reversals r JOIN undodb.tool_calls c ON c.handle = r.action AND c.undone_by = r.undo
                     WHERE r.undo = ANY (handles) AND c.task IS DISTINCT FROM task_handle));

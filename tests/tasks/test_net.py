@@ -140,3 +140,15 @@ def test_scopes_of_columns_neighbours_and_distinct_rows(dsn, agent):
     assert objection(conn, near, "DELETE FROM people WHERE id = 4").startswith("it changes public.lines,")
     assert objection(conn, rules.max_rows(1, net=True), *twice) == ""
     assert objection(conn, rules.max_rows(1), *twice) != ""
+
+
+def test_of_a_partly_undone_step_only_the_rest_counts(dsn, agent):
+    conn = agent(dsn)
+
+    def change_and_skip():
+        both = "WITH gone AS (DELETE FROM tags) UPDATE people SET visits = 1 WHERE id <= 3"
+        handle = conn.execute(both).action.handle
+        run(dsn, "UPDATE people SET name = 'later' WHERE id = 2")
+        assert conn.undo(handle, "skip").status == "partial"
+
+    assert net(conn, change_and_skip) == {"people": {"updated": 1, "columns": ["visits"]}}
