@@ -24,12 +24,24 @@ LANGUAGE sql STABLE AS $$
                     WHERE made.task = c.task AND a.approval = c.approval)
 $$;
 
--- The undos that skipped rows, may have left some of the task's, and have not been undone themselves.
+-- Noted with the task, so that the tasks in trouble are found without reading every task's actions.
+CREATE OR REPLACE FUNCTION undodb._note_skipping(task_handle text, result jsonb) RETURNS void
+LANGUAGE sql AS $$
+  INSERT INTO undodb.task_calls (task, outcome, obstacle)
+  SELECT task_handle, jsonb_build_object('undo', result -> 'handle', 'is_of_task', true, 'has_remainder', true),
+         format('the undo %s skipped some rows, and left them as they were', result ->> 'handle')
+  WHERE result ->> 'handle' IS NOT NULL
+    AND EXISTS (SELECT FROM jsonb_array_elements(result -> 'skipped') s WHERE s ->> 'handle' IS NULL)  -- a row, not a whole action
+$$;
+
+-- The undos that skipped rows, may have left some of the task's, and have not been undone themselves. Format 1 kept no
+-- remainders, so its notes stand even when all the actions are marked undone.
 CREATE OR REPLACE FUNCTION undodb._skippings(task_handle text) RETURNS TABLE (what text, is_of_task boolean)
 LANGUAGE sql STABLE AS $$
   SELECT c.obstacle, (c.outcome -> 'is_of_task')::boolean FROM undodb.task_calls c
   WHERE c.task = task_handle AND c.transaction IS NULL AND c.obstacle IS NOT NULL
     AND NOT EXISTS (SELECT FROM undodb.actions undo WHERE undo.handle = c.outcome ->> 'undo' AND undo.undone_by IS NOT NULL)
+    AND (NOT c.outcome ? 'has_remainder' OR EXISTS (SELECT FROM undodb._lasting(undodb._task_actions(task_handle))))
 $$;
 
 -- What a person must see to about a call, or NULL.
@@ -53,6 +65,7 @@ LANGUAGE sql STABLE AS $$
    FROM (SELECT undodb._task_actions(task.handle) WHERE task.verdict = 'rolled_back' AND task.ended_at IS NOT NULL) ended (handles),
         LATERAL (SELECT * FROM undodb._lasting(handles) UNION ALL SELECT * FROM undodb._mixed_undos(handles)) a
    WHERE NOT EXISTS (SELECT FROM undodb.tool_calls c WHERE c.handle = a.handle AND undodb._trouble(c) IS NOT NULL)
+     AND (a.left_by IS NULL OR NOT EXISTS (SELECT FROM undodb._skippings(task.handle)))
    ORDER BY a.created_at DESC)
   UNION ALL
   SELECT format('the statement that was approved as %s was begun, and no rollback reaches its effects', approval), true
@@ -89,6 +102,7 @@ BEGIN
                 WHEN task.ended_at IS NULL THEN 'open'
                 WHEN has_trouble THEN 'needs_attention'
                 WHEN task.verdict = 'rolled_back' THEN CASE WHEN remaining = '{}' THEN 'rolled_back' ELSE 'open' END
+                WHEN task.resolved_by IS NOT NULL AND EXISTS (SELECT FROM undodb._skippings(task_handle) WHERE is_of_task) THEN 'rolled_back'
                 WHEN remaining = '{}' AND undodb._is_undone_task(task_handle)
                      AND (task.resolved_by IS NOT NULL OR NOT EXISTS (SELECT FROM undodb._skippings(task_handle))) THEN 'rolled_back'
                 ELSE 'kept' END;
