@@ -103,3 +103,12 @@ CREATE OR REPLACE FUNCTION undodb.roll_back_task(handle uuid, reason text DEFAUL
 LANGUAGE sql AS $$
   SELECT undodb.roll_back_task(handle::pg_catalog.text, reason)
 $$;
+
+-- For undodb.forget. A reason may quote a key or a value of a row that its task changed, or of one in a table that it names.
+CREATE OR REPLACE FUNCTION undodb._erase_reasons(table_names text[]) RETURNS void
+LANGUAGE sql AS $$
+  UPDATE undodb.task_runs t SET reasons = ARRAY['its reasons were erased when a row was forgotten']
+  WHERE t.reasons <> '{}'
+    AND (EXISTS (SELECT FROM unnest(t.reasons) reason, unnest(table_names) name WHERE strpos(reason, name) > 0)
+         OR EXISTS (SELECT FROM undodb.task_calls c JOIN undodb.actions a ON a.handle = c.action WHERE c.task = t.handle AND a.is_erased))
+$$;
