@@ -5,7 +5,7 @@ CREATE OR REPLACE FUNCTION undodb._request_events() RETURNS TABLE (kind text, su
 LANGUAGE sql STABLE AS $$
   SELECT 'request', id, jsonb_build_object(
            'actor', actor, 'db_user', db_user, 'statement', undodb._without_literals(redacted), 'tier', preview -> 'tier',
-           'tables', preview -> 'tables', 'expires_at', expires_at)
+           'tables', preview -> 'tables', 'is_uncounted', preview -> 'rows' = 'null', 'expires_at', expires_at)
   FROM undodb._waiting_requests()
 $$;
 

@@ -113,3 +113,12 @@ def test_an_undo_takes_no_step_that_a_task_made_after_the_review(dsn, console, b
     assert (value(dsn, NAME), value(dsn, STATES)) == ("Mug", "held")
     again.press("Undo now")
     assert (value(dsn, NAME), value(dsn, STATES)) == ("Coffee mug", "cancelled")
+
+
+def test_a_review_keeps_a_tools_name_and_says_how_long_effects_wait(console, bot):
+    doubt = undodb.rules.ask(lambda _: "post_letter goes to a stranger")
+    with bot.task("Write to Grace", rules=[doubt]) as task:
+        post_letter(to="Grace")
+    page = console.get(f"/tasks/{task.handle}").text
+    assert "post_letter goes to a stranger." in page
+    assert "a window of 10 minutes" in page

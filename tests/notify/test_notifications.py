@@ -282,3 +282,10 @@ def test_an_operator_that_is_no_superuser_notifies(dsn, hook, new_role):
     request = hold(dsn)
     assert "notified 1" in cli("worker", "--once", "--notify", hook.url, "--dsn", as_role(dsn, role)).text
     assert request in hook.messages[0]
+
+
+def test_a_request_says_when_its_size_is_not_known(dsn, news):
+    hold(dsn, "TRUNCATE events")
+    assert "What: TRUNCATE events\nHow much it would change could not be counted." in news()
+    hold(dsn, "DELETE FROM events")
+    assert "could not be counted" not in news()

@@ -55,7 +55,9 @@ def _paused_as(row: Row, pauses: Container[str]) -> str | None:
 
 
 def _sentence(words: str) -> str:
-    return text.sentence(_local_times(words[:1].upper() + words[1:]))
+    """A name at the start, such as send_email or public.orders, keeps its case."""
+    starts_with_name = re.match(r"\w*(_|\.\w)", words)
+    return text.sentence(_local_times(words if starts_with_name else words[:1].upper() + words[1:]))
 
 
 TEMPLATES = jinja2.Environment(

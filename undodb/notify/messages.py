@@ -54,7 +54,8 @@ def _work(facts: Row, tense: str = "") -> list[str]:
 def _request(facts: Row) -> list[str]:
     call = "a call that cannot be undone" if facts["tier"] == "irreversible" else "a call that can be undone"
     expiry = f"It expires at {_when(facts['expires_at'])}."
-    return [f"{_who(facts)} asks for approval of {call}.", *_work(facts, "to be "), expiry]
+    size = ["How much it would change could not be counted."] if facts.get("is_uncounted") else []
+    return [f"{_who(facts)} asks for approval of {call}.", *_work(facts, "to be "), *size, expiry]
 
 
 def _irreversible(facts: Row) -> list[str]:
@@ -94,7 +95,7 @@ def _kept(facts: Row) -> list[str]:
         f"{_inert(facts['reviewed_by'])} kept a flagged task of {_who(facts)}.",
         f"Goal: {_inert(facts['goal'])}",
         f"Its {counted(facts['held'], 'held effect')} will still wait until {_when(facts['due_at'])}. "
-        "To stop that, undo the task before then.",
+        "Until then, each can be cancelled on the task's page.",
     ]
 
 

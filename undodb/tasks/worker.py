@@ -120,7 +120,7 @@ class Worker:
                 break
             self._note(attempt)
         if not self._stopping.is_set() and (task := (yield scopes.ask(conn, _ADOPT, lease.id))):
-            _log.info("Rolling back the abandoned task %s", task)
+            _log.info("Rolling back the task %s, which was abandoned or whose review went unanswered", task)
             for attempt in (yield from compensating.roll_back(task, lease, known)):
                 self._note(attempt)
             self._done["tasks"] += 1

@@ -125,6 +125,7 @@ def keep_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
     answer(as_json, task, (handle, "cyan"), " is ", render.state_of(task), ".")
     if sends_at and not as_json:
         say(f"Its held calls wait until {times.shown(sends_at)}. To stop them: undodb undo {handle}")
+        say("An undo that meets a conflict stops nothing. Then add: --on-conflict skip")
 
 
 def roll_back_task(

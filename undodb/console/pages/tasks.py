@@ -58,6 +58,7 @@ def show(visit: Visit) -> Response:
         "task.html",
         task=task,
         undos=_undos(visit.conn, task),
+        review_hold=value(visit.conn, "SELECT value FROM undodb.policy() WHERE name = 'review_hold'"),
         held=rows(visit.conn, _HELD, [task["handle"]]),
         entries=entries.named(visit.conn, task["actions"][:MOST_LISTED]),
         diff=diffs.page_of(visit, task["handle"], value(visit.conn, _ROWS, [task["actions"]])),
