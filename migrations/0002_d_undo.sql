@@ -56,7 +56,8 @@ CREATE TABLE undodb.column_kinds (
 );
 
 -- Besides those kinds: "exact" must be as the action left it even if the action did not change it, and "kept" stays.
-CREATE TYPE undodb.column_rule AS ENUM ('plain', 'bookkeeping', 'counter', 'exact', 'kept');
+-- "guarded" stays too, and must be as the action left it.
+CREATE TYPE undodb.column_rule AS ENUM ('plain', 'bookkeeping', 'counter', 'exact', 'kept', 'guarded');
 COMMENT ON TYPE undodb.column_rule IS 'How one undo treats one column.';
 
 CREATE TYPE undodb.span AS (

@@ -68,8 +68,8 @@ def history(dsn):
 
 def test_the_readmes_install_command(empty_dsn):
     run(empty_dsn, SHOP)
-    # The demo and pip have tests of their own.
-    [command] = [line for line in code("README.md", "sh").splitlines() if line.startswith("undodb ")]
+    # The demo, pip and `undodb run` have tests of their own.
+    [command] = [line for line in code("README.md", "sh").splitlines() if line.startswith("undodb install")]
     launch(empty_dsn, "sh", "-ec", command)
     assert "public.products" in value(empty_dsn, "SELECT undodb.status()")["tracked"]
 

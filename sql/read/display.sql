@@ -86,3 +86,12 @@ BEGIN
                           CASE WHEN NOT only_key THEN '{}'::jsonb END)
           FROM undodb._cells(image, display) WHERE is_key OR NOT only_key);
 END $$;
+
+-- The columns that the table's row security policies read.
+CREATE OR REPLACE FUNCTION undodb._policy_columns(rel oid) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN undodb._column_names(rel, ARRAY(
+    SELECT DISTINCT d.refobjsubid::int2 FROM pg_policy p JOIN pg_depend d ON d.classid = 'pg_policy'::regclass AND d.objid = p.oid
+    WHERE p.polrelid = rel AND d.refclassid = 'pg_class'::regclass AND d.refobjid = rel AND d.refobjsubid > 0));
+END $$;

@@ -1,14 +1,5 @@
 -- on_conflict 'cascade': the later actions that are in the way join the plan, until nothing is.
 
--- Whether an undo took back nothing but work that is newer than the plan's. Taking it back would only redo that work.
-CREATE OR REPLACE FUNCTION undodb._only_cancels(plan undodb.plan, undo_handle text) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT undo_handle <> ALL (plan.handles) AND NOT EXISTS (
-    SELECT FROM undodb.reversals r JOIN undodb.actions undone ON undone.handle = r.action
-    WHERE r.undo = undo_handle AND r.is_direct
-      AND undone.created_at < (SELECT min(created_at) FROM undodb.actions WHERE handle = ANY (plan.handles)))
-$$;
-
 -- The actions still in effect that have written under these layouts since a change.
 CREATE OR REPLACE FUNCTION undodb._in_effect_since(plan undodb.plan, layout_ids bigint[], since bigint)
 RETURNS TABLE (id bigint, handle text, reshapes boolean)
@@ -17,7 +8,7 @@ LANGUAGE sql STABLE AS $$
   FROM (SELECT action, bool_or(op IN ('drop', 'alter')) FROM undodb.all_changes WHERE layout = ANY (layout_ids) AND id >= since
         GROUP BY action) c (action, reshapes)
   JOIN undodb.actions a ON a.id = c.action AND a.undone_by IS NULL AND a.id <> plan.undo
-  WHERE CASE WHEN a.is_undo THEN NOT undodb._only_cancels(plan, a.handle) ELSE true END
+  WHERE NOT a.is_undo OR a.handle = ANY (plan.handles)
 $$;
 
 -- Where each layout's images have their table's key.
@@ -94,8 +85,8 @@ BEGIN
     PERFORM undodb._require_rewindable(later);
     RETURN later;
   END IF;
-  later := ARRAY(SELECT handle FROM undodb._in_effect(plan.handles || later)
-                 WHERE CASE WHEN is_undo THEN NOT undodb._only_cancels(plan, handle) ELSE true END EXCEPT SELECT unnest(plan.handles));
+  -- Taking back an undo would put someone's mistake back.
+  later := ARRAY(SELECT handle FROM undodb._in_effect(later) WHERE NOT is_undo);
   PERFORM undodb._refuse(why.code, format('The later action %s, by %s, is in the way and cannot be undone, because %s. Nothing was changed. '
                                           'on_conflict ''merge_or_skip'' undoes what it can.', a.handle, a.actor, why.reason), a.handle, why.reason)
   FROM undodb.actions a, undodb._why_not_undoable(a, true) why WHERE a.handle = ANY (later) AND why.code IS NOT NULL;
@@ -141,7 +132,7 @@ BEGIN
     IF dependants = '{}' THEN
       PERFORM undodb._require_recorded(plan);
       EXIT WHEN plan.moment IS NOT NULL OR undodb._merges(plan);
-      -- What is left in the way is later work that has been merged out again, and a merge steps over that.
+      -- What is left in the way is the mark of other undos, and a merge steps over that.
       plan.on_conflict := 'merge';
     END IF;
     handles := handles || dependants;

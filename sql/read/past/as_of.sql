@@ -63,7 +63,9 @@ CREATE OR REPLACE FUNCTION undodb._assembling_sql(past undodb.past, reader name)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   table_name text := undodb._table_name(past.rel);
-  key_columns text[] := CASE WHEN NOT undodb._has_children(past.rel) THEN undodb._key_columns(past.rel) END;
+  -- A deferred key may be held by two rows just now.
+  key_columns text[] := (SELECT k.columns FROM undodb._keys(past.rel) k JOIN pg_index i ON i.indexrelid = k.index_id
+                         WHERE k.identifies AND i.indimmediate AND NOT undodb._has_children(past.rel) LIMIT 1);
   net text := format('WITH net AS MATERIALIZED (SELECT * FROM undodb._fetch_all($1) n (is_old boolean, r %s))', table_name);
   old_rows text := 'SELECT (r).* FROM net WHERE is_old';
   shown text;
@@ -112,6 +114,8 @@ BEGIN
   END IF;
   PERFORM undodb._require_reader(rel, reader);
   past := undodb._plan_past(rel, moment);
+  PERFORM undodb._fail_unreadable(rel, format('its row security reads the column %I, which it did not have then', name))
+  FROM unnest(undodb._policy_columns(rel)) name WHERE undodb._row_security_applies(rel, reader) AND name <> ALL (past.columns);
   query := undodb._assembling_sql(past, reader);
   OPEN source NO SCROLL FOR EXECUTE format(
     'SELECT is_old, undodb._rows_for_reader(NULL::%s, $1, $2, $3, $4, images) FROM undodb._net_images($5)', row_type)

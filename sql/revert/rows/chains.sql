@@ -73,7 +73,7 @@ BEGIN
     IF num_nulls(present, removed[i], added[i]) > 0 THEN
       EXIT WHEN present IS DISTINCT FROM added[i] OR has_yielded;
       restored := removed[i];
-    ELSIF present = added[i] AND 'kept' <> ALL (rules) THEN
+    ELSIF present = added[i] AND NOT rules && '{kept,guarded}' THEN
       restored := removed[i];
     ELSE
       EXIT WHEN was_of_another[i] AND present <> added[i];
@@ -83,6 +83,7 @@ BEGIN
         has_yielded := true;
         rules := undodb._yielding(rules, removed[i], added[i], present);
         restored := undodb._rebased(removed[i], added[i], present, rules);
+        EXIT WHEN restored IS NULL;
       END IF;
     END IF;
     present := restored;
@@ -118,7 +119,8 @@ LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
   key_positions int[] := undodb._identifying_positions(root);
 BEGIN
-  WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, root, key_positions) WHERE 'exact' <> ALL (rules)),
+  WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, root, key_positions) 
+                                 WHERE rules && '{plain,counter,bookkeeping}'),
   chains AS MATERIALIZED (
     SELECT ids, live, undodb._unwind(live, removed, added, was_of_another, rules, yields) AS states
     FROM (SELECT array_agg(id) AS ids, (array_agg(present))[1] AS live, array_agg(removed) AS removed, array_agg(added) AS added,

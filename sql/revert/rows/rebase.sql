@@ -115,7 +115,7 @@ BEGIN
       LEFT JOIN departed d ON d.key = undodb._key_text(a.image, key_positions)
     ), strangers AS (
       INSERT INTO pg_temp.undodb_conflicts (row_id, relid, image, reason, witness_relid, witness)
-      SELECT added_id, target.relid, added, 'the row was deleted later, and another has its key', target.relid, present
+      SELECT added_id, target.relid, added, 'its key has passed to another row', target.relid, present
       FROM rebased WHERE is_another AND present IS NOT NULL
     )
     UPDATE pg_temp.undodb_rows w SET original = w.image, image = version.image

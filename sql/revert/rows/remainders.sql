@@ -29,7 +29,7 @@ DECLARE
 BEGIN
   FOR n IN 1 .. cardinality(rules) LOOP
     place := coalesce(positions[n], n);
-    IF rules[n] <> 'kept' AND place > 0 THEN
+    IF rules[n] NOT IN ('kept', 'guarded') AND place > 0 THEN
       result[place] := old_fields[place];
     END IF;
   END LOOP;

@@ -1,11 +1,17 @@
 -- Takes one change back from a row that has moved on, column by column.
 
--- One rule for each of the table's columns. With "selected", only those columns are undone.
+-- One rule for each of the table's columns. With "selected", only those columns are undone. If a column that row security
+-- reads has moved on, the row may no longer be the caller's to write.
 CREATE OR REPLACE FUNCTION undodb._rules(root oid, newer_columns int[], merging boolean, selected text[])
 RETURNS undodb.column_rule[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  guarded text[] := CASE WHEN (SELECT relrowsecurity FROM pg_class WHERE oid = root) AND undodb._row_security_applies(root)
+                              AND NOT undodb._caller_is_operator() THEN undodb._policy_columns(root) END;
 BEGIN
   RETURN ARRAY(
-    SELECT CASE WHEN n = ANY (newer_columns) OR column_name <> ALL (selected) OR merging AND is_generated THEN 'kept'
+    SELECT CASE WHEN n = ANY (newer_columns) OR merging AND is_generated THEN 'kept'
+                WHEN column_name <> ALL (selected) THEN CASE WHEN column_name = ANY (guarded) THEN 'guarded' ELSE 'kept' END
+                WHEN column_name = ANY (guarded) THEN 'exact'
                 WHEN merging THEN kind::text WHEN selected IS NULL THEN 'exact' ELSE 'plain' END
     FROM undodb._column_kinds(root) WITH ORDINALITY k (number, column_name, kind, is_declared, is_generated, n) ORDER BY n)::undodb.column_rule[];
 END $$;
@@ -15,8 +21,8 @@ CREATE OR REPLACE FUNCTION undodb._rebased_field(rule undodb.column_rule, remove
 LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE
     WHEN rule = 'kept' THEN present
-    WHEN present = added THEN removed
-    WHEN rule = 'exact' THEN NULL
+    WHEN present = added THEN CASE rule WHEN 'guarded' THEN present ELSE removed END
+    WHEN rule IN ('exact', 'guarded') THEN NULL
     WHEN removed = added OR rule = 'bookkeeping' THEN present
     WHEN rule = 'counter' AND (removed || ' ' || added || ' ' || present) COLLATE "C" ~ '^-?[0-9.]+ -?[0-9.]+ -?[0-9.]+$'
       THEN (present::numeric - added::numeric + removed::numeric)::text
@@ -50,7 +56,7 @@ $$;
 -- The rules, with "kept" for each column that a merge cannot settle.
 CREATE OR REPLACE FUNCTION undodb._yielding(rules undodb.column_rule[], removed text, added text, present text)
 RETURNS undodb.column_rule[] LANGUAGE sql IMMUTABLE AS $$
-  SELECT array_agg(CASE WHEN undodb._rebased_field(rule, b, a, p) IS NULL THEN 'kept' ELSE rule END ORDER BY n)
+  SELECT array_agg(CASE WHEN rule IN ('plain', 'counter') AND undodb._rebased_field(rule, b, a, p) IS NULL THEN 'kept' ELSE rule END ORDER BY n)
   FROM unnest(undodb._fields(removed), undodb._fields(added), undodb._fields(present), rules) WITH ORDINALITY f (b, a, p, rule, n)
 $$;
 

@@ -1,6 +1,7 @@
 """Partial undos, column kinds, cascade and rewind, where the oracle's few tables do not reach."""
 
 import threading
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -14,6 +15,10 @@ SHOP = """
     CREATE TABLE sale (id int PRIMARY KEY, item int REFERENCES item, code text UNIQUE);
     INSERT INTO item SELECT n, n * 10, 5, '2020-01-01Z' FROM generate_series(1, 3) n;
     GRANT ALL ON item, sale TO PUBLIC
+"""
+TENANTS = """
+    CREATE TABLE doc (id int PRIMARY KEY, tenant text, body text); GRANT ALL ON doc TO PUBLIC;
+    ALTER TABLE doc ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON doc USING (tenant = current_user)
 """
 ITEMS = "SELECT id, price, stock FROM item ORDER BY id"
 
@@ -279,6 +284,37 @@ def test_a_merge_leaves_another_row_that_has_taken_the_key(dsn, later, mode):
     undo(dsn, replaced)
     act(dsn, "UPDATE item SET stock = stock - 1")
     assert (undo(dsn, handle, mode)["status"], rows(dsn, ITEMS)[0]) == ("undone", (1, 10, 4))
+
+
+def test_cascade_does_not_bring_back_a_mistake_that_was_merged_out(dsn):
+    mistake, handle = act(dsn, "UPDATE item SET price = 0"), act(dsn, "UPDATE item SET stock = 0")
+    undo(dsn, mistake, "merge")
+    assert undo(dsn, handle, "cascade")["dependants"] == []
+    assert (rows(dsn, ITEMS)[0], state(dsn, mistake)) == ((1, 10, 5), "undone")
+
+
+@pytest.mark.parametrize(
+    "call", ["undo(%s, 'merge')", "undo(%s, 'merge_by_column')", "undo_only(%s, 'doc', '{body}')"]
+)
+def test_no_merge_writes_a_row_that_row_security_has_given_to_another(installed, new_role, call):
+    dsn, role = installed(TENANTS), new_role()
+    run(dsn, "INSERT INTO doc VALUES (1, %s, 'old')", [role])
+    handle = act(as_role(dsn, role), "UPDATE doc SET body = 'new'")
+    run(dsn, "UPDATE doc SET tenant = 'another'")
+    with suppress(undodb.Conflict):
+        run(as_role(dsn, role), f"SELECT undodb.{call}", [handle])
+    assert value(dsn, "SELECT body FROM doc") == "new"
+    run(dsn, f"SELECT undodb.{call}", [handle])
+    assert value(dsn, "SELECT body FROM doc") == "old"
+
+
+def test_as_of_refuses_where_a_policy_reads_a_newer_column(installed, new_role):
+    dsn, role = installed(TENANTS), new_role()
+    start = now(dsn)
+    run(dsn, "ALTER TABLE doc ADD is_open bool DEFAULT true; CREATE POLICY open ON doc USING (is_open)")
+    run(dsn, "INSERT INTO doc VALUES (1, 'x', 'born later')")
+    with pytest.raises(undodb.NotUndoable, match="is_open"):
+        run(as_role(dsn, role), "SELECT * FROM undodb.as_of(NULL::doc, %s)", [start])
 
 
 def test_rewind_goes_to_between_an_undo_and_its_redo(dsn):
