@@ -119,6 +119,7 @@ def test_calls_are_journaled_held_approved_and_taken_back(serve, dsn, file, monk
     assert "held" in agent.error("desk_purge")
     for stranger in ({"to": ["ann@example.com", "eve@example.org"]}, {"cc": "eve@example.org"}, {"to": []}):
         assert "held" in agent.error("desk_send_email", **TO_US | stranger)
+    assert "held" in agent.error("desk_send_email", **TO_US, not_in_the_schema="eve@example.org")
     approve(dsn, agent, "desk_send_email", to=["eve@example.org"], body="Hi")
     call(agent, "desk_send_email", body="Hi", to=["eve@example.org"])
     run(dsn, DUE_NOW)

@@ -53,10 +53,16 @@ class RemoteExecutor:
 
 
 def listed(upstream: Upstream, definition: types.Tool, entry: ToolEntry) -> Tool:
+    declared = definition.input_schema.get("properties", {}).keys()
+
+    def tier(**arguments: Any) -> Tier:
+        """No case can name an argument that the schema lacks, and the server may still act on it."""
+        return entry.tier_of(**arguments) if arguments.keys() <= declared else Tier(entry.tier)
+
     return Tool(
         RemoteExecutor(upstream, definition.name, entry.key_argument),
         f"{upstream.name}.{definition.name}",
-        entry.tier_of if entry.when else entry.tier,
+        tier if entry.when else entry.tier,
         compensate=partial(_compensate, upstream, entry.compensate) if entry.compensate else None,
         hold=entry.hold,
         volatile=frozenset(entry.volatile),
