@@ -61,6 +61,7 @@ DECLARE
   step record;
   total bigint := 0;
   missed bigint;
+  names text[];
 BEGIN
   PERFORM undodb._require_operator('erase history');
   -- One at a time, since erasing moves the images that another has just located. No writer needs this lock.
@@ -79,11 +80,12 @@ BEGIN
     RAISE WARNING '% actions on % date from before it had these columns, and were not searched. Forget the row by a column that it had then.',
       missed, tbl;
   END IF;
+  names := ARRAY(SELECT undodb._table_name(tree) FROM undodb._family(tbl) tree UNION SELECT table_name FROM undodb._layouts_holding(tbl));
   -- A request may hold the row's values in any form, so every request about the table loses its text.
   UPDATE undodb.approvals SET call = NULL, digest = NULL, preview = preview || '{"sample": []}', reason = NULL,
                               expires_at = least(expires_at, clock_timestamp())
-  WHERE table_names && ARRAY(SELECT undodb._table_name(tree) FROM undodb._family(tbl) tree
-                             UNION SELECT table_name FROM undodb._layouts_holding(tbl));
+  WHERE table_names && names;
+  PERFORM undodb._erase_reasons(names);
   UPDATE undodb.task_calls c SET results = NULL
   WHERE c.results IS NOT NULL AND (c.action IS NULL OR EXISTS (SELECT FROM undodb.actions a WHERE a.handle = c.action AND a.is_erased));
   RETURN total;

@@ -48,7 +48,7 @@ DECLARE
                                task.handle IS NOT NULL AND on_conflict IN ('skip', 'merge_or_skip', 'merge_by_column'));
 BEGIN
   IF task.handle IS NOT NULL AND dry_run IS NOT TRUE THEN
-    PERFORM undodb._note_task_undone(task.handle);
+    PERFORM undodb._note_task_undone(task.handle), undodb._note_skipping(task.handle, result);
   END IF;
   RETURN result;
 END $$;

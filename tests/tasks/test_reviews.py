@@ -157,3 +157,17 @@ def test_the_commands(world, dsn, agent):
     second = flagged(agent(dsn), world)
     assert "Its held calls wait until" in cli("task", "keep", second.handle[:8], "--dsn", dsn).text
     assert json.loads(cli("task", "keep", second.handle, "--json", "--dsn", dsn).text)["sends_at"]
+
+
+def test_forgetting_a_row_erases_the_reasons_that_may_quote_it(dsn, agent):
+    conn = agent(dsn)
+    for order, reason in ((1, "it is about Ann"), (2, "it quotes public.orders (1)"), (3, "it is late")):
+        with conn.task("Refund", rules=[rules.ask(lambda _, reason=reason: reason)]):
+            conn.execute("UPDATE orders SET status = 'refunded' WHERE id = %s", [order])
+    run(dsn, """SELECT undodb.forget('orders', '{"id": 1}')""")
+    erased = (["its reasons were erased when a row was forgotten"],)
+    assert rows(dsn, "SELECT reasons FROM undodb.tasks ORDER BY created_at") == [
+        erased,
+        erased,
+        (["it is late"],),
+    ]

@@ -107,6 +107,19 @@ def test_a_task_whose_undo_skipped_rows_needs_attention(dsn, agent, is_kept):
     assert task_state(dsn, task.handle) == "rolled_back"
 
 
+@pytest.mark.parametrize("changed", ["id = 2", "id <= 2"])
+def test_what_a_tasks_undo_skipped_needs_attention_until_it_is_undone(world, dsn, agent, changed):
+    conn = agent(dsn)
+    with conn.task("Refund two") as task:
+        conn.execute("UPDATE orders SET status = 'refunded' WHERE id <= 2")
+        world.send_email("a@example.com")
+    run(dsn, f"UPDATE orders SET total = 0 WHERE {changed}")
+    undo(dsn, task.handle, "skip")
+    assert (task_state(dsn, task.handle), world.work(dsn)) == ("needs_attention", {})
+    undo(dsn, task.handle, "merge")
+    assert (task_state(dsn, task.handle), status(dsn, 2)) == ("rolled_back", "paid")
+
+
 def test_a_kept_task_stays_kept_if_the_undo_of_a_period_skipped_rows(dsn, agent):
     conn = agent(dsn)
     with conn.task("Refund two") as task:

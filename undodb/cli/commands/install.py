@@ -128,6 +128,9 @@ def _work(workers: list[Row], work: Row) -> None:
         say("Worker: no heartbeat in the last day.")
     if work["held"]:
         say(f"Held: {counted(work['held'], 'effect')}.")
+    if work["in_review"]:
+        waiting = counted(work["in_review"], "task")
+        say(("In review", "bold yellow"), f": {waiting}. See: undodb task list --state in_review")
     if work["overdue"]:
         say(("Overdue", "bold yellow"), f": {counted(work['overdue'], 'effect')}. Run: undodb worker MODULE")
     if work["needs_attention"]:
