@@ -11,7 +11,15 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.current_handle() RETURNS text
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+  latest undodb.actions := undodb._latest_action();
+BEGIN
+  -- In undo(current_handle()), the gate has already started the action that will become the undo.
+  IF latest.handle = current_setting('undodb.undo_call', true) AND NOT latest.is_undo THEN
+    latest.handle := (SELECT a.handle FROM undodb.actions a WHERE a.transaction = latest.transaction AND a.ordinal < latest.ordinal
+                      ORDER BY a.ordinal DESC LIMIT 1);
+  END IF;
   -- The proxy sets the second for a client that has committed its write already.
-  SELECT coalesce((undodb._latest_action()).handle, nullif(current_setting('undodb.last_handle', true), ''))
-$$;
+  RETURN coalesce(latest.handle, nullif(current_setting('undodb.last_handle', true), ''));
+END $$;

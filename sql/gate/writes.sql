@@ -47,6 +47,7 @@ BEGIN
     PERFORM undodb._claim_key(options ->> 'key', options ->> 'digest');
   END IF;
   IF options ? 'is_undo' THEN
+    setting := set_config('undodb.undo_call', (undodb._latest_action()).handle, true);  -- for current_handle()
     RETURN;
   END IF;
   UPDATE undodb.actions a SET is_provisional = true WHERE a.ctid = undodb._action_address()
