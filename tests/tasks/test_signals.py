@@ -302,3 +302,10 @@ def test_a_scope_asks_just_outside_it_and_rolls_back_far_outside(verdict, steps,
 def test_once_rolls_back_an_identical_call(verdict):
     assert verdict(FINE, [pay(4, 5, "a"), pay(4, 5, "b")], rules.once())[0] == "kept"
     assert verdict(FINE, [pay(4, 5, "a")] * 2, rules.once())[0] == "rolled_back"
+
+
+def test_rules_that_are_no_list_are_refused_with_an_example(dsn, agent):
+    conn = agent(dsn)
+    for given in (rules.usual, rules.max_rows(1)):
+        with pytest.raises(TypeError, match=r"rules=rules\.usual\(\)"):
+            conn.task("Work", rules=given)

@@ -60,6 +60,8 @@ class Lifecycle(Generic[DriverT]):
         self.remaining: list[str] = []
         """What is left for a worker or a person to do."""
         self._conn: DriverT = conn
+        if not isinstance(rules, Iterable):
+            raise TypeError("rules is a list, as in rules=rules.usual() or rules=[rules.max_rows(10)].")
         self._rules, self._judge, self._is_staged = verifier.flattened(rules), judge, bool(staged)
         self._reading = Reading()
         self._journal: Journal | None = None
