@@ -68,7 +68,7 @@ def test_uninstall_needs_a_yes(dsn):
 
 def test_extension_writes_its_files(tmp_path):
     directory = tmp_path / "new" / "extension"
-    assert len(cli("extension", directory, "--json").json["files"]) == 2
+    assert len(cli("extension", directory, "--json").json["files"]) == 3
     assert {path.name: path.read_text() for path in directory.iterdir()} == extension_files()
     assert "Cannot write to" in cli("extension", directory / "undodb.control").failure()
 
@@ -110,12 +110,13 @@ def test_track_and_untrack_take_all_their_tables_or_none(dsn):
 def test_exempt_and_unexempt(dsn, new_role):
     role = new_role()
     run(dsn, f"GRANT ALL ON products TO {role}")
+    granted = value(dsn, ACTIONS)
     assert cli("exempt", role).text
     run(as_role(dsn, role), RENAME)
-    assert value(dsn, ACTIONS) == 0
+    assert value(dsn, ACTIONS) == granted
     assert cli("unexempt", role, "--json").json == {"role": role, "exempt": False}
     run(as_role(dsn, role), "UPDATE products SET price = 1")
-    assert value(dsn, ACTIONS) == 1
+    assert value(dsn, ACTIONS) == granted + 1
     assert "no role 'missing'" in cli("exempt", "missing").failure()
 
 

@@ -33,7 +33,11 @@ def test_preview_and_exec_name_the_schema():
 @pytest.mark.usefixtures("dsn")
 def test_show_an_action_with_no_rows():
     handle = execute("CREATE INDEX i ON orders (customer)")
-    assert "Schema\n  creates index public.i\n\nInverse\n  DROP INDEX public.i;" in cli("show", handle).text
+    text = cli("show", handle).text
+    assert "Schema\n  creates index public.i\n" in text
+    assert (
+        "+CREATE INDEX i ON public.orders USING btree (customer)\n\nInverse\n  DROP INDEX public.i;" in text
+    )
     assert cli("show", handle, "--json").json["schema_changes"] == ["creates index public.i"]
 
 
@@ -75,12 +79,13 @@ def test_undo_lists_only_the_first_of_many_changes(dsn):
     assert "and 3 more" in text
 
 
-def test_no_mode_is_offered_for_a_conflict_in_the_schema(dsn):
+def test_a_conflict_in_the_schema_offers_the_mode_that_gets_round_it(dsn):
     handle = act(dsn, "DROP TABLE products")
     run(dsn, "CREATE TABLE products (id int)")
     line = cli("undo", handle).failure(3)
     assert "has been taken" in line
-    assert "--on-conflict" not in line
+    assert line.endswith("--on-conflict cascade")
+    assert cli("undo", handle, "--on-conflict", "cascade", "--yes", "--json").json["status"] == "undone"
 
 
 def test_forget_warns_of_history_that_it_could_not_search(dsn):

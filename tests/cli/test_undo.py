@@ -270,7 +270,7 @@ def test_on_a_terminal_of_80_columns(dsn):
     assert "Undone: 1 row" in plain(screen)
     lines = plain(on_terminal("history").text).splitlines()
     assert max(map(len, lines)) <= 80
-    assert [line.split()[0] for line in lines[1::2]] == handles()
+    assert [line.split()[0] for line in lines[1:] if not line.startswith(" ")] == handles()
     wide = act(dsn, "INSERT INTO products VALUES (9, repeat('x', 50), 1)")
     assert f'id=9 \n      name="{"x" * 50}" price=1\n' in plain(on_terminal("show", wide).text)
     assert '\x1b[31m"Coffee mug"\x1b[0m -> \x1b[32m"Mug"' in on_terminal("show", handle).text
