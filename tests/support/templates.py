@@ -9,6 +9,7 @@ from undodb.admin.scripts import install_script
 from undodb.admin.server import SUPERUSER
 
 OWNER = "keeper_of_templates"
+_MOST_KEPT = 20
 
 
 class Templates:
@@ -16,16 +17,18 @@ class Templates:
         self._server = server
         self._defined = {}
         self._finished = {}
-        """By setup. None for one that has been asked for only once, and so has no template."""
+        """By setup, the one used longest ago first."""
 
     def installed(self, new_database, setup, exclude=(), *, by_owner=False):
         role = OWNER if by_owner else SUPERUSER
-        key, defined = (setup, tuple(exclude), role), self._with_functions(role)
-        if key not in self._finished:
-            self._finished[key] = None
-            return _finish(as_role(new_database(role, defined), role), setup, exclude)
-        if self._finished[key] is None:
-            self._finished[key] = _finish(self._create(role, defined), setup, exclude)
+        key = (setup, tuple(exclude), role)
+        template = self._finished.pop(key, None)
+        self._finished[key] = template or _finish(
+            self._create(role, self._with_functions(role)), setup, exclude
+        )
+        if len(self._finished) > _MOST_KEPT:
+            oldest = self._finished.pop(next(iter(self._finished)))
+            run(self._server.dsn(), f"DROP DATABASE {conninfo_to_dict(oldest)['dbname']} WITH (FORCE)")
         return as_role(new_database(role, self._finished[key]), role)
 
     def _with_functions(self, role):
