@@ -44,6 +44,19 @@ def test_a_writes_handle_comes_as_a_notice_and_from_sql(url, dsn, autocommit):
     assert snapshot(dsn) == before
 
 
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_an_undo_of_the_current_handle_takes_back_the_last_write(url, dsn, autocommit):
+    undo_last = "SELECT undo(undodb.current_handle()) ->> 'status'"
+    before = snapshot(dsn)
+    with psycopg.connect(url, autocommit=autocommit) as conn:
+        with pytest.raises(psycopg.Error, match="handle NULL"):
+            conn.execute(undo_last)
+        conn.rollback()
+        conn.execute(RENAME, [1])
+        assert conn.execute(undo_last).fetchone() == ("undone",)
+    assert snapshot(dsn) == before
+
+
 def test_a_dry_run_shows_the_client_nothing(url):
     with connect(url) as conn:
         notices = noting(conn)
