@@ -1,7 +1,7 @@
 """The checks. The ledger and the bank's tables say what committed, and only then is undodb asked."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,9 +43,12 @@ class Entry:
 
 
 class Audit:
-    """Each check yields what is wrong. The clients must have stopped."""
+    """Each check yields what is wrong. The clients must have stopped.
 
-    def __init__(self, conn: bank.Connection, attempts: list[Attempt]) -> None:
+    `set_up` are the transactions that the history held before the clients started.
+    """
+
+    def __init__(self, conn: bank.Connection, attempts: list[Attempt], set_up: Collection[str] = ()) -> None:
         self._conn = conn
         self._attempts = attempts
         rows = conn.execute("SELECT reference, source, target, amount FROM transfers")
@@ -64,7 +67,7 @@ class Audit:
             self._settle(transfer, its_attempts)
         for transfers, its_attempts in self._tasks.items():
             self._settle_task(transfers, its_attempts)
-        self._history = _read_history(conn)
+        self._history = {name: entry for name, entry in _read_history(conn).items() if name not in set_up}
         self._recorded = Counter(change for entry in self._history.values() for change in entry.changes)
 
     def _settle(self, transfer: Transfer, attempts: list[Attempt]) -> None:

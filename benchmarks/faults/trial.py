@@ -64,6 +64,7 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
             conn.execute("SELECT undodb.set_policy('lease', '2 seconds')")
             conn.execute(bank.ROLES)
             start = bank.snapshot(conn)
+            set_up = {name for (name,) in conn.execute("SELECT transaction FROM undodb.history")}
 
         crew = Crew(cluster, ledger, seed, pause=0.1 if short else 0)
         cleanup.callback(crew.close)
@@ -84,7 +85,7 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
 
         say(f"Auditing {len(ledger.attempts):,} attempts.")
         wait_for("the clients' sessions to end", lambda: not conn.execute(_OTHER_SESSIONS).rowcount)
-        audit = Audit(conn, ledger.attempts)
+        audit = Audit(conn, ledger.attempts, set_up)
         checks = {
             "Every fault cut work short": missed(strikes, ledger.strikes),
             "Clients shared PgBouncer's server connections": unshared(conn),

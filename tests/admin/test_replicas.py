@@ -35,12 +35,14 @@ def test_a_subscriber_follows_an_undo_and_records_no_replicated_row(server, inst
     options = f"create_slot = false, copy_data = false, slot_name = {slot}"
     run(target, f"CREATE SUBSCRIPTION s CONNECTION '{source}' PUBLICATION p WITH ({options})")
     try:
+        [(subscribing, statement)] = rows(target, "SELECT handle, statement FROM undodb.history")
+        assert statement.startswith("CREATE SUBSCRIPTION s CONNECTION ? ")
         handle = act(source, "INSERT INTO t VALUES (1, 1)")
         wait_until(lambda: rows(target, "TABLE t") == [(1, 1)])
         with pytest.raises(undodb.UnknownHandle):
             undo(target, handle)
         undo(source, handle)
         wait_until(lambda: rows(target, "TABLE t") == [])
-        assert rows(target, "TABLE undodb.history") == []
+        assert rows(target, "SELECT handle FROM undodb.history") == [(subscribing,)]
     finally:
         run(target, "DROP SUBSCRIPTION s")

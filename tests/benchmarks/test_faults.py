@@ -33,7 +33,7 @@ def pgbouncer():
 def test_the_history_survives_every_fault(server):
     result = trial.run(server.binaries, seed=1, rounds=1, short=True, say=print)
 
-    assert not any(result.findings.values()), report(result)
+    assert not {check: found for check, found in result.findings.items() if found}, report(result)
     assert result.audit.undone > 0
     assert result.audit.task_states
     assert all(fault in report(result) for fault in Fault)
