@@ -1,7 +1,7 @@
 -- What comes before the schema is dropped.
 
 -- The user's objects that dropping undodb would take with it.
-CREATE OR REPLACE FUNCTION undodb._dependents() RETURNS SETOF text
+CREATE OR REPLACE FUNCTION undodb._users_dependents() RETURNS SETOF text
 LANGUAGE sql STABLE AS $$
   WITH dependent AS MATERIALIZED (
     SELECT DISTINCT classid, objid, objsubid FROM pg_depend
@@ -18,10 +18,10 @@ LANGUAGE sql STABLE AS $$
   WHERE o.object_names[1] <> 'undodb' ORDER BY 1
 $$;
 
-CREATE OR REPLACE FUNCTION undodb._require_no_dependents() RETURNS void
+CREATE OR REPLACE FUNCTION undodb._require_no_users_dependents() RETURNS void
 LANGUAGE sql AS $$
   SELECT undodb._fail('2BP01', format('These depend on undodb: %s. Drop or change them, then uninstall.', string_agg(name, ', ')))
-  FROM undodb._dependents() name HAVING count(*) > 0
+  FROM undodb._users_dependents() name HAVING count(*) > 0
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._tables_with_triggers() RETURNS oid[]
@@ -35,7 +35,7 @@ DECLARE
   bare regprocedure;
 BEGIN
   PERFORM undodb._require_installer('uninstall undodb');
-  PERFORM undodb._require_no_dependents();
+  PERFORM undodb._require_no_users_dependents();
   PERFORM undodb._lock_for_triggers(undodb._tables_with_triggers(), 'ACCESS EXCLUSIVE');
   PERFORM set_config('undodb.own_ddl', 'on', true);  -- lets the drops past undodb's own event triggers
   FOR bare IN SELECT function_id FROM undodb._bare_undos() WHERE is_ours LOOP

@@ -1,6 +1,7 @@
 """Calls point one way: no folder of sql/ calls one that comes after it."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -28,6 +29,12 @@ def called(source):
 
 def test_every_folder_is_a_layer():
     assert {path.name for path in (ROOT / "sql").iterdir()} == {*LAYERS, "install"}
+
+
+def test_no_private_function_is_defined_twice():
+    """The later one would silently replace the other."""
+    names = Counter(re.findall(r"CREATE OR REPLACE FUNCTION undodb\.(_\w+)", "".join(FILES.values())))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_layer_calls_one_above_it():

@@ -80,7 +80,7 @@ CREATE OR REPLACE FUNCTION undodb._row_checks(root oid, span undodb.span) RETURN
 LANGUAGE plpgsql ROWS 2 AS $$
 BEGIN
   RETURN QUERY
-  SELECT pg_get_expr(c.conbin, root), format('the values to write back would break the constraint %I', c.conname) FROM pg_constraint c
+  SELECT pg_get_expr(c.conbin, root), format('the row to write back violates check constraint %I', c.conname) FROM pg_constraint c
   WHERE c.conrelid = root AND c.contype = 'c' AND NOT undodb._spared_old_rows(c, span) AND NOT to_jsonb(c) @> '{"conenforced": false}'
     AND c.conkey <@ ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = root AND attnum > 0 AND attgenerated = '')
   UNION ALL

@@ -62,6 +62,8 @@ BEGIN
     resume := resume || format('ALTER DOMAIN %1$s ADD CONSTRAINT %2$I %3$s; COMMENT ON CONSTRAINT %2$I ON DOMAIN %1$s IS %4$L',
                                c.contypid::regtype, c.conname, pg_get_constraintdef(c.oid), obj_description(c.oid, 'pg_constraint'));
     PERFORM undodb._own_ddl(format('ALTER DOMAIN %s DROP CONSTRAINT %I', c.contypid::regtype, c.conname));
+    -- Postgres takes that change in only after a write, and until then it cannot start a subtransaction.
+    DELETE FROM undodb.remainders WHERE false;
   END LOOP;
   RETURN resume;
 END $$;
