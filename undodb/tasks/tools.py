@@ -134,8 +134,19 @@ def with_its_arguments(function: Callable[..., Any], arguments: Arguments) -> An
 
 def register(tool: Tool) -> None:
     _defined[tool.name] = tool
+    _places.setdefault(tool.name, set()).add(_place(tool))
+
+
+def unregister(tool: Tool) -> None:
+    """For a tool that can no longer be called, so that it is no later one's namesake."""
+    if _defined.get(tool.name) is tool:
+        del _defined[tool.name]
+    _places[tool.name].discard(_place(tool))
+
+
+def _place(tool: Tool) -> str:
     compensation = f" (compensated by {place_of(tool.compensate)})" if tool.compensate else ""
-    _places.setdefault(tool.name, set()).add(tool.executor.place + compensation)
+    return tool.executor.place + compensation
 
 
 def defined() -> dict[str, Tool]:

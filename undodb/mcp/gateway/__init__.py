@@ -20,7 +20,7 @@ from undodb.tasks.tools import Tool
 
 @contextmanager
 def opened(path: Path, taken: Collection[str] = ()) -> Iterator[list[Offer]]:
-    """Starts the servers, and defines their tools in this process. None is served under a `taken` name."""
+    """Starts the servers, and defines their tools until it closes. None is served under a `taken` name."""
     source = Source(path)
     servers = config.servers_in(source)
     with start_blocking_portal() as portal, ExitStack() as closing:
@@ -38,6 +38,7 @@ def opened(path: Path, taken: Collection[str] = ()) -> Iterator[list[Offer]]:
                 offers[name] = offer
         for offer in offers.values():
             tools.register(offer.tool)
+            closing.callback(tools.unregister, offer.tool)
         yield list(offers.values())
 
 
