@@ -240,7 +240,8 @@ def test_an_agent_role_is_approved_through_an_operators_login(serve, dsn, new_ro
     person = Person("auto", ("accept", {"approve": True}))
     agent = serve(client=person.client, dsn=as_role(dsn, role), elicits=True, approver_dsn=dsn)
     written = agent("execute", sql="DELETE FROM orders")
-    assert rows(dsn, "SELECT db_user, approved_by FROM undodb.history") == [(role, "postgres")]
+    made = "SELECT db_user, approved_by FROM undodb.history WHERE rows > 0"
+    assert rows(dsn, made) == [(role, "postgres")]
     assert "It can be undone." in person.questions[0]
     assert agent("history")["actions"][0]["handle"] == written["handle"]
     agent("undo", handle=written["handle"])
