@@ -94,11 +94,11 @@ DECLARE
   surveyed record := undodb._survey(statements, path);
   change undodb.open_schema_changes;
 BEGIN
-  IF surveyed.at_stake <> '{}' THEN
+  IF only_to_save AND NOT EXISTS (SELECT FROM unnest(surveyed.at_stake) rel WHERE NOT undodb._is_repack_table(rel)) THEN
+    RETURN NULL;
+  ELSIF surveyed.at_stake <> '{}' THEN
     PERFORM undodb._lock_as_ddl(surveyed.at_stake, statements -> 0 ->> 0 = 'drop');
     surveyed := undodb._survey(statements, path);
-  ELSIF only_to_save THEN
-    RETURN NULL;
   END IF;
   change := undodb._blank_change(path);  -- its id comes after all that it has waited for
   change.statements := statements;
