@@ -132,7 +132,8 @@ DECLARE
 BEGIN
   IF latest.is_undo THEN
     RETURN jsonb_build_object('tier', latest.tier, 'effects', latest.row_counts, 'handle', latest.handle,
-                              'transaction', latest.transaction, 'undo_until', latest.undo_until);
+                              'transaction', latest.transaction, 'undo_until', latest.undo_until,
+                              'schema_changes', undodb._schema_changes(latest.id));
   ELSIF latest.is_open AND NOT latest.is_provisional AND undodb._is_blank(latest) THEN
     PERFORM undodb._drop_blank(latest);
   END IF;
