@@ -19,7 +19,8 @@ $$;
 -- SQL that converts a value to the type of a column's item. Few types have a cast to another, and all can be read from text.
 CREATE OR REPLACE FUNCTION undodb._converted_sql(value text, base text, target jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT format(CASE WHEN ARRAY[base, target ->> 'base'] <@ undodb._number_types() THEN '(%s)::%s'
+  SELECT format(CASE WHEN ARRAY[base, target ->> 'base'] <@ undodb._number_types()
+                          OR base = 'boolean' AND target ->> 'base' IN ('integer', 'text', 'character varying') THEN '(%s)::%s'
                      ELSE '(CASE WHEN pg_catalog.num_nulls(%s) = 0 THEN pg_catalog.concat(%1$s) END)::%2$s' END, value, target ->> 'cast')
 $$;
 
@@ -105,14 +106,19 @@ EXCEPTION WHEN OTHERS THEN
   RETURN retypes;
 END $$;
 
--- Whether each of the table's values, converted back, is what it was.
-CREATE OR REPLACE FUNCTION undodb._has_kept_values(retype jsonb, rel oid, new_base text) RETURNS boolean
+-- Whether each of the table's values, converted back, is what it was. The undo also converts it forward again, which
+-- must give the present one. "after" is the column's item.
+CREATE OR REPLACE FUNCTION undodb._has_kept_values(retype jsonb, rel oid, after jsonb) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
   noted jsonb := retype -> 'digests' -> rel::text;
+  present text := format('t.%I', retype ->> 'column');
+  back text := undodb._converted_sql(present, after ->> 'base', retype);
 BEGIN
-  RETURN noted IS NOT NULL AND noted ->> 'digest' = undodb._digest_column(
-    rel, undodb._text_array(noted -> 'telling'), undodb._converted_sql(format('t.%I', retype ->> 'column'), new_base, retype));
+  -- A value that fails the second test counts as NULL, and so spoils the digest.
+  RETURN noted IS NOT NULL AND noted ->> 'digest' = undodb._digest_column(rel, undodb._text_array(noted -> 'telling'), format(
+    'CASE WHEN pg_catalog.concat(%s) COLLATE "C" = pg_catalog.concat(%s) THEN %s END',
+    undodb._converted_sql(back, retype ->> 'base', after), present, back));
 EXCEPTION WHEN OTHERS THEN
   RETURN false;
 END $$;
@@ -133,7 +139,7 @@ BEGIN
     WHEN NOT is_rewritten AND NOT undodb._is_redefined(pairs -> 0 -> 'before', pairs -> 0 -> 'after') THEN NULL
     WHEN retype ? 'is_known' THEN planned
     WHEN undodb._types_agree(old_base, new_base) AND (NOT is_rewritten OR planned = 'widening') THEN 'kept'
-    WHEN NOT EXISTS (SELECT FROM unnest(holding) rel WHERE NOT undodb._has_kept_values(retype, rel, new_base)) THEN 'kept'
+    WHEN NOT EXISTS (SELECT FROM unnest(holding) rel WHERE NOT undodb._has_kept_values(retype, rel, pairs -> 0 -> 'after')) THEN 'kept'
     WHEN planned = 'cast' THEN 'cast'
     ELSE 'computed' END;
 END $$;

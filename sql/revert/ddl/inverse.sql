@@ -97,8 +97,8 @@ BEGIN
     WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT after @> '{"is_parents": true}'
       AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND NOT undodb._is_reset(before, after)
     UNION ALL
-    -- Items that it dropped or changed, unless they come with something else or hold values.
-    SELECT 2, rank, n, undodb._remaking(before, after)
+    -- Items that it dropped or changed, unless they come with something else or hold values. A generated column follows those.
+    SELECT 2, rank + (kind = 'column')::int, n, undodb._remaking(before, after)
     FROM d WHERE NOT is_renamed AND before IS NOT NULL AND NOT has_values AND NOT before ? 'copy_of'
       AND NOT (kind = 'column' AND (fate IS NOT NULL OR after IS NOT NULL))
       AND (kind <> 'owner of' OR fate IS NULL OR main ->> 'kind' = 'schema')
@@ -147,18 +147,20 @@ BEGIN
       SELECT d -> 'before' FROM jsonb_array_elements(differences) d WHERE d ? 'before' AND NOT d ? 'is_renamed'
       UNION ALL
       SELECT item FROM jsonb_array_elements(earlier) item
-      WHERE NOT made ? (item ->> 'name') AND (has_rebuilt OR (item ->> 'rank')::int > 70 AND item ->> 'kind' <> 'statistics')
+      WHERE NOT made ? (item ->> 'name') AND (has_rebuilt OR (item ->> 'rank')::int > 70 AND item ->> 'kind' <> 'statistics'
+                                              OR item @> '{"kind": "NOT NULL of", "is_parents": true}' AND NOT differences -> 0 ? 'is_renamed')
     ) wanted (item)
     WHERE item ->> 'kind' NOT IN ('table', 'column', 'sequence', 'owner of') AND item ? 'make'
       AND (NOT is_there ? (item ->> 'name')
-           OR item ->> 'kind' = 'privileges on' AND has_rebuilt AND undodb._is_redefined(item, is_there -> (item ->> 'name')))
+           OR (item ->> 'kind' = 'privileges on' AND has_rebuilt OR item ->> 'kind' = 'replica identity of')
+              AND undodb._is_redefined(item, is_there -> (item ->> 'name')))
   ), extra AS MATERIALIZED (
     SELECT item FROM jsonb_array_elements(now) item
     WHERE NOT taken ? (item ->> 'name') AND (made ? (item ->> 'name') OR NOT was_there ? (item ->> 'name'))
       AND NOT item ? 'is_main' AND item ->> 'kind' <> 'column' AND item ? 'unmake' AND NOT differences -> 0 ? 'is_renamed')
   SELECT command FROM (
     SELECT 1, -(item ->> 'rank')::int, undodb._unmaking(item) FROM extra
-    WHERE NOT item @> '{"is_inherited": true}' AND NOT item @> '{"is_parents": true}'
+    WHERE NOT item @> '{"is_inherited": true}' AND (NOT item @> '{"is_parents": true}' OR item ->> 'kind' = 'NOT NULL of')
       AND NOT (item ->> 'rank' = '41' AND item ->> 'kind' = 'constraint' AND differences @? '$[*].before ? (@.kind == "NOT NULL of")')
     UNION ALL
     SELECT 2, (m.item ->> 'rank')::int, coalesce(

@@ -37,6 +37,7 @@ CHANGES = [
     "ALTER TABLE log DETACH PARTITION log_1",
     "ALTER TABLE cap DISABLE TRIGGER ALL; ALTER TABLE cap OWNER TO pg_monitor",
     "DROP MATERIALIZED VIEW total",
+    "ALTER TABLE log_1 ADD PRIMARY KEY (cap)",
     "SELECT zap()",
     'DROP TABLE U&"sp\\0061re"',
     "ALTER TABLE spare ADD a int; SAVEPOINT s; DROP TABLE log; ROLLBACK TO s; DROP TABLE spare",
