@@ -38,11 +38,10 @@ LANGUAGE sql STABLE AS $$
     differences, '$[*] ? (!exists(@.after)).before ? (@.kind == "table" || @.kind == "column")') item
 $$;
 
--- Takes back schema changes and the stretches of writes between them, newest first. Returns what it skipped.
-CREATE OR REPLACE FUNCTION undodb._reverse_with_schema_changes(plan undodb.plan) RETURNS jsonb
+-- Takes back these schema changes and the stretches of writes between them, newest first. Returns what it skipped.
+CREATE OR REPLACE FUNCTION undodb._reverse_in_turn(plan undodb.plan, changes undodb.schema_changes[]) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  changes undodb.schema_changes[] := ARRAY(SELECT undodb._schema_changes_to_undo(plan.span));
   dropped jsonb := CASE WHEN cardinality(changes) > 1 THEN undodb._dropped_in(plan.span) END;
   stretch undodb.span := plan.span;
   waiting jsonb := '[]';
@@ -65,4 +64,37 @@ BEGIN
   PERFORM undodb._raise_schema_conflicts(jsonb_agg(undodb._schema_conflict(command, format('%s has later values, which would be lost', command ->> 'name'))))
   FROM jsonb_array_elements(waiting) command WHERE command ->> 'kind' <> 'sequence';
   RETURN skipped;
+END $$;
+
+-- The changes that did nothing but replace a function from which a stored column is generated.
+CREATE OR REPLACE FUNCTION undodb._replaced_generators(changes undodb.schema_changes[]) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(
+    SELECT id FROM unnest(changes) WHERE CASE
+      WHEN jsonb_array_length(differences) = 1 AND differences @? '$[0] ? (@.before.kind == "function" && @.before.name == @.after.name)'
+      THEN to_regprocedure(substr(differences -> 0 -> 'after' ->> 'name', length('function ') + 1))::oid
+           IN (SELECT function_id FROM undodb._generated_by_functions()) END);
+END $$;
+
+-- Only the old function gives an old row its generated values. So where the usual order fails, that comes back first.
+CREATE OR REPLACE FUNCTION undodb._reverse_with_schema_changes(plan undodb.plan) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  changes undodb.schema_changes[] := ARRAY(SELECT undodb._schema_changes_to_undo(plan.span));
+  generators bigint[] := CASE WHEN cardinality(changes) > 0 THEN undodb._replaced_generators(changes) END;
+  change undodb.schema_changes;
+  skipped jsonb := '[]';
+BEGIN
+  IF coalesce(generators, '{}') = '{}' THEN
+    RETURN undodb._reverse_in_turn(plan, changes);
+  END IF;
+  BEGIN
+    RETURN undodb._reverse_in_turn(plan, changes);
+  EXCEPTION WHEN SQLSTATE 'UD001' THEN
+    FOR change IN SELECT * FROM unnest(changes) WHERE id = ANY (generators) LOOP
+      skipped := skipped || (undodb._undo_what_can_be(plan, change, NULL, '[]')).skipped;
+    END LOOP;
+    RETURN skipped || undodb._reverse_in_turn(plan, ARRAY(SELECT c FROM unnest(changes) c WHERE id <> ALL (generators)));
+  END;
 END $$;

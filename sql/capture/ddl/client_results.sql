@@ -108,6 +108,23 @@ BEGIN
   END IF;
 END $$;
 
+-- A view's old rows are not saved, so an undo of the writes alone would leave their traces in it. A refresh that comes
+-- after no write is not recorded. A trigger can run before the recorder has seen its write. Only a filled view has a caveat.
+CREATE OR REPLACE FUNCTION undodb._why_refresh_stays(items jsonb) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  latest undodb.actions := undodb._latest_action();
+BEGIN
+  RETURN (
+    SELECT format('it refreshes %s, whose old rows undodb does not record', item ->> 'name')
+    FROM jsonb_path_query(items, '$[*] ? (@.kind == "materialized view" && exists(@.caveat))') item
+    WHERE (pg_trigger_depth() > 0 OR latest.id IS NOT NULL) AND NOT EXISTS (
+      -- The undo drops or empties one that the action has made or first filled. A redo fills it at that point.
+      SELECT FROM undodb._action_differences(latest.id) WHERE after -> 'key' = item -> 'key' AND (before ? 'caveat') IS NOT TRUE
+        AND NOT EXISTS (SELECT FROM undodb.changes WHERE action = latest.id AND id > change_id))
+    LIMIT 1);
+END $$;
+
 -- The outer command's differences include what the commands inside it did to the same objects.
 CREATE OR REPLACE FUNCTION undodb._absorb_inner_changes(outer_change undodb.schema_changes) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -153,6 +170,9 @@ BEGIN
     RETURN;
   END IF;
   results := undodb._command_results(TG_TAG, open);
+  IF TG_TAG = 'REFRESH MATERIALIZED VIEW' THEN
+    results.obstacle := coalesce(results.obstacle, undodb._why_refresh_stays(open.items));
+  END IF;
   open.obstacles := array_remove(open.obstacles || results.obstacle, NULL);
   change := undodb._record_client_change(open, undodb._compare_harmlessly(open, results.created));
   IF starts_with(stack[1], '*') THEN

@@ -58,6 +58,9 @@ BEGIN
     IF open.saved @? '$.*.digest' THEN
       differences := undodb._with_fresh_views(differences, open.saved);
     END IF;
+    IF open.saved @? '$.*.stale[*]' AND NOT in_undo THEN
+      change.obstacles := change.obstacles || ARRAY(SELECT undodb._stale_losses(differences, open.saved));
+    END IF;
     change.obstacles := change.obstacles || ARRAY(SELECT undodb._unmakeable(differences))
                         || ARRAY(SELECT undodb._caveats(differences) WHERE NOT in_undo);
   END IF;

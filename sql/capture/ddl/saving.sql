@@ -26,7 +26,7 @@ EXCEPTION WHEN undefined_table OR invalid_schema_name OR syntax_error OR insuffi
   NULL;
 END $$;
 
--- {name, layout, key, rows, obstacle}. A failure is an obstacle, except a wait for a lock, which the statement itself would
+-- {name, layout, key, stale, rows, obstacle}. A failure is an obstacle, except a wait for a lock, which the statement itself would
 -- have met.
 CREATE OR REPLACE FUNCTION undodb._save_table(rel oid, total_bytes numeric) RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -49,7 +49,7 @@ BEGIN
     PERFORM undodb._store_all(rel, (saved ->> 'layout')::bigint, 'saved', source, NULL);
     CLOSE source;
     PERFORM undodb._own_ddl(resume);
-    RETURN saved;
+    RETURN saved || jsonb_build_object('stale', undodb._stale_columns(rel));
   ELSIF (undodb._latest_action()).via_gate IS NOT TRUE THEN
     RETURN saved || jsonb_build_object('obstacle', obstacle);
   END IF;

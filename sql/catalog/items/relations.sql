@@ -91,7 +91,7 @@ BEGIN
     'materialized view', c.oid::text, name, 66,
     format('CREATE %s AS %s WITH %s DATA', object, query, CASE WHEN NOT c.relispopulated THEN 'NO' END), 'DROP ' || object,
     main || jsonb_build_object(
-      'reset', CASE WHEN NOT c.relispopulated THEN format('REFRESH %s WITH NO DATA', object) END,
+      'reset', format('REFRESH %s WITH %s DATA', object, CASE WHEN NOT c.relispopulated THEN 'NO' END),
       'fixed', (SELECT amname FROM pg_am WHERE oid = c.relam),
       'caveat', CASE WHEN c.relispopulated THEN 'it would be filled anew' END));
 END $$;
