@@ -37,6 +37,7 @@ _SWITCHES = """
 """
 
 _WIPE = """
+    SET undodb.own_ddl = on;  -- or all that goes would be saved first
     DO $$
     DECLARE
       command text;

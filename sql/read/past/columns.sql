@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION undodb._cast_keeps_text(old jsonb, new jsonb) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE
-    WHEN old -> 'type_oid' = new -> 'type_oid' AND old -> 'type' = new -> 'type' THEN undodb._shapes_agree(old -> 'shapes', new -> 'shapes', false)
+    WHEN old -> 'type_oid' = new -> 'type_oid' AND old -> 'type' = new -> 'type' THEN undodb._shapes_agree(old -> 'shapes', new -> 'shapes', true)
     WHEN new ->> 'base' IN ('text', 'character varying') OR new_is_enum
       THEN old ->> 'base' IN ('text', 'character varying', 'smallint', 'integer', 'bigint', 'numeric', 'uuid') OR old_is_enum
     WHEN new ->> 'type' IN ('smallint', 'integer', 'bigint') THEN old ->> 'base' IN ('smallint', 'integer', 'bigint')

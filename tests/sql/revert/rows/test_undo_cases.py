@@ -4,24 +4,23 @@ import tomllib
 
 import pytest
 
-from tests.support.harness import act, as_role, prepare, run, snapshot, undo
+from tests.support.harness import act, run, snapshot, undo
 from tests.support.paths import CASES_FOLDER
 from undodb import errors
+from undodb.admin.scripts import install_script
 
 CASES = tomllib.loads((CASES_FOLDER / "undo.toml").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("installer", ["superuser", "owner"])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_case(case, installer, new_database, new_role):
-    owner = new_role() if installer == "owner" else "postgres"
-    dsn, twin = (as_role(new_database(owner), owner) for _ in range(2))
-    prepare(dsn, case["setup"])
+def test_case(case, installer, installed, empty_dsn):
+    dsn, twin = installed(case["setup"], by_owner=installer == "owner"), empty_dsn
     run(twin, case["setup"])
     for database in (dsn, twin):
         run(database, case.get("first", ""))
     if installer == "owner":  # who has no event triggers to track new tables
-        prepare(dsn, "")
+        run(dsn, install_script(define=False))
     handle = act(dsn, case["action"])
     run(dsn, case.get("later", ""))
     before = snapshot(dsn)
