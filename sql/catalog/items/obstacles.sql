@@ -92,5 +92,7 @@ BEGIN
   RETURN QUERY
   SELECT format('%s would not come back the same: %s', d -> 'before' ->> 'name', d -> 'before' ->> 'caveat')
   FROM jsonb_array_elements(differences) d
-  WHERE d -> 'before' ? 'caveat' AND NOT d ? 'is_renamed' AND undodb._needs_command(d -> 'before', d -> 'after');
+  WHERE d -> 'before' ? 'caveat' AND NOT d ? 'is_renamed'
+    -- An index that a parent's has adopted is dropped with that, and made again.
+    AND (undodb._needs_command(d -> 'before', d -> 'after') OR d -> 'before' -> 'is_parents' < d -> 'after' -> 'is_parents');
 END $$;

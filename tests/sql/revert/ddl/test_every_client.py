@@ -10,7 +10,8 @@ from benchmarks.conformance.snapshot import snapshot
 from tests.support.harness import act, as_role, connect, lacks, prepare, rows, run, undo, value
 
 SETUP = """
-    CREATE TYPE size AS ENUM ('s', 'm'); CREATE TYPE pair AS (a int); CREATE DOMAIN small AS int DEFAULT 1;
+    CREATE TYPE size AS ENUM ('s', 'm'); CREATE TYPE pair AS (a int);
+    CREATE DOMAIN small AS int DEFAULT 1 CONSTRAINT low CHECK (VALUE < 9);
     CREATE TABLE cap (id serial PRIMARY KEY, size size DEFAULT 's' CHECK (size <> 'm'), sizes size[], n int);
     CREATE INDEX ON cap (id) WHERE size = 's'; GRANT SELECT (n) ON cap TO pg_monitor;
     CREATE POLICY p ON cap USING (size = 's'); COMMENT ON POLICY p ON cap IS 'small ones';
@@ -38,6 +39,8 @@ CHANGES = [
     "ALTER TABLE cap DISABLE TRIGGER ALL; ALTER TABLE cap OWNER TO pg_monitor",
     "DROP MATERIALIZED VIEW total",
     "ALTER TABLE log_1 ADD PRIMARY KEY (cap)",
+    "ALTER DOMAIN small DROP CONSTRAINT low; ALTER DOMAIN small ADD CHECK (VALUE < 5)",
+    "ALTER DOMAIN small DROP CONSTRAINT low",
     "SELECT zap()",
     'DROP TABLE U&"sp\\0061re"',
     "ALTER TABLE spare ADD a int; SAVEPOINT s; DROP TABLE log; ROLLBACK TO s; DROP TABLE spare",
@@ -204,3 +207,13 @@ def test_without_event_triggers_status_names_what_was_not_saved(new_database, ne
     assert "table public.b was dropped; table public.c was changed." in str(
         value(dsn, "SELECT undodb.status()")
     )
+
+
+def test_adopting_an_invalid_index_is_irreversible(dsn):
+    run(
+        dsn,
+        "CREATE TABLE log_2 PARTITION OF log FOR VALUES IN (2) PARTITION BY LIST (cap);"
+        "CREATE TABLE log_20 PARTITION OF log_2 DEFAULT; CREATE INDEX ON ONLY log_2 (day)",
+    )
+    handle = act(dsn, "CREATE INDEX ON log (day)")
+    assert "it is invalid" in value(dsn, "SELECT reasons[1] FROM undodb.history WHERE handle = %s", [handle])
