@@ -116,6 +116,8 @@ def run(path: Path, plain: Connection, tracked: Connection, observer: Connection
         expected, outcome = _outcome(plain, statement), _outcome(tracked, statement)
         if outcome[:5] != expected[:5]:
             found.fault("ended otherwise than without undodb", where, f"{outcome}, and not {expected}")
+        if outcome != "done" and "concurrently" in statement.lower():
+            before = snapshot(observer)  # It may have left an invalid index.
         if outcome != "done" or tracked.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
             continue
         action = observer.execute(_LATEST).fetchone()
