@@ -108,33 +108,42 @@ BEGIN
   PERFORM undodb._mark_missed(rel, reason);
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._record_truncate() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
+-- Returns NULL, for the trigger to return.
+CREATE OR REPLACE FUNCTION undodb._save_truncated(rel oid, table_id uuid) RETURNS record
+LANGUAGE plpgsql AS $$
 DECLARE
-  obstacle text := coalesce(undodb._why_unreadable(TG_RELID), undodb._why_too_large(TG_RELID));
-  layout bigint := undodb._checked_layout(TG_RELID, TG_ARGV[0]::uuid, 'truncate', false);
+  obstacle text := coalesce(undodb._why_unreadable(rel), undodb._why_too_large(rel));
+  layout bigint := undodb._checked_layout(rel, table_id, 'truncate', false);
   source refcursor;
   positions jsonb;
 BEGIN
   IF obstacle IS NULL THEN
     BEGIN
-      source := undodb._all_images(TG_RELID);
-      PERFORM undodb._store_all(TG_RELID, layout, 'truncate', source, NULL);
+      source := undodb._all_images(rel);
+      PERFORM undodb._store_all(rel, layout, 'truncate', source, NULL);
       CLOSE source;
       SELECT jsonb_object_agg(column_number, undodb._sequence_position(sequence_id)) INTO positions
-      FROM undodb._owned_sequences(TG_RELID);
+      FROM undodb._owned_sequences(rel);
     EXCEPTION WHEN insufficient_privilege OR SQLSTATE 'UDX01' THEN
       obstacle := SQLERRM;
     END;
   END IF;
   IF obstacle IS NOT NULL THEN
-    PERFORM undodb._truncate_unsaved(TG_RELID, obstacle);
+    PERFORM undodb._truncate_unsaved(rel, obstacle);
   ELSIF positions IS NOT NULL THEN
-    PERFORM undodb._store(TG_RELID, layout, 'truncate', '{}', NULL, jsonb_build_object('sequences', positions));
+    PERFORM undodb._store(rel, layout, 'truncate', '{}', NULL, jsonb_build_object('sequences', positions));
   END IF;
-  IF pg_relation_filenode(TG_RELID) IS NOT NULL THEN  -- a partitioned table has no rows of its own
-    PERFORM undodb._watch_until_truncated(TG_RELID);
+  IF pg_relation_filenode(rel) IS NOT NULL THEN  -- a partitioned table has no rows of its own
+    PERFORM undodb._watch_until_truncated(rel);
   END IF;
   RETURN NULL;
+END $$;
+
+-- PL/pgSQL keeps a trigger's plans for each table apart, and emptying any table walks all the plans that are kept. So
+-- this has just one.
+CREATE OR REPLACE FUNCTION undodb._record_truncate() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan /* pinned settings */ AS $$
+BEGIN
+  RETURN undodb._save_truncated(TG_RELID, TG_ARGV[0]::uuid);
 END $$;
