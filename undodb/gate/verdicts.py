@@ -50,6 +50,7 @@ def _preview(shape: Shape, named: list[str] | None, verdict: Verdict) -> Preview
         tables
         or shape.facts.writes
         or shape.changes_schema
+        or verdict.get("schema_changes")
         or verdict.get("is_held")
         or verdict["tier"] == Tier.IRREVERSIBLE
     )
