@@ -54,9 +54,7 @@ def test_neither_starts_without_undodb(empty_dsn):
 
 def test_one_handle_undoes_all_connections_of_a_run(dsn, psql):
     before = snapshot(dsn)
-    command = psql(
-        RENAME, r"\connect", "CREATE TABLE notes (id int)", "DROP TABLE order_lines", "SELECT 1 / 0"
-    )
+    command = psql(RENAME, r"\connect", "CREATE TABLE notes (id int)", "DROP TABLE orders", "SELECT 1 / 0")
     outcome = cli("run", "--dsn", dsn, "--goal", "Tidy up", *command)
     [handle] = re.findall(r"undodb undo (\S+)$", outcome.err)
     assert outcome.status == 1

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
 from undodb import errors
 
 SHOP = """
@@ -17,11 +17,13 @@ THREE = "UPDATE products SET name = 'Gone' WHERE id <= 3"
 
 
 @pytest.fixture(params=["superuser", "owner"])
-def shop(request, new_database, new_role):
-    owner = new_role("owner") if request.param == "owner" else "postgres"
-    dsn = new_database(owner)
-    run(dsn, f"ALTER SCHEMA public OWNER TO {owner}; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
-    dsn = prepare(as_role(dsn, owner), SHOP, exclude=["ledger"])
+def shop(request, installed):
+    dsn = installed(SHOP, exclude=["ledger"], by_owner=request.param == "owner")
+    run(
+        as_role(dsn, "postgres"),
+        f"""SET undodb.own_ddl = on; ALTER SCHEMA public OWNER TO {value(dsn, "SELECT current_user")};
+            REVOKE CREATE ON SCHEMA public FROM PUBLIC""",
+    )
     run(dsn, "SELECT undodb.set_policy('max_rows', '5')")
     return dsn
 
@@ -228,7 +230,8 @@ def test_an_operator_sees_and_undoes_everything_until_removed(shop, agent, new_r
     handle = act(agent, RENAME)
     run(shop, "SELECT undodb.add_operator(%s)", [role])
     assert undo(operator, handle)["status"] == "undone"
-    assert value(operator, "SELECT count(*) FROM undodb.history") == 2
+    assert value(operator, "SELECT count(*) FROM undodb.history WHERE rows > 0") == 2
+    assert rows(operator, "TABLE undodb.history") == rows(shop, "TABLE undodb.history")
     assert outcome(operator, "SELECT undodb.add_operator('pg_monitor')") == "UD005"
     run(shop, "SELECT undodb.remove_operator(%s)", [role])
     assert value(operator, "SELECT count(*) FROM undodb.history") == 1

@@ -78,9 +78,10 @@ def test_each_kind_of_write_is_one_action(dsn):
 def test_copy_by_a_role_with_no_rights_on_undodb(dsn, new_role):
     role = new_role()
     run(dsn, f"GRANT INSERT ON t TO {role}")
+    granted = history(dsn, "actor, db_user, rows")
     with connect(as_role(dsn, role)) as conn, conn.cursor().copy("COPY t FROM STDIN") as copy:
         copy.write("4\td\n5\te\n")
-    assert history(dsn, "actor, db_user, rows") == [(role, role, 2)]
+    assert history(dsn, "actor, db_user, rows") == [*granted, (role, role, 2)]
 
 
 def test_transactions_on_one_connection_are_separate_actions(dsn):

@@ -54,7 +54,7 @@ def dsn(installed):
 @each_op
 def test_every_way_stores_the_same_images(dsn, op):
     run(dsn, OPEN)  # The action at (0,1).
-    stored = """SELECT c.op, b, a FROM undodb.changes c JOIN undodb.layouts l ON l.id = c.layout,
+    stored = """SELECT c.op, b, a FROM undodb.row_changes c JOIN undodb.layouts l ON l.id = c.layout,
                                        unnest(c.before, c.after) images (b, a)
                 WHERE l.table_name = 'public.t' AND c.action = (undodb._latest_action()).id"""
     with psycopg.connect(dsn) as conn:
@@ -84,7 +84,7 @@ def test_a_paused_role_cannot_start_an_action(dsn, new_role, op):
         run(dsn, "SELECT undodb.pause(%s)", [role])
         with pytest.raises(psycopg.DatabaseError, match="is paused"):
             conn.execute(WRITES[op].format("id = 2"))
-    undo(dsn, value(dsn, "SELECT handle FROM undodb.history"))
+    undo(dsn, value(dsn, "SELECT handle FROM undodb.history WHERE db_user = %s", [role]))
     assert snapshot(dsn) == before
 
 

@@ -22,10 +22,9 @@ def shop(installed):
 
 
 @pytest.fixture
-def owned_shop(new_database, new_role):
+def owned_shop(installed):
     """Installed by an owner who is no superuser, and so with no event triggers."""
-    owner = new_role("owner")
-    return prepare(as_role(new_database(owner), owner), SHOP)
+    return installed(SHOP, by_owner=True)
 
 
 @pytest.fixture(params=["shop", "owned_shop"])
