@@ -24,7 +24,7 @@ CREATE OR REPLACE FUNCTION undodb._plan_uninstall() RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM undodb._begin_installers_work('uninstall undodb');
-  PERFORM undodb._require_no_dependents();
+  PERFORM undodb._require_no_users_dependents();
   PERFORM undodb._drop_event_triggers() WHERE NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb');
   RETURN jsonb_build_object('tables', undodb._tables_with_triggers()::bigint[], 'patience', extract(epoch FROM undodb._lock_patience()));
 END $$;
