@@ -10,14 +10,28 @@ BEGIN
      AND NOT EXISTS (SELECT FROM pg_temp.undodb_targets WHERE relid = undodb._partition_root(c.conrelid) AND is_rebased);
 END $$;
 
--- The checks to lift. One that is shared within a tree would not come back as it was in each table.
+-- Whether dropping the constraint and adding it again gives each table below it the copy that it has now.
+CREATE OR REPLACE FUNCTION undodb._has_plain_copies(c pg_constraint) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  WITH RECURSIVE below (relid) AS (
+    SELECT inhrelid FROM pg_inherits WHERE inhparent = c.conrelid AND NOT c.connoinherit
+    UNION
+    SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = below.relid)
+  SELECT NOT EXISTS (
+    SELECT FROM below LEFT JOIN pg_constraint k ON k.conrelid = below.relid AND k.conname = c.conname
+    WHERE (k.contype = 'c' AND NOT k.convalidated AND NOT k.conislocal AND obj_description(k.oid, 'pg_constraint') IS NULL) IS NOT TRUE
+       OR EXISTS (SELECT FROM pg_temp.undodb_targets t WHERE t.relid = below.relid AND is_rebased))
+$$;
+
+-- The checks to lift, each where it was declared.
 CREATE OR REPLACE FUNCTION undodb._checks_in_the_way(span undodb.span) RETURNS SETOF pg_constraint
 LANGUAGE plpgsql ROWS 1 AS $$
 BEGIN
   RETURN QUERY
-  SELECT c.* FROM pg_temp.undodb_targets t, undodb._with_partitions(t.relid) part JOIN pg_constraint c ON c.conrelid = part
-  WHERE c.contype IN ('c', 'n') AND c.coninhcount = 0 AND undodb._spared_old_rows(c, span)
-    AND (c.connoinherit OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = part))
+  SELECT c.* FROM pg_constraint c
+  WHERE c.conrelid = ANY (ARRAY(SELECT undodb._with_partitions(t.relid) FROM pg_temp.undodb_targets t
+                                UNION SELECT a.relid FROM pg_temp.undodb_targets t, undodb._with_ancestors(t.relid) a))
+    AND c.contype IN ('c', 'n') AND c.coninhcount = 0 AND CASE WHEN undodb._spared_old_rows(c, span) THEN undodb._has_plain_copies(c) END
     AND NOT to_jsonb(c) @> '{"conenforced": false}'  -- new in Postgres 18
   ORDER BY c.oid;
 END $$;

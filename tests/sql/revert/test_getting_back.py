@@ -188,6 +188,19 @@ def test_an_old_value_comes_back_past_its_domains_unvalidated_check(installed):
         run(dsn, "INSERT INTO t VALUES (99)")
 
 
+def test_an_old_row_comes_back_past_an_inherited_unvalidated_check(installed):
+    dsn = installed("""CREATE TABLE t (n int); CREATE TABLE child () INHERITS (t);
+                       CREATE TABLE p (n int) PARTITION BY LIST (n); CREATE TABLE part PARTITION OF p DEFAULT;
+                       INSERT INTO child VALUES (99); INSERT INTO p VALUES (99);
+                       ALTER TABLE t ADD CHECK (n < 10) NOT VALID;
+                       ALTER TABLE p ADD CHECK (n < 10) NOT VALID""")
+    for table in ("child", "part"):
+        undo(dsn, act(dsn, f"DELETE FROM {table}"))
+        assert value(dsn, f"TABLE {table}") == 99
+        with pytest.raises(psycopg.errors.CheckViolation):
+            run(dsn, f"INSERT INTO {table} VALUES (99)")
+
+
 def test_forget_reaches_what_an_undo_left(dsn):
     handle = act(dsn, "INSERT INTO sale VALUES (1, 1, 'secret'), (2, 1, 'other')")
     run(dsn, """SELECT undodb.undo_only(%s, 'sale', row_key => '{"id": 2}')""", [handle])
