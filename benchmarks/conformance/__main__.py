@@ -36,6 +36,7 @@ def _regression(lab: Lab, control: Lab, paths: list[Path], found: Findings) -> N
         ):
             regression.run(path, control.connect(control.database()), tracked, observer, found)
         control.clear()
+        found.finish(path.name)
 
 
 def _applications(lab: Lab, folders: list[Path], found: Findings) -> None:
@@ -44,6 +45,7 @@ def _applications(lab: Lab, folders: list[Path], found: Findings) -> None:
         dsn = _installed(lab, setup.read_text(encoding="utf-8-sig") if setup.exists() else "")
         migrations.run(lab, folder, dsn, found)
         lab.clear()
+        found.finish(folder.name)
 
 
 def main() -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 class Findings:
     counts: Counter[str] = field(default_factory=Counter)
     faults: int = 0
+    _reported: Counter[str] = field(default_factory=Counter)
 
     def note(self, kind: str, where: str, detail: object) -> None:
         self.counts[kind] += 1
@@ -17,6 +18,11 @@ class Findings:
         """Something that undodb promises not to do."""
         self.faults += 1
         self.note(kind, where, detail)
+
+    def finish(self, name: str) -> None:
+        """Print what one file or application has added to the counts."""
+        print(f"{name} is done: {dict(self.counts - self._reported)}", flush=True)
+        self._reported = self.counts.copy()
 
     def table(self) -> str:
         rows = [f"| {kind} | {count:,} |" for kind, count in self.counts.items()]

@@ -109,4 +109,3 @@ def run(lab: Lab, folder: Path, dsn: str, found: Findings) -> None:
             if requests:
                 found.note("held", where, requests[-1].reasons)
                 requests.clear()
-    print(f"{folder.name} is done: {dict(found.counts)}", flush=True)

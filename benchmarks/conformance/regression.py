@@ -63,7 +63,7 @@ _PSQL = re.compile(
     r"^\s*copy\b[^;]*from\s+stdin[^;]*;.*?^\\\.$|^\s*\\[^\n]*$", re.IGNORECASE | re.MULTILINE | re.DOTALL
 )
 _LEADING_COMMENTS = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*", re.DOTALL)
-_LATEST = "SELECT transaction, tier FROM undodb.history ORDER BY created_at DESC LIMIT 1"
+_LATEST = "SELECT transaction, tier, reasons FROM undodb.history ORDER BY created_at DESC LIMIT 1"
 
 
 def statements(path: Path) -> Iterator[str]:
@@ -130,5 +130,5 @@ def run(path: Path, plain: Connection, tracked: Connection, observer: Connection
         elif action[1] == "reversible":
             _try_undo(observer, action[0], before, where, found)
         else:
-            found.counts["irreversible"] += 1
+            found.note("irreversible", where, action[2])
         before, latest = after, action

@@ -130,6 +130,8 @@ HELD = lines("""
     DO $$ BEGIN DO $a$ BEGIN COPY t TO '/dev/null'; END $a$; END $$
     CREATE CAST (int AS text) WITH INOUT
     REFRESH MATERIALIZED VIEW v
+    UPDATE pg_index SET indisready = false
+    DO $$ BEGIN DELETE FROM pg_catalog.pg_enum; END $$
     ALTER TABLE t DETACH PARTITION p CONCURRENTLY
     CREATE EVENT TRIGGER e ON sql_drop EXECUTE FUNCTION f()
     CREATE FUNCTION f() RETURNS bigint RETURN setval('s', 1); SELECT f()

@@ -76,6 +76,7 @@ class Findings:
         self.add("writes", (table, operation))
         self.add("reads", table)
         self.add("refusals", protection.writing(table))
+        self.add("escapes", protection.catalog_escape(table))
 
     def name(self, *tables: Name) -> None:
         self.add("named", *tables)

@@ -23,18 +23,23 @@ _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
 }
 _OPEN_VIEWS = frozenset({"history", "requests", "effects", "tasks"})
 
-# Listed, since an application may give its own tables the prefix too.
-_CATALOG_NAMES = """
-    aggregate am amop amproc attrdef attribute auth_members authid cast class collation constraint
-    conversion database db_role_setting default_acl depend description enum event_trigger extension
-    foreign_data_wrapper foreign_server foreign_table index inherits init_privs language largeobject
-    largeobject_metadata namespace opclass operator opfamily parameter_acl partitioned_table policy
-    proc publication publication_namespace publication_rel range replication_origin rewrite seclabel
-    sequence shdepend shdescription shseclabel statistic statistic_ext statistic_ext_data subscription
-    subscription_rel tablespace transform trigger ts_config ts_config_map ts_dict ts_parser ts_template
-    type user_mapping settings
+# Listed, since an application may give its own tables the prefix too. The first have a say in which code runs,
+# as whom and with what settings. The others only describe data, and some migrations do write to them.
+_CONTROLLING_NAMES = """
+    aggregate am amop amproc attrdef auth_members authid cast class conversion database db_role_setting
+    default_acl depend event_trigger foreign_data_wrapper foreign_server foreign_table inherits language
+    namespace opclass operator opfamily parameter_acl partitioned_table policy proc publication
+    publication_namespace publication_rel range replication_origin rewrite seclabel shdepend shseclabel
+    subscription subscription_rel tablespace transform trigger ts_parser ts_template type user_mapping
+    settings
 """
-_CATALOGS = frozenset(f"pg_{name}" for name in _CATALOG_NAMES.split())
+_DESCRIBING_NAMES = """
+    attribute collation constraint description enum extension index init_privs largeobject
+    largeobject_metadata sequence shdescription statistic statistic_ext statistic_ext_data ts_config
+    ts_config_map ts_dict
+"""
+_DESCRIBING = frozenset(f"pg_{name}" for name in _DESCRIBING_NAMES.split())
+_CATALOGS = _DESCRIBING | {f"pg_{name}" for name in _CONTROLLING_NAMES.split()}
 
 _ON = frozenset({"on", "1", "t", "tr", "tru", "true", "y", "ye", "yes"})
 _SETTINGS = {
@@ -96,9 +101,20 @@ def reading(table: Name) -> str | None:
 def writing(table: Name) -> str | None:
     if table.schema == SCHEMA:
         return f"Only undodb itself writes to {table}. To take an action back, call undo(handle)."
-    if table.schema == "pg_catalog" or (table.schema is None and table.name in _CATALOGS):
+    if _is_catalog(table) and table.name not in _DESCRIBING:
         return f"Writing to the system catalog {table} could switch undodb off. Use SET or DDL instead."
     return None
+
+
+def catalog_escape(table: Name) -> str | None:
+    """Why a write that is not refused must still wait for a person."""
+    if _is_catalog(table) and table.name in _DESCRIBING:
+        return f"it writes to the system catalog {table.name}, whose rows undodb does not record"
+    return None
+
+
+def _is_catalog(table: Name) -> bool:
+    return table.schema == "pg_catalog" or (table.schema is None and table.name in _CATALOGS)
 
 
 def preparing(name: str) -> str | None:

@@ -159,6 +159,8 @@ class Tracer:
             name = Name(relation["schema"], lookup.name)
             if refusal := protection.reading(name) if lookup.kind == "read" else protection.writing(name):
                 footprint.refusals.append(refusal)
+            elif lookup.kind != "read" and (escape := protection.catalog_escape(name)):
+                footprint.escapes.append(escape)
             return
         footprint.tables.add(relation["qualified"])
         if relation["has_parts"]:
