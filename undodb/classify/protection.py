@@ -23,8 +23,8 @@ _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
 }
 _OPEN_VIEWS = frozenset({"history", "requests", "effects", "tasks"})
 
-# Listed, since an application may give its own tables the prefix too. The first have a say in which code runs,
-# as whom and with what settings. The others only describe data, and some migrations do write to them.
+# Listed, since an application may give its own tables the prefix too. The first have a say in which code
+# runs, as whom and with what settings. The others only describe data, and some migrations do write to them.
 _CONTROLLING_NAMES = """
     aggregate am amop amproc attrdef auth_members authid cast class conversion database db_role_setting
     default_acl depend event_trigger foreign_data_wrapper foreign_server foreign_table inherits language
