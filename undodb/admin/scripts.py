@@ -77,12 +77,19 @@ def _only_if(condition: str, parts: Sequence[str]) -> str:
     return "\n\n".join([f"IF {condition} THEN", *parts, "END IF;"])
 
 
+def _dollar_quoted(text: str, tag: str) -> str:
+    while f"${tag}$" in text:  # The text may hold names that the user chose.
+        tag += "_"
+    return f"${tag}${text}${tag}$"
+
+
+def _executed(script: str) -> str:
+    """A block keeps a plan for each statement of its own, and every new function makes it check them all."""
+    return "EXECUTE " + _dollar_quoted(f"\n{script}\n", "file") + ";"
+
+
 def _as_one_statement(parts: Sequence[str]) -> str:
-    body = "\n\n".join(parts)
-    tag = "$install$"
-    while tag in body:  # The body holds names that the user chose.
-        tag = f"{tag[:-1]}_$"
-    return f"DO {tag} BEGIN\n\n{body}\n\nEND {tag};\n"
+    return "DO " + _dollar_quoted("\n\n".join([" BEGIN", *parts, "END "]), "install") + ";\n"
 
 
 def install_script(
@@ -103,7 +110,7 @@ def install_script(
     ]
     definitions = _only_if(
         "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
-        [_PAUSE_EVENTS, *migrations, *_definitions(), _step("prune"), _FINISH],
+        [_PAUSE_EVENTS, *migrations, *map(_executed, _definitions()), _step("prune"), _FINISH],
     )
     covering = "PERFORM undodb._cover_all();" if cover else ""
     return _as_one_statement(
