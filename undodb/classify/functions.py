@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 def _any_of(names: str) -> Callable[[str], object]:
     """A matcher for names separated by white space, in which `*` stands for any text."""
-    return re.compile("|".join(name.replace("*", ".*") for name in names.split())).fullmatch
+    exact = {name for name in names.split() if "*" not in name}
+    # Only these go into a pattern, since compiling one of all the names would slow every start.
+    patterns = [name.replace("*", ".*") for name in names.split() if "*" in name]
+    return lambda name: name in exact or (patterns and re.fullmatch("|".join(patterns), name))
 
 
 _ESCAPES = {

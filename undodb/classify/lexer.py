@@ -5,6 +5,7 @@ pglast's scanner builds every token at once and rejects broken text. This one st
 
 import re
 from collections.abc import Iterator
+from string import ascii_letters, digits
 from typing import NamedTuple
 
 REDACTED_LENGTH = 2000
@@ -17,8 +18,16 @@ def many(pattern: str) -> str:
 
 
 SPACE = r"[ \t\n\r\f\v]"
-LETTER = r"[A-Za-z_\x80-\U0010ffff]"
-WORD_PART = r"[A-Za-z0-9_$\x80-\U0010ffff]"
+
+
+def _beyond_ascii_or(members: str) -> str:
+    """A class of these characters and all beyond ASCII. Written as a range, it would be slow to compile."""
+    return "[^" + re.escape("".join(chr(code) for code in range(128) if chr(code) not in members)) + "]"
+
+
+LETTER = _beyond_ascii_or(ascii_letters + "_")
+WORD_PART = _beyond_ascii_or(ascii_letters + digits + "_$")
+_TAG_PART = _beyond_ascii_or(ascii_letters + digits + "_")
 NUMBER = r"(?:[0-9][0-9_]*+(?:\.(?!\.)[0-9_]*+)?|\.[0-9][0-9_]*+)(?:[eE][-+]?[0-9][0-9_]*+)?"
 
 # Two strings with a newline between them are one, and the second inherits the backslash rules of the first.
@@ -36,7 +45,7 @@ _TOKEN = re.compile(
       | (?P<word>{LETTER}{WORD_PART}*+)
       | (?P<number>0[xXoObB][0-9A-Fa-f_]++|{NUMBER})
       | (?P<parameter>\$[0-9]++)
-      | (?P<dollar>\$(?:{LETTER}[A-Za-z0-9_\x80-\U0010ffff]*+)?\$)
+      | (?P<dollar>\$(?:{LETTER}{_TAG_PART}*+)?\$)
       | (?P<comment>{_LINE_COMMENT}|/\*)
       | (?P<mark>::|:=|\.\.|<<|>>|[\s\S])
     )""",
