@@ -222,14 +222,15 @@ def test_on_approval(either, dsn, confined_dsn):
 
 def test_calls_that_no_transaction_can_hold(agent, dsn):
     conn = agent(dsn)
-    for statement in ("CALL batches()", "DROP DATABASE IF EXISTS nothing_here"):
+    tiers = {"CALL batches()": "reversible", "DROP DATABASE IF EXISTS nothing_here": "irreversible"}
+    for statement, tier in tiers.items():
         request = approve(dsn, held(conn.execute, statement))
         with (
             pytest.raises(psycopg.errors.ActiveSqlTransaction),
             agent(dsn, autocommit=False) as in_transaction,
         ):
             in_transaction.run_approved(request)
-        assert conn.run_approved(request).action.tier == "irreversible"
+        assert conn.run_approved(request).action.tier == tier
     assert value(dsn, "SELECT min(id) FROM t") == 2
 
 
@@ -268,6 +269,7 @@ def test_an_agent_role_works_through_the_wrapper(agent, dsn, confined_dsn):
     assert [
         statement for (statement,) in rows(dsn, "SELECT statement FROM undodb.history ORDER BY created_at")
     ] == [
+        "SELECT undodb.add_agent($1)",  # Its grants are a schema change.
         "DELETE FROM t WHERE id = ?",
         "SELECT undo(?)",
         "UPDATE t SET n = n + $1",
