@@ -1,21 +1,25 @@
 """One real Postgres per test process, and databases and roles that last for one test."""
 
+import gc
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
-import psycopg
 import pytest
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
-from pytest_postgresql.janitor import DatabaseJanitor
 
+from tests.support.databases import create_database, drop_database
+from tests.support.harness import rows, run
+from tests.support.sessions import sessions
 from tests.support.templates import Templates
 from tests.support.undo_fixtures import _labs, either_lab, lab  # noqa: F401
 from tests.support.wrapper import agent, either  # noqa: F401
 from undodb.admin.binaries import find_binaries
-from undodb.admin.server import HOST, SUPERUSER, Server
+from undodb.admin.server import SUPERUSER, Server
 
 SETTINGS = {
     "fsync": "off",
@@ -25,11 +29,19 @@ SETTINGS = {
 }
 
 
+def pytest_collection_finish() -> None:
+    gc.freeze()  # Or each full collection walks every imported module again.
+
+
 @pytest.fixture(scope="session")
 def server() -> Iterator[Server]:
     """The server, of the version that UNDODB_TEST_POSTGRES names. No role needs a password."""
     version = os.environ.get("UNDODB_TEST_POSTGRES")
-    with Server(find_binaries(int(version) if version else None), SETTINGS, trust=True) as running:
+    binaries = find_binaries(int(version) if version else None)
+    with (
+        Server(binaries, SETTINGS, trust=True, parent=_folder_in_memory()) as running,
+        sessions.kept_for(running),
+    ):
         yield running
 
 
@@ -40,8 +52,7 @@ def new_role(server: Server) -> Iterator[Callable[..., str]]:
 
     def create(prefix: str = "role", options: str = "LOGIN") -> str:
         name = f"{prefix}_{secrets.token_hex(4)}"
-        with psycopg.connect(server.dsn(), autocommit=True) as conn:
-            conn.execute(sql.SQL("CREATE ROLE {} {}").format(sql.Identifier(name), sql.SQL(options)))
+        run(server.dsn(), sql.SQL("CREATE ROLE {} {}").format(sql.Identifier(name), sql.SQL(options)))
         names.append(name)
         return name
 
@@ -63,23 +74,13 @@ def new_database(server: Server, new_role: object) -> Iterator[Callable[..., str
         name = f"test_{secrets.token_hex(4)}"
         if template and ("=" in template or "://" in template):
             template = conninfo_to_dict(template)["dbname"]
-        janitor = DatabaseJanitor(
-            user=SUPERUSER, host=HOST, port=server.port, dbname=name, template_dbname=template
-        )
-        janitor.init()
+        create_database(server, name, owner or SUPERUSER, template or "template1")
         names.append(name)
-        if owner:
-            with janitor.cursor() as cursor:
-                cursor.execute(
-                    sql.SQL("ALTER DATABASE {} OWNER TO {}").format(
-                        sql.Identifier(name), sql.Identifier(owner)
-                    )
-                )
         return server.dsn(name)
 
     yield create
     for name in reversed(names):
-        _drop_database(server, name)
+        drop_database(server, name)
 
 
 @pytest.fixture
@@ -102,16 +103,18 @@ def installed(new_database: Callable[..., str], _templates: Templates) -> Callab
     return partial(_templates.installed, new_database)
 
 
-def _drop_database(server: Server, name: str) -> None:
-    with psycopg.connect(server.dsn(), autocommit=True) as conn:
-        # FORCE ends sessions, but not a prepared transaction that a failed test left behind.
-        for (gid,) in conn.execute("SELECT gid FROM pg_prepared_xacts WHERE database = %s", [name]):
-            with psycopg.connect(server.dsn(name), autocommit=True) as inside:
-                inside.execute(sql.SQL("ROLLBACK PREPARED {}").format(gid))
-        conn.execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name)))
+@pytest.fixture
+def installed_in_place(new_database: Callable[..., str], _templates: Templates) -> Callable[..., str]:
+    """The same, slower. The tables are not copies, whose first writes take the recorder's long way."""
+    return partial(_templates.installed_in_place, new_database)
 
 
 def _drop_role(server: Server, name: str) -> None:
-    with psycopg.connect(server.dsn(), autocommit=True) as conn:
-        if conn.execute("SELECT 1 FROM pg_roles WHERE rolname = %s", [name]).fetchone():
-            conn.execute(sql.SQL("DROP OWNED BY {0}; DROP ROLE {0}").format(sql.Identifier(name)))
+    if rows(server.dsn(), "SELECT 1 FROM pg_roles WHERE rolname = %s", [name]):
+        run(server.dsn(), sql.SQL("DROP OWNED BY {0}; DROP ROLE {0}").format(sql.Identifier(name)))
+
+
+def _folder_in_memory() -> Path | None:
+    """Copying and dropping databases there takes half the time. A container's is often too small."""
+    folder = Path("/dev/shm")
+    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 4 * 2**30 else None

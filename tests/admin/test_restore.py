@@ -13,7 +13,7 @@ from tests.support.harness import act, as_role, connect, prepare, rows, run, sna
 from undodb import errors
 from undodb.admin.install import install, uninstall
 from undodb.admin.scripts import extension_files, install_script
-from undodb.admin.server import Server
+from undodb.admin.server import Server, temporary_root
 
 SHOP = """
     CREATE TYPE mood AS ENUM ('glad', 'sad');
@@ -60,7 +60,7 @@ def private_installation(binaries, root):
 
 @pytest.fixture(scope="module")
 def binaries(server):
-    with tempfile.TemporaryDirectory(dir=server.directory.parent) as root:
+    with tempfile.TemporaryDirectory(dir=temporary_root()) as root:
         yield private_installation(server.binaries, Path(root))
 
 

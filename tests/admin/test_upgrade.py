@@ -16,7 +16,7 @@ from tests.support.cli_harness import cli
 from tests.support.clients import catalog
 from tests.support.harness import act, connect, rows, run, snapshot, undo, value
 from undodb.admin.install import install
-from undodb.admin.server import Server
+from undodb.admin.server import Server, temporary_root
 
 SHOP = """
     CREATE TABLE item (id int PRIMARY KEY, price int); INSERT INTO item VALUES (1, 10), (2, 20);
@@ -27,7 +27,7 @@ LISTED = "SELECT handle, actor, tier, rows, undoes, undone_by FROM undodb.histor
 
 @pytest.fixture(scope="module")
 def cluster(server):
-    with tempfile.TemporaryDirectory(dir=server.directory.parent) as root:
+    with tempfile.TemporaryDirectory(dir=temporary_root()) as root:
         programs = private_installation(server.binaries, Path(root))
         [control] = Path(root).rglob("undodb.control")
         script = control.with_name("undodb--0.1.0.sql")

@@ -7,6 +7,7 @@ import pytest
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
+from tests.support.sessions import sessions
 from undodb.admin.install import install
 
 _TABLES = """
@@ -30,7 +31,7 @@ def as_role(dsn, role):
 
 
 def rows(dsn, query, params=None):
-    with connect(dsn) as conn:
+    with sessions.borrow(dsn) as conn:
         cursor = conn.execute(query, params)
         return cursor.fetchall() if cursor.description else None
 
@@ -55,7 +56,7 @@ def prepare(dsn, setup, **options):
 
 def act(dsn, script, actor=None):
     """Run a script as one transaction of a plain client, and return its handle."""
-    with psycopg.connect(dsn) as conn:
+    with sessions.borrow(dsn, autocommit=False) as conn:
         if actor:
             conn.execute("SELECT undodb.begin_action(%s)", [actor])
         conn.execute(script)
@@ -69,7 +70,7 @@ def undo(dsn, handle, on_conflict="fail"):
 def snapshot(dsn):
     """Every table's rows, in their exact text form."""
     query = sql.SQL("SELECT textin(record_out(t.*)) FROM ONLY {} t")
-    with connect(dsn) as conn:
+    with sessions.borrow(dsn) as conn:
         return {
             ".".join(name): sorted(row for (row,) in conn.execute(query.format(sql.Identifier(*name))))
             for name in conn.execute(_TABLES).fetchall()

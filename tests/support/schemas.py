@@ -3,7 +3,7 @@
 import re
 
 from tests.support.clients import dump
-from tests.support.harness import connect
+from tests.support.sessions import sessions
 
 _ROWS = """
     SELECT format('SELECT textin(record_out(ROW(%s))) FROM ONLY %s ORDER BY 1',
@@ -30,7 +30,7 @@ def loose_dump(server, dsn):
     text = re.sub(
         r"(CREATE STATISTICS \S+ ON )(.*)( FROM)", lambda m: m[1] + str(sorted(m[2].split(", "))) + m[3], text
     )
-    with connect(dsn) as conn:
+    with sessions.borrow(dsn) as conn:
         data = {query: conn.execute(query).fetchall() for (query,) in conn.execute(_ROWS).fetchall()}
         positions = conn.execute("SELECT sequencename, last_value FROM pg_sequences ORDER BY 1").fetchall()
     return "\n".join([text, *map(str, sorted(data.items())), str(positions)])

@@ -4,6 +4,7 @@ import secrets
 
 from psycopg.conninfo import conninfo_to_dict
 
+from tests.support.databases import create_database, drop_database
 from tests.support.harness import as_role, run
 from undodb.admin.scripts import install_script
 from undodb.admin.server import SUPERUSER
@@ -28,8 +29,12 @@ class Templates:
         )
         if len(self._finished) > _MOST_KEPT:
             oldest = self._finished.pop(next(iter(self._finished)))
-            run(self._server.dsn(), f"DROP DATABASE {conninfo_to_dict(oldest)['dbname']} WITH (FORCE)")
+            drop_database(self._server, conninfo_to_dict(oldest)["dbname"])
         return as_role(new_database(role, self._finished[key]), role)
+
+    def installed_in_place(self, new_database, setup, *, by_owner=False):
+        role = OWNER if by_owner else SUPERUSER
+        return _finish(as_role(new_database(role, self._with_functions(role)), role), setup, ())
 
     def _with_functions(self, role):
         """A database with undodb's tables and functions, in which nothing is recorded yet."""
@@ -39,12 +44,13 @@ class Templates:
             dsn = self._defined[role] = self._create(role, self._server.dsn("template0"))
             run(dsn, install_script(cover=False))
             run(dsn, _AS_IF_NOT_INSTALLED)
+            # Every copy would otherwise carry the install's dead rows, and set the same hint bits again.
+            run(as_role(dsn, SUPERUSER), "VACUUM FULL FREEZE pg_proc, pg_depend, pg_class, pg_attribute")
         return self._defined[role]
 
     def _create(self, role, template):
         name = f"template_{secrets.token_hex(4)}"
-        source = conninfo_to_dict(template)["dbname"]
-        run(self._server.dsn(), f"CREATE DATABASE {name} OWNER {role} TEMPLATE {source}")
+        create_database(self._server, name, role, conninfo_to_dict(template)["dbname"])
         return self._server.dsn(name, role)
 
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.harness import connect, prepare
+from tests.support.databases import drop_database
+from tests.support.harness import connect, prepare, run
 from tests.support.undo_support import Lab
 
 
@@ -20,9 +21,8 @@ def _installed(server, *, superuser):
         conn.execute(f"CREATE DATABASE {lab.database} OWNER {owner}")
     prepare(lab.dsn, "")
     yield lab
-    with connect(server.dsn()) as conn:
-        conn.execute(f"DROP DATABASE {lab.database} WITH (FORCE)")
-        conn.execute(f"DROP ROLE {owner}, {ann}, {bob}")
+    drop_database(server, lab.database)
+    run(server.dsn(), f"DROP ROLE {owner}, {ann}, {bob}")
 
 
 @pytest.fixture(scope="session")

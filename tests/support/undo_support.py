@@ -8,6 +8,7 @@ import pytest
 from psycopg import sql
 
 from tests.support.harness import run, value
+from tests.support.sessions import sessions
 from undodb.admin.scripts import install_script
 from undodb.admin.server import Server
 
@@ -96,7 +97,8 @@ class Lab:
         run(
             self.admin,
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database()"
-            " AND pid <> pg_backend_pid() AND backend_type = 'client backend'",
+            " AND pid <> pg_backend_pid() AND pid <> ALL (%s::int[]) AND backend_type = 'client backend'",
+            [sessions.backends()],
         )
         run(self.admin, _WIPE)
         return self

@@ -47,7 +47,8 @@ class Server:
 
     `stop` and `kill` keep the data and the port, so `start` brings the same server back. The superuser has
     a random password, which `dsn` includes; `trust=True` lets any local user in as any role instead.
-    With `standby_of`, it starts as a copy of that running server, and follows it.
+    With `standby_of`, it starts as a copy of that running server, and follows it. The temporary folder is
+    made in `parent`, if one is given.
     """
 
     def __init__(
@@ -57,11 +58,13 @@ class Server:
         *,
         trust: bool = False,
         standby_of: Server | None = None,
+        parent: Path | None = None,
     ) -> None:
         self.binaries = (binaries or find_binaries()).absolute()
         self.port = 0
         self._settings = dict(settings)
         self._password = None if trust else secrets.token_hex(16)
+        self._parent = parent
         self._primary = standby_of
         if standby_of:
             self._password = standby_of._password
@@ -144,7 +147,7 @@ class Server:
     def _make_directory(self) -> None:
         account = unprivileged()
         with _signals_deferred():
-            self._directory = Path(tempfile.mkdtemp(prefix="undodb-", dir=temporary_root()))
+            self._directory = Path(tempfile.mkdtemp(prefix="undodb-", dir=self._parent or temporary_root()))
             _open.add(self)
             self._watchdog = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHDOG, "undodb-watchdog", self._directory],

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
 
 SETUP = """
     CREATE TABLE t (id int PRIMARY KEY, v text);
@@ -41,8 +41,8 @@ WRITES = {
 
 
 @pytest.fixture
-def dsn(empty_dsn):
-    return prepare(empty_dsn, SETUP)
+def dsn(installed_in_place):
+    return installed_in_place(SETUP)
 
 
 def history(dsn, columns="handle, rows"):

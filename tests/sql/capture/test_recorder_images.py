@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.support.harness import act, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.harness import act, connect, rows, run, snapshot, undo, value
 
 # A type, a value, and the settings that change how the value prints.
 SENSITIVE = [
@@ -70,14 +70,14 @@ def check_one_image(dsn, name, base, literal, settings):
             assert images(plain, table) == expected, tables[table]
 
 
-def test_the_writers_settings_do_not_change_an_image(empty_dsn):
-    dsn = prepare(empty_dsn, "CREATE TABLE anchor ()")
+def test_the_writers_settings_do_not_change_an_image(installed_in_place):
+    dsn = installed_in_place("CREATE TABLE anchor ()")
     for number, sensitive in enumerate(SENSITIVE):
         check_one_image(dsn, f"t{number}", *sensitive)
 
 
-def test_the_writers_currency_does_not_change_an_image(empty_dsn):
-    dsn = prepare(empty_dsn, "")
+def test_the_writers_currency_does_not_change_an_image(installed_in_place):
+    dsn = installed_in_place("")
     for locale in ("de_DE.UTF-8", "en_GB.UTF-8", "ja_JP.UTF-8", "C.UTF-8"):
         try:
             shown = value(dsn, f"SELECT 1234::money::text FROM set_config('lc_monetary', '{locale}', false)")
@@ -89,8 +89,8 @@ def test_the_writers_currency_does_not_change_an_image(empty_dsn):
     pytest.skip("the machine has no locale with another currency")
 
 
-def test_the_writer_keeps_its_settings(empty_dsn):
-    dsn = prepare(empty_dsn, "CREATE TABLE t (v timestamptz)")
+def test_the_writer_keeps_its_settings(installed_in_place):
+    dsn = installed_in_place("CREATE TABLE t (v timestamptz)")
     with psycopg.connect(dsn) as conn:
         conn.execute("SET TimeZone = 'Asia/Tokyo'; SET DateStyle = German; SET quote_all_identifiers = on")
         before = conn.execute("SHOW ALL").fetchall()
@@ -101,9 +101,8 @@ def test_the_writer_keeps_its_settings(empty_dsn):
 @pytest.mark.parametrize(
     ("count", "first_long"), [(2, 1), (2000, 9999), (4001, 9999), (4500, 2001), (4500, 2500)]
 )
-def test_large_statements_are_stored_in_pairs_and_in_chunks(empty_dsn, count, first_long):
-    dsn = prepare(
-        empty_dsn,
+def test_large_statements_are_stored_in_pairs_and_in_chunks(installed_in_place, count, first_long):
+    dsn = installed_in_place(
         f"""CREATE TABLE t (id int PRIMARY KEY, v text);
             INSERT INTO t
             SELECT n, repeat('x', CASE WHEN n >= {first_long} AND (n - {first_long}) % 50 = 0
@@ -120,9 +119,8 @@ def test_large_statements_are_stored_in_pairs_and_in_chunks(empty_dsn, count, fi
     assert snapshot(dsn) == before
 
 
-def test_a_session_that_has_written_many_rows_follows_the_table_s_columns(empty_dsn):
-    dsn = prepare(
-        empty_dsn,
+def test_a_session_that_has_written_many_rows_follows_the_table_s_columns(installed_in_place):
+    dsn = installed_in_place(
         "CREATE TABLE t (o int, gone text, n text); INSERT INTO t VALUES (1, 'a', 'b'), (2, 'c', NULL)",
     )
     with psycopg.connect(dsn, autocommit=True) as conn:
@@ -143,9 +141,8 @@ def test_a_session_that_has_written_many_rows_follows_the_table_s_columns(empty_
 
 
 @pytest.mark.parametrize("length", [100_000, 1_500_000])
-def test_a_toasted_row_is_kept_whole(empty_dsn, length):
-    dsn = prepare(
-        empty_dsn,
+def test_a_toasted_row_is_kept_whole(installed_in_place, length):
+    dsn = installed_in_place(
         f"""CREATE TABLE t (id int, v text);
             INSERT INTO t SELECT 1, string_agg(md5(n::text), ' ')
             FROM generate_series(1, {length // 33}) n""",
@@ -157,9 +154,9 @@ def test_a_toasted_row_is_kept_whole(empty_dsn, length):
     assert snapshot(dsn) == before
 
 
-def test_the_widest_and_the_narrowest_tables(empty_dsn):
+def test_the_widest_and_the_narrowest_tables(installed_in_place):
     columns = ", ".join(f"c{n} bool DEFAULT true" for n in range(1600))
-    dsn = prepare(empty_dsn, f"CREATE TABLE wide ({columns}); CREATE TABLE narrow ()")
+    dsn = installed_in_place(f"CREATE TABLE wide ({columns}); CREATE TABLE narrow ()")
     act(dsn, "INSERT INTO wide DEFAULT VALUES; INSERT INTO narrow DEFAULT VALUES")
     stored = rows(dsn, "SELECT after FROM undodb.changes ORDER BY id")
     assert stored == [([f"({','.join('t' * 1600)})"],), (["()"],)]

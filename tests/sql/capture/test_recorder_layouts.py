@@ -31,10 +31,9 @@ CHANGES = [
 
 
 @pytest.fixture(params=["superuser", "owner"])
-def dsn(request, new_database, new_role):
+def dsn(request, installed_in_place):
     """An owner has no event triggers, so there the writer is the first to see a new layout."""
-    owner = new_role() if request.param == "owner" else "postgres"
-    return prepare(as_role(new_database(owner), owner), SETUP)
+    return installed_in_place(SETUP, by_owner=request.param == "owner")
 
 
 def latest_layout(dsn):
@@ -112,9 +111,8 @@ def assert_irreversible(dsn, reason):
     ],
     ids=["truncate-snapshot", "truncate-row-security", "heirs", "cascade"],
 )
-def test_a_blind_spot_is_marked(new_database, new_role, first, write, reason):
-    owner = new_role()
-    dsn = prepare(as_role(new_database(owner), owner), SETUP)
+def test_a_blind_spot_is_marked(installed_in_place, first, write, reason):
+    dsn = installed_in_place(SETUP, by_owner=True)
     with connect(dsn) as conn:
         conn.execute("INSERT INTO t VALUES (3); DELETE FROM t WHERE id = 3")  # so that a plan is cached
         run(dsn, first)
@@ -148,15 +146,15 @@ TRUNCATE_TRIGGERS = """
     ("write", "tables"),
     [("INSERT INTO log VALUES (2)", "log, t"), ("DELETE FROM log_rest", "log, t"), ("DELETE FROM t", "t")],
 )
-def test_a_write_between_the_reading_and_the_truncating_is_marked(empty_dsn, write, tables):
-    dsn = prepare(empty_dsn, TRUNCATE_TRIGGERS.format(write))
+def test_a_write_between_the_reading_and_the_truncating_is_marked(installed_in_place, write, tables):
+    dsn = installed_in_place(TRUNCATE_TRIGGERS.format(write))
     run(dsn, f"TRUNCATE {tables}")
     assert_irreversible(dsn, "while it was being truncated")
 
 
 @pytest.mark.parametrize("tables", ["t", "t, log"])
-def test_other_writes_of_truncate_triggers_are_undone(empty_dsn, tables):
-    dsn = prepare(empty_dsn, TRUNCATE_TRIGGERS.format("INSERT INTO log VALUES (2)"))
+def test_other_writes_of_truncate_triggers_are_undone(installed_in_place, tables):
+    dsn = installed_in_place(TRUNCATE_TRIGGERS.format("INSERT INTO log VALUES (2)"))
     before = snapshot(dsn)
     undo(dsn, act(dsn, f"TRUNCATE {tables}; INSERT INTO t VALUES (6)"))
     assert snapshot(dsn) == before
@@ -184,10 +182,10 @@ def test_columns_that_changed_after_the_snapshot_are_marked(dsn):
     assert_irreversible(dsn, "changed after this transaction began")
 
 
-def test_a_row_too_large_for_text_is_written_and_marked(empty_dsn):
+def test_a_row_too_large_for_text_is_written_and_marked(installed_in_place):
     # Each level of nesting doubles the quotes, so a small value prints as more than the 256 MB that is kept.
     types = "".join(f"CREATE TYPE n{n + 1} AS (v n{n});" for n in range(17))
-    dsn = prepare(empty_dsn, f"CREATE DOMAIN n0 AS text; {types} CREATE TABLE t (v n17)")
+    dsn = installed_in_place(f"CREATE DOMAIN n0 AS text; {types} CREATE TABLE t (v n17)")
     nested = "repeat('\"', 1100)"
     for n in range(17):
         nested = f"ROW({nested})::n{n + 1}"

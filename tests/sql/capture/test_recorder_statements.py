@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.harness import connect, prepare
+from tests.support.harness import connect
 
 # Every literal and comment holds a 7 or a Z, and nothing else does.
 SECRETS = [
@@ -19,8 +19,8 @@ GAPS = [" ", "\n", ",", "(", "=", "::", "["]
 
 
 @pytest.fixture
-def redact(empty_dsn):
-    with connect(prepare(empty_dsn, "")) as conn:
+def redact(installed):
+    with connect(installed("")) as conn:
         query = "SELECT undodb._without_literals(s) FROM unnest(%s::text[]) s"
         yield lambda statements: [kept for (kept,) in conn.execute(query, [list(statements)])]
 

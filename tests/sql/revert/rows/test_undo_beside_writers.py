@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from tests.support.harness import act, as_role, connect, prepare, run, snapshot, undo, value
+from tests.support.harness import act, connect, run, snapshot, undo, value
 from undodb import errors
 
 SHOP = """
@@ -33,9 +33,8 @@ def shop(installed):
 
 
 @pytest.fixture
-def owned_shop(new_database, new_role):
-    owner = new_role("owner")
-    return prepare(as_role(new_database(owner), owner), SHOP)
+def owned_shop(installed):
+    return installed(SHOP, by_owner=True)
 
 
 def undo_beside_an_open_transaction(dsn, script, on_conflict="fail"):
