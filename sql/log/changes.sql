@@ -73,8 +73,9 @@ BEGIN
   RETURN (SELECT min(id) FROM undodb._changes_in(span));
 END $$;
 
+-- An undo asks this several times, and planning it would cost more than running it.
 CREATE OR REPLACE FUNCTION undodb._layouts_in(span undodb.span) RETURNS bigint[]
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 BEGIN
   RETURN ARRAY(SELECT DISTINCT layout FROM undodb._changes_in(span));
 END $$;

@@ -51,9 +51,7 @@ BEGIN
   FOR n IN 1 .. cardinality(changes) + 1 LOOP
     stretch.after_id := coalesce(changes[n].id, 0);
     plan.span := stretch;
-    IF EXISTS (SELECT FROM undodb._changes_in(stretch)) THEN
-      skipped := skipped || undodb._reverse(plan);
-    END IF;
+    skipped := skipped || undodb._reverse(plan);
     EXIT WHEN n > cardinality(changes);
     outcome := undodb._undo_what_can_be(
       plan, changes[n], (SELECT jsonb_object_agg(key, value) FROM jsonb_each(dropped) WHERE value::bigint < changes[n].id), waiting);

@@ -96,10 +96,10 @@ BEGIN
 END $$;
 
 -- Under one snapshot the catalog might not show the newest foreign key.
-CREATE OR REPLACE FUNCTION undodb._suits_replica_mode(span undodb.span, roots oid[]) RETURNS boolean
+CREATE OR REPLACE FUNCTION undodb._suits_replica_mode(span undodb.span, roots oid[], silencing jsonb) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-  RETURN CASE WHEN undodb._keeps_one_snapshot() OR NOT undodb._has_code_to_silence(undodb._silencing(span, roots)) THEN false
+  RETURN CASE WHEN undodb._keeps_one_snapshot() OR NOT undodb._has_code_to_silence(silencing) THEN false
               WHEN NOT undodb._may_set_replication_role() OR NOT undodb._replica_mode_fits(roots) THEN false
               ELSE NOT undodb._concerns_constraints(span, true) END;
 END $$;

@@ -24,7 +24,7 @@ END $$;
 
 -- A row that had to be deleted and inserted again counts once. So does each that a schema change's undo brought back.
 CREATE OR REPLACE FUNCTION undodb._rows_restored(span undodb.span, undo_id bigint) RETURNS bigint
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
 BEGIN
   RETURN least((SELECT coalesce(sum(rows), 0) FROM undodb.row_changes WHERE action = undo_id),
                (SELECT coalesce(sum(rows), 0) FROM undodb._changes_in(span)))

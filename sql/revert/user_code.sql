@@ -176,15 +176,17 @@ END $$;
 
 -- Locks the tables that an undo of the span writes, and silences their code. Returns the commands that restore
 -- everything to its exact state.
-CREATE OR REPLACE FUNCTION undodb._lock_and_silence(span undodb.span, roots oid[], at_least text, in_replica_mode boolean)
+CREATE OR REPLACE FUNCTION undodb._lock_and_silence(span undodb.span, roots oid[], silencing jsonb, at_least text, in_replica_mode boolean)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-  silencing jsonb := CASE WHEN in_replica_mode THEN (SELECT jsonb_object_agg(root, 0) FROM unnest(roots) root)
-                          ELSE undodb._silencing(span, roots) END;
-  tables oid[] := ARRAY(SELECT jsonb_object_keys(silencing)::oid);
+  tables oid[];
   resume text[];
   code record;
 BEGIN
+  IF in_replica_mode THEN
+    silencing := (SELECT jsonb_object_agg(root, 0) FROM unnest(roots) root);
+  END IF;
+  tables := ARRAY(SELECT jsonb_object_keys(silencing)::oid);
   PERFORM undodb._lock_tables(tables, at_least, silencing);
   IF undodb._partition_roots(span) <> roots THEN  -- a migration held the lock
     RAISE lock_not_available;

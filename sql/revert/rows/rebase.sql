@@ -73,26 +73,36 @@ BEGIN
   WHERE w.id = filled.id;
 END $$;
 
--- The keys whose row someone has since deleted or given another key, each with the last such change. A row that has the
--- key now is another one, and must not be merged with. An undo only cancels what is counted, or not, by its action's state.
-CREATE OR REPLACE FUNCTION undodb._departures(plan undodb.plan, root oid, key_positions int[]) RETURNS TABLE (key text, change bigint)
+-- What others may have written to the table since the plan's actions. An undo only cancels what is counted, or not, by
+-- its action's state.
+CREATE OR REPLACE FUNCTION undodb._later_work(plan undodb.plan, root oid) RETURNS undodb.span
 LANGUAGE plpgsql AS $$
 DECLARE
   since bigint := undodb._first_change(plan.span);
   later undodb.span := undodb._remaining(ARRAY(
     SELECT handle FROM undodb._actions_after(to_timestamp(since / 1e9 - 1))
     WHERE undone_by IS NULL AND NOT is_undo AND id NOT IN (SELECT unnest(plan.undone_actions))));
-  maps jsonb;
 BEGIN
-  IF key_positions IS NULL THEN
-    RETURN;
-  END IF;
   later.layouts := ARRAY(SELECT id FROM undodb._layouts_of(root));
-  maps := undodb._readable_maps(undodb._layouts_in(later));
-  RETURN QUERY
+  RETURN later;
+END $$;
+
+-- The keys whose row that work deleted or gave another key, each with the last such change. A row that has the key now
+-- is another one, and must not be merged with.
+CREATE OR REPLACE FUNCTION undodb._departures_in(later undodb.span, maps jsonb, key_positions int[]) RETURNS TABLE (key text, change bigint)
+LANGUAGE sql STABLE AS $$
   SELECT was, max(p.change)
   FROM (SELECT * FROM undodb._image_pairs(later, maps) WHERE op <> 'insert' OFFSET 0) p, undodb._key_text(p.before, key_positions) was
-  WHERE p.after IS NULL OR was <> undodb._key_text(p.after, key_positions) GROUP BY was;
+  WHERE p.after IS NULL OR was <> undodb._key_text(p.after, key_positions) GROUP BY was
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._departures(plan undodb.plan, root oid, key_positions int[]) RETURNS TABLE (key text, change bigint)
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+  later undodb.span := undodb._later_work(plan, root);
+  maps jsonb := undodb._readable_maps(undodb._layouts_in(later));
+BEGIN
+  RETURN QUERY SELECT * FROM undodb._departures_in(later, maps, key_positions);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._rebase(plan undodb.plan, maps jsonb) RETURNS void

@@ -90,15 +90,19 @@ BEGIN
   RETURN change.rows = (SELECT id FROM undodb._as_owner(root, statement, true, NULL, change.before, change.after));
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb._replay_batches(span undodb.span, maps jsonb) RETURNS void
+-- Returns {layout, root, weight} for each batch that a merge has shifted, with what that adds to its weight.
+CREATE OR REPLACE FUNCTION undodb._replay_batches(span undodb.span, maps jsonb, merging boolean, seed bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
   batch record;
   statements jsonb := '{}';
+  recorded undodb.row_changes;
+  change undodb.row_changes;
+  shifts jsonb[] := '{}';
   is_written boolean;
 BEGIN
   FOR batch IN
-    SELECT c.action, c.id, c.layout, c.op, m.relid AS root, m.relid || c.op AS name
+    SELECT c.action, c.id, c.layout, c.op, m.relid AS root, m.relid || c.op AS name, merging AND c.op = 'update' AS is_merged
     FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
     WHERE c.rows > 0 ORDER BY c.id DESC
   LOOP
@@ -106,16 +110,27 @@ BEGIN
       is_written := undodb._replay_huge_row(span, batch.action, batch.id, batch.root, batch.op);
     ELSE
       IF NOT statements ? batch.name THEN
-        statements := statements || jsonb_build_object(batch.name, undodb._replay_sql(batch.root, batch.op));
+        statements := statements || jsonb_build_object(batch.name, ARRAY[undodb._replay_sql(batch.root, batch.op)] || CASE
+          WHEN batch.is_merged THEN ARRAY[undodb._present_rows_sql(batch.root), undodb._rules(batch.root, '{}', true, NULL)::text] END);
       END IF;
       -- Read again, so that the sort above carries no images.
-      is_written := (SELECT undodb._replay_batch(batch.root, statements ->> batch.name, c) FROM undodb._changes_in(span) c
-                     WHERE (c.action, c.id, c.layout, c.op) = (batch.action, batch.id, batch.layout, batch.op));
+      SELECT * INTO change FROM undodb._changes_in(span) c
+      WHERE (c.action, c.id, c.layout, c.op) = (batch.action, batch.id, batch.layout, batch.op);
+      IF batch.is_merged THEN
+        recorded := change;
+        change := undodb._merged_batch(batch.root, statements -> batch.name ->> 1, (statements -> batch.name ->> 2)::undodb.column_rule[], change);
+        IF change.after <> recorded.after THEN
+          shifts := shifts || jsonb_build_object('layout', batch.layout, 'root', batch.root,
+                                                 'weight', undodb._batch_weight(change, seed) - undodb._batch_weight(recorded, seed));
+        END IF;
+      END IF;
+      is_written := undodb._replay_batch(batch.root, statements -> batch.name ->> 0, change);
     END IF;
     IF is_written IS NOT TRUE THEN
       RAISE SQLSTATE 'UDX01';
     END IF;
   END LOOP;
+  RETURN to_jsonb(shifts);
 END $$;
 
 -- Returns whether the actions are now exactly undone, or NULL if it did not try.
@@ -126,19 +141,27 @@ DECLARE
   own undodb.span := undodb._next_writes(plan.undo);
   layout_ids bigint[] := undodb._layouts_in(span);
   maps jsonb := undodb._unchanged_maps(layout_ids);
+  merging boolean := undodb._merges(plan);
+  seed bigint := undodb._random_seed();
   reading jsonb;
+  shifts jsonb;
 BEGIN
   IF (maps IS NOT NULL AND current_setting('track_counts')::boolean AND undodb._suits_replay(span, plan.handles, maps)
       AND NOT undodb._cascades_lend_rights(roots) AND NOT EXISTS (
         SELECT FROM undodb.layouts l
         WHERE l.id = ANY (layout_ids) AND undodb._why_outdated(span, l, l.relid) IS NOT NULL)) IS NOT TRUE THEN
     RETURN NULL;
+  ELSIF merging AND NOT undodb._suits_merged_replay(span, maps) THEN
+    RETURN NULL;
   END IF;
   PERFORM undodb._progress('Restoring rows');
   reading := undodb._counters_before(roots);
-  PERFORM undodb._replay_batches(span, maps);
+  shifts := undodb._replay_batches(span, maps, merging, seed);
+  IF shifts <> '[]' THEN
+    PERFORM undodb._verify_same_rows(plan, maps, root) FROM jsonb_to_recordset(shifts) s (root oid) GROUP BY root;
+  END IF;
   PERFORM undodb._verify_replay(span, own, maps || undodb._unchanged_maps(ARRAY(
-    SELECT unnest(undodb._layouts_in(own)) EXCEPT SELECT unnest(layout_ids))));
+    SELECT unnest(undodb._layouts_in(own)) EXCEPT SELECT unnest(layout_ids))), shifts, seed);
   PERFORM undodb._verify_no_stray_writes(roots, reading);
   RETURN true;
 EXCEPTION WHEN OTHERS THEN

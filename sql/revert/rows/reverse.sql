@@ -87,7 +87,7 @@ END $$;
 -- A replay takes back whole rows, and knows nothing of what a newer part of the undo has skipped.
 CREATE OR REPLACE FUNCTION undodb._may_replay(plan undodb.plan) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-  SELECT NOT undodb._merges(plan) AND num_nonnulls((plan.selection).columns, (plan.selection).row_key) = 0
+  SELECT num_nonnulls((plan.selection).columns, (plan.selection).row_key) = 0
      AND NOT (undodb._skips(plan) AND (undodb._left_by(plan.undo)).remainders <> '{}')
 $$;
 
@@ -110,17 +110,18 @@ LANGUAGE plpgsql AS $$
 DECLARE
   roots oid[] := undodb._partition_roots(plan.span);
   own undodb.span := undodb._next_writes(plan.undo);
-  in_replica_mode boolean := may_use_replica_mode AND undodb._suits_replica_mode(plan.span, roots);
+  silencing jsonb := undodb._silencing(plan.span, roots);
+  in_replica_mode boolean := may_use_replica_mode AND undodb._suits_replica_mode(plan.span, roots, silencing);
   resume text[];
   replayed boolean;
   skipped jsonb := '[]';
 BEGIN
   PERFORM undodb._progress('Locking tables');
-  resume := undodb._lock_and_silence(plan.span, roots, plan.lock_mode, in_replica_mode);
+  resume := undodb._lock_and_silence(plan.span, roots, silencing, plan.lock_mode, in_replica_mode);
   replayed := CASE WHEN undodb._may_replay(plan) THEN undodb._replay(plan, roots) END;
   IF replayed IS NOT TRUE THEN
     resume := undodb._lift_domain_checks(plan, roots) || resume;
-    skipped := undodb._reverse_net_effect(plan, replayed IS FALSE);
+    skipped := undodb._reverse_net_effect(plan, replayed IS FALSE AND NOT undodb._merges(plan));
   END IF;
   PERFORM undodb._verify_unchecked_writes(own) WHERE in_replica_mode;
   PERFORM undodb._own_ddl(command) FROM unnest(resume) command;

@@ -29,14 +29,25 @@ LANGUAGE sql IMMUTABLE AS $$
   END
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._split_at_commas(image text) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT string_to_array(left(right(image, -1), -1) COLLATE "C", ',')
+$$;
+
 -- The row to restore, given how it is at present, or NULL if a column that the undo must set has moved on.
 CREATE OR REPLACE FUNCTION undodb._rebased(removed text, added text, present text, rules undodb.column_rule[]) RETURNS text
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 DECLARE
-  before_action text[] := undodb._fields(removed);
-  after_action text[] := undodb._fields(added);
-  result text[] := undodb._fields(present);
+  before_action text[] := undodb._split_at_commas(removed);
+  after_action text[] := undodb._split_at_commas(added);
+  result text[] := undodb._split_at_commas(present);
 BEGIN
+  -- With as many pieces as columns, no comma was inside a value. Counting is far cheaper than looking for one.
+  IF ARRAY[cardinality(before_action), cardinality(after_action), cardinality(result)] <> array_fill(cardinality(rules), '{3}') THEN
+    before_action := undodb._fields(removed);
+    after_action := undodb._fields(added);
+    result := undodb._fields(present);
+  END IF;
   FOR i IN 1 .. cardinality(result) LOOP
     result[i] := undodb._rebased_field(rules[i], before_action[i], after_action[i], result[i]);
   END LOOP;

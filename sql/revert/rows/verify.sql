@@ -57,14 +57,20 @@ LANGUAGE sql STABLE AS $$
    FROM undodb._changes_in(span) c OFFSET 0)
 $$;
 
--- The undo's own recorded effect must cancel that of the actions.
-CREATE OR REPLACE FUNCTION undodb._verify_replay(span undodb.span, own undodb.span, maps jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION undodb._batch_weight(change undodb.row_changes, seed bigint) RETURNS numeric
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  RETURN (SELECT sum(undodb._weight(1, new, seed) + undodb._weight(-1, old, seed))
+          FROM (SELECT unnest(change.before), unnest(change.after)) images (old, new));
+END $$;
+
+-- The undo's own recorded effect must cancel that of the actions, with the "shifts" that merging made.
+CREATE OR REPLACE FUNCTION undodb._verify_replay(span undodb.span, own undodb.span, maps jsonb, shifts jsonb, seed bigint) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-  seed bigint := undodb._random_seed();
 BEGIN
   PERFORM undodb._verify_recorded(maps IS NOT NULL);
-  PERFORM FROM (SELECT * FROM undodb._change_weights(span, seed) UNION ALL SELECT * FROM undodb._change_weights(own, seed)) both_ways
+  PERFORM FROM (SELECT * FROM undodb._change_weights(span, seed) UNION ALL SELECT * FROM undodb._change_weights(own, seed)
+                UNION ALL SELECT * FROM jsonb_to_recordset(shifts) s (layout bigint, weight numeric)) both_ways
   JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
   GROUP BY relid HAVING sum(weight) <> 0;
   IF FOUND THEN

@@ -78,6 +78,28 @@ def test_a_spent_counter_is_skipped_alone_and_can_be_undone_later(dsn):
     assert rows(dsn, "SELECT stock FROM item ORDER BY id") == [(101,), (4,), (4,)]
 
 
+def test_a_merge_of_several_batches_needs_no_work_tables(installed):
+    dsn = installed("""
+        CREATE TABLE note (id int PRIMARY KEY, title text, body text, updated_at timestamptz);
+        INSERT INTO note SELECT n, 'a,"' || n, 'b', '2020-01-01Z' FROM generate_series(1, 2500) n""")
+    handle = act(dsn, "UPDATE note SET title = 'wrong', updated_at = now()")
+    run(dsn, "UPDATE note SET body = 'c,' || id, updated_at = '2021-01-01Z' WHERE id % 2 = 0")
+    with connect(dsn) as conn:
+        conn.execute("SELECT undodb.undo(%s::text, 'merge')", [handle])
+        assert conn.execute("SELECT pg_my_temp_schema()").fetchone() == (0,)
+    wanted = """title = 'a,"' || id AND body = CASE id % 2 WHEN 0 THEN 'c,' || id ELSE 'b' END
+                AND updated_at = CASE id % 2 WHEN 0 THEN timestamptz '2021-01-01Z' ELSE '2020-01-01Z' END"""
+    assert value(dsn, f"SELECT count(*) FROM note WHERE {wanted}") == 2500
+
+
+def test_a_merge_goes_by_the_net_change_of_a_row_that_was_updated_twice(dsn):
+    update = """UPDATE item SET price = 0, "updatedAt" = '{}Z' WHERE id = 1;"""
+    handle = act(dsn, update.format("2021-01-01") + update.format("2022-01-01"))
+    run(dsn, update.format("2021-01-01"))
+    undo(dsn, handle, "merge")
+    assert rows(dsn, """SELECT price, "updatedAt" = '2021-01-01Z' FROM item WHERE id = 1""") == [(10, True)]
+
+
 def test_merging_by_column_leaves_only_what_was_overwritten(dsn):
     handle = act(dsn, "UPDATE item SET price = 0, stock = 0")
     later = act(dsn, "UPDATE item SET price = 7 WHERE id = 1")
