@@ -1,7 +1,5 @@
 """The console's pages on a long history and on a large action, beside the same pages on small ones."""
 
-import statistics
-import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -15,6 +13,7 @@ from benchmarks.report import Row
 from undodb.console import create_app
 
 _SMALL = 100
+_LOADS = 4
 _WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s"
 _WRITE_ONE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = %s"
 # A filter that most actions pass fills its page at once. One that few pass reads as far back as it may.
@@ -33,22 +32,20 @@ def _console(dsn: str) -> TestClient:
     return TestClient(create_app(dsn, user=lambda _: "alice"))
 
 
-def _load(console: TestClient, path: str, sign: str) -> float:
-    start = time.perf_counter()
+def _load(console: TestClient, path: str, sign: str) -> None:
     page = console.get(path)
-    took = (time.perf_counter() - start) * 1000
     if page.status_code != 200 or sign not in page.text:
         raise RuntimeError(f"{path} did not show what it should (status {page.status_code}).")
-    return took
 
 
 def _compare(lab: Lab, name: str, sign: str, pages: Mapping[str, tuple[TestClient, str]]) -> Iterator[Row]:
     """The first of `pages` is the small one. Each must hold `sign`."""
 
     def typical(console: TestClient, path: str) -> float:
-        return statistics.median(_load(console, path, sign) for _ in range(3))
+        # Each load has a backend of its own, whose time is known only to a clock tick once it has ended.
+        return lab.cpu_milliseconds(lambda: [_load(console, path, sign) for _ in range(_LOADS)]) / _LOADS
 
-    times = lab.interleave({size: partial(typical, *page) for size, page in pages.items()}, 9, "ms")
+    times = lab.interleave({size: partial(typical, *page) for size, page in pages.items()}, 5, "ms")
     small, *others = pages
     yield Row(f"{name}: {small}", times[small])
     for size in others:

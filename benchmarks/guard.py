@@ -1,7 +1,6 @@
 """A keyed read and a keyed write through the wrapper, beside bare psycopg on an untracked database."""
 
 import random
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import LiteralString
@@ -27,11 +26,12 @@ def _database(lab: Lab, tables: int) -> str:
     return dsn
 
 
-def _microseconds(conn: Connection, query: LiteralString, keys: list[int]) -> float:
-    start = time.perf_counter()
-    for key in keys:
-        conn.execute(query, [key])
-    return (time.perf_counter() - start) * 1e6 / len(keys)
+def _microseconds(lab: Lab, conn: Connection, query: LiteralString, keys: list[int]) -> float:
+    def send() -> None:
+        for key in keys:
+            conn.execute(query, [key])
+
+    return lab.cpu_milliseconds(send) * 1000 / len(keys)
 
 
 def run(lab: Lab) -> Iterator[Row]:
@@ -44,8 +44,8 @@ def run(lab: Lab) -> Iterator[Row]:
         with undodb.connect(dsn, actor="bench", autocommit=True) as guarded:
             for kind, (query, target) in _STATEMENTS.items():
                 variants = {
-                    "bare": partial(_microseconds, bare, query, keys),
-                    "guarded": partial(_microseconds, guarded, query, keys),
+                    "bare": partial(_microseconds, lab, bare, query, keys),
+                    "guarded": partial(_microseconds, lab, guarded, query, keys),
                 }
                 for warm_up in variants.values():
                     warm_up()

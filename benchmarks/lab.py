@@ -10,7 +10,9 @@ from typing import Any, LiteralString
 
 import psycopg
 from psycopg import sql
+from psycopg.abc import QueryNoTemplate as Query
 
+from benchmarks import cpu
 from benchmarks.report import Figure
 from undodb.admin.binaries import ServerError
 from undodb.admin.server import Server
@@ -67,6 +69,17 @@ class Lab:
         if result.returncode != 0:
             raise ServerError(f"pgbench failed: {result.stderr.strip()}")
         return result.stdout
+
+    def cpu_milliseconds(self, work: Callable[[], object], *others: int) -> float:
+        """The CPU time that the work takes here, in the server, and in the processes with these ids."""
+        postmaster = int((self.server.directory / "data/postmaster.pid").read_text().split()[0])
+        start = cpu.seconds(postmaster, *others)
+        work()
+        return (cpu.seconds(postmaster, *others) - start) * 1000
+
+    def cost(self, conn: Connection, query: Query, *params: object) -> float:
+        """A query's CPU time, in milliseconds."""
+        return self.cpu_milliseconds(lambda: conn.execute(query, params or None))
 
     def interleave(
         self,

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.lab import Connection, Lab, ask, milliseconds
+from benchmarks.lab import Connection, Lab, ask
 from benchmarks.recorders import UNDODB, databases
 from benchmarks.report import Row
 
@@ -25,15 +25,15 @@ MULTIPLY = """
 """
 
 
-def _write_and_undo(conn: Connection) -> float:
+def _write_and_undo(lab: Lab, conn: Connection) -> float:
     with conn.transaction():
         conn.execute(_WRITE)
         handle = ask(conn, "SELECT undodb.current_handle()")
-    return milliseconds(conn, "SELECT undodb.undo(%s::text)", handle)
+    return lab.cost(conn, "SELECT undodb.undo(%s::text)", handle)
 
 
-def _typical_undo(conn: Connection) -> float:
-    return statistics.median(_write_and_undo(conn) for _ in range(5))
+def _typical_undo(lab: Lab, conn: Connection) -> float:
+    return statistics.median(_write_and_undo(lab, conn) for _ in range(5))
 
 
 def run(lab: Lab) -> Iterator[Row]:
@@ -43,9 +43,9 @@ def run(lab: Lab) -> Iterator[Row]:
     long.execute(MULTIPLY, [actions])
     for conn in (empty, long):
         conn.execute("VACUUM ANALYZE")
-        _typical_undo(conn)
+        _typical_undo(lab, conn)
     times = lab.interleave(
-        {"empty": partial(_typical_undo, empty), "long": partial(_typical_undo, long)}, 15, "ms"
+        {"empty": partial(_typical_undo, lab, empty), "long": partial(_typical_undo, lab, long)}, 15, "ms"
     )
     yield Row("one-row undo: empty history", times["empty"])
     yield Row(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import memory
-from benchmarks.lab import Lab, ask, milliseconds
+from benchmarks.lab import Lab, ask
 from benchmarks.report import Figure, Row
 from undodb.admin.install import install
 
@@ -26,7 +26,7 @@ def run(lab: Lab) -> Iterator[Row]:
     def update() -> float:
         with lab.connect(untracked) as conn:
             conn.execute("VACUUM ANALYZE account")
-            return milliseconds(conn, _MISTAKE)
+            return lab.cost(conn, _MISTAKE)
 
     def merge(every: int) -> float:
         with lab.connect(tracked) as conn:
@@ -37,7 +37,7 @@ def run(lab: Lab) -> Iterator[Row]:
             conn.execute("VACUUM ANALYZE account")
         # A new backend, since one keeps the memory that it has once used.
         with lab.connect(tracked) as conn, memory.sampling(conn.info.backend_pid) as megabytes:
-            taken = milliseconds(conn, "SELECT undodb.undo(%s::text, 'merge')", handle)
+            taken = lab.cost(conn, "SELECT undodb.undo(%s::text, 'merge')", handle)
         peaks.extend(megabytes)
         return taken
 

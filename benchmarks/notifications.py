@@ -10,7 +10,7 @@ from functools import partial
 
 import undodb
 from benchmarks import receivers
-from benchmarks.lab import Lab, ask, milliseconds
+from benchmarks.lab import Lab, ask
 from benchmarks.long_history import MULTIPLY
 from benchmarks.recorders import UNDODB, databases
 from benchmarks.report import Figure, Row
@@ -88,7 +88,7 @@ def _looks(lab: Lab) -> Iterator[Row]:
         conn.execute("VACUUM ANALYZE")
         for _ in range(3):  # A new channel first reads the last hour.
             conn.execute(_LOOK)
-        looks[f"{size:,} actions"] = partial(milliseconds, conn, _LOOK)
+        looks[f"{size:,} actions"] = partial(lab.cost, conn, _LOOK)
     time.sleep(6)  # As it does the last few seconds.
     (small, short), (large, long) = lab.interleave(looks, 15, "ms").items()
     yield Row(f"one look for events: {small}", short)

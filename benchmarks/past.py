@@ -1,13 +1,12 @@
 """Reading the past: a table of 1,000,000 rows as it was, and one row's versions among 1,000,000 actions."""
 
 import statistics
-import time
 from collections.abc import Iterator
 from functools import partial
 
 from psycopg import sql
 
-from benchmarks.lab import Connection, Lab, ask, milliseconds
+from benchmarks.lab import Connection, Lab, ask
 from benchmarks.recorders import UNDODB, databases
 from benchmarks.report import Figure, Row
 
@@ -33,12 +32,6 @@ _MULTIPLY = r"""
 """
 
 
-def _scan(conn: Connection, query: sql.Composed) -> float:
-    start = time.perf_counter()
-    conn.execute(query)
-    return (time.perf_counter() - start) * 1000
-
-
 def _as_of(lab: Lab) -> Iterator[Row]:
     scale = lab.size(10)
     conn = lab.connect(databases(lab, scale, UNDODB)[UNDODB])
@@ -56,7 +49,7 @@ def _as_of(lab: Lab) -> Iterator[Row]:
     sources = {"plain": sql.SQL("pgbench_accounts"), "as_of": past, "floor": sql.SQL("pg_temp.accounts()")}
     for scan, query in _SCANS.items():
         variants = {
-            name: partial(_scan, conn, sql.SQL(query).format(source)) for name, source in sources.items()
+            name: partial(lab.cost, conn, sql.SQL(query).format(source)) for name, source in sources.items()
         }
         times = lab.interleave(variants, 5, "ms")
         title = f"{scale * 100_000:,} rows, 1% changed, {scan}"
@@ -71,21 +64,21 @@ def _history_of(lab: Lab, actions: int) -> tuple[Connection, float]:
     conn.execute("UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = 1")
     conn.execute(_MULTIPLY, [actions])
     conn.execute("VACUUM ANALYZE")
-    first = milliseconds(conn, _VERSIONS) / 1000
+    first = lab.cost(conn, _VERSIONS) / 1000
     if len(conn.execute(_VERSIONS.replace("1}", "500}")).fetchall()) != 1:
         raise AssertionError("The index missed a row's version.")
     return conn, first
 
 
-def _typical_search(conn: Connection) -> float:
-    return statistics.median(milliseconds(conn, _VERSIONS) for _ in range(5))
+def _typical_search(lab: Lab, conn: Connection) -> float:
+    return statistics.median(lab.cost(conn, _VERSIONS) for _ in range(5))
 
 
 def _versions(lab: Lab) -> Iterator[Row]:
     few, many = lab.size(10_000), lab.size(1_000_000)
     (short, _), (long, first) = _history_of(lab, few), _history_of(lab, many)
     times = lab.interleave(
-        {"few": partial(_typical_search, short), "many": partial(_typical_search, long)}, 9, "ms"
+        {"few": partial(_typical_search, lab, short), "many": partial(_typical_search, lab, long)}, 9, "ms"
     )
     yield Row(f"one row's versions: {few:,} actions", times["few"])
     yield Row(f"one row's versions: {many:,} actions / {few:,}", times["many"] / times["few"], at_most=10)

@@ -19,7 +19,8 @@ from benchmarks.report import Figure, Row
 from undodb.admin.install import install
 from undodb.admin.server import HOST, SUPERUSER, Server
 
-_WORKLOADS = {"keyed read": ("--select-only", 3000, 4), "pgbench -N": ("--skip-some-updates", 500, 6)}
+_WORKLOADS = {"keyed read": ("--select-only", 10_000, 4), "pgbench -N": ("--skip-some-updates", 1500, 6)}
+_WARM_UP = 20
 _ROW = b"x" * 999 + b"\n"
 _MOST_MEGABYTES = 100
 _CONNECTIONS = 200
@@ -27,7 +28,7 @@ _CONNECTIONS = 200
 
 @contextmanager
 def _one_core() -> Iterator[None]:
-    """The programs that start meanwhile stay on it, so that a ratio of times is one of CPU time."""
+    """The programs that start meanwhile stay on it, so that no time goes into waking another core."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})
     try:
@@ -50,9 +51,14 @@ def _proxy(dsn: str) -> Iterator[tuple[str, int]]:
             process.terminate()
 
 
-def _microseconds(lab: Lab, dsn: str, *options: str) -> float:
-    output = lab.pgbench(dsn, "--no-vacuum", *options)
-    return 1e6 / float(re.findall(r"tps = ([\d.]+)", output)[0])
+def _microseconds(lab: Lab, pids: list[int], dsn: str, transactions: int, *options: str) -> float:
+    """The CPU time of one transaction in all processes, without that of starting and logging in."""
+
+    def cost(count: int) -> float:
+        run = partial(lab.pgbench, dsn, "--no-vacuum", f"--transactions={count}", *options)
+        return lab.cpu_milliseconds(run, *pids)
+
+    return (cost(_WARM_UP + transactions) - cost(_WARM_UP)) * 1000 / transactions
 
 
 def _peak(pid: int) -> Figure:
@@ -60,12 +66,12 @@ def _peak(pid: int) -> Figure:
     return Figure([int(kilobytes) * 1024 / 1e6], "MB")
 
 
-def _speeds(lab: Lab, dsns: dict[str, str]) -> Iterator[Row]:
+def _speeds(lab: Lab, dsns: dict[str, str], pids: list[int]) -> Iterator[Row]:
     for name, (workload, transactions, target) in _WORKLOADS.items():
         for protocol in ("prepared", "simple"):
-            options = (workload, f"--protocol={protocol}", f"--transactions={transactions}")
-            variants = {way: partial(_microseconds, lab, dsn, *options) for way, dsn in dsns.items()}
-            times = lab.interleave(variants, 9, "µs")
+            options = (lab.size(transactions), workload, f"--protocol={protocol}")
+            variants = {way: partial(_microseconds, lab, pids, dsn, *options) for way, dsn in dsns.items()}
+            times = lab.interleave(variants, 5, "µs")
             yield Row(f"{name}, {protocol}: direct", times["direct"])
             yield Row(f"{name}, {protocol}: PgBouncer / direct", times["PgBouncer"] / times["direct"])
             yield Row(f"{name}, {protocol}: proxy / direct", times["proxy"] / times["direct"], at_most=target)
@@ -123,6 +129,7 @@ def run(shared: Lab) -> Iterator[Row]:
         ):
             pooler.start()
             pooled = make_conninfo(untracked, port=pooler.port)
-            yield from _speeds(lab, {"direct": untracked, "PgBouncer": pooled, "proxy": url})
+            dsns = {"direct": untracked, "PgBouncer": pooled, "proxy": url}
+            yield from _speeds(lab, dsns, [pid, pooler.keeper_pid])
             yield from _volumes(lab, url, pid)
             yield from _crowd(url, pid)

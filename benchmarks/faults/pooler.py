@@ -75,6 +75,12 @@ class Pooler:
             )
         wait_for("PgBouncer to listen", self._is_listening)
 
+    @property
+    def keeper_pid(self) -> int:
+        """The id of PgBouncer's parent."""
+        assert self._keeper
+        return self._keeper.pid
+
     def kill(self) -> None:
         if self._keeper:
             self._keeper.communicate()
