@@ -13,7 +13,7 @@ from benchmarks.report import Row
 from undodb.console import create_app
 
 _SMALL = 100
-_LOADS = 4
+_LOADS = 4  # Each has a backend of its own, whose time is known only to a clock tick once it has ended.
 _WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s"
 _WRITE_ONE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = %s"
 # A filter that most actions pass fills its page at once. One that few pass reads as far back as it may.
@@ -33,17 +33,17 @@ def _console(dsn: str) -> TestClient:
 
 
 def _load(console: TestClient, path: str, sign: str) -> None:
-    page = console.get(path)
-    if page.status_code != 200 or sign not in page.text:
-        raise RuntimeError(f"{path} did not show what it should (status {page.status_code}).")
+    for _ in range(_LOADS):
+        page = console.get(path)
+        if page.status_code != 200 or sign not in page.text:
+            raise RuntimeError(f"{path} did not show what it should (status {page.status_code}).")
 
 
 def _compare(lab: Lab, name: str, sign: str, pages: Mapping[str, tuple[TestClient, str]]) -> Iterator[Row]:
     """The first of `pages` is the small one. Each must hold `sign`."""
 
     def typical(console: TestClient, path: str) -> float:
-        # Each load has a backend of its own, whose time is known only to a clock tick once it has ended.
-        return lab.cpu_milliseconds(lambda: [_load(console, path, sign) for _ in range(_LOADS)]) / _LOADS
+        return lab.cpu_milliseconds(partial(_load, console, path, sign)) / _LOADS
 
     times = lab.interleave({size: partial(typical, *page) for size, page in pages.items()}, 5, "ms")
     small, *others = pages

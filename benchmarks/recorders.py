@@ -61,7 +61,7 @@ def _add_audit(conn: Connection) -> None:
     conn.execute("SELECT audit_table(name::regclass) FROM unnest(%s::text[]) name", [_TABLES])
 
 
-_SET_UP: dict[str, Callable[[Connection], None]] = {
+_SET_UP: dict[str, Callable[[Connection], object]] = {
     UNTRACKED: lambda _: None,
     UNDODB: install,
     EXEMPT: _add_exempting_undodb,

@@ -23,9 +23,10 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._callers_end_user() RETURNS text
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT undodb._end_user(undodb._policy('end_user_setting'))
-$$;
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN undodb._end_user(undodb._policy('end_user_setting'));
+END $$;
 
 -- The caller reaches "all" actions, those of its "login", those of its "role" and end user, or "none".
 CREATE OR REPLACE FUNCTION undodb._reach() RETURNS text

@@ -24,6 +24,8 @@ class Done(NamedTuple):
     """The first call's row count, if this one ran nothing."""
     earlier_actions: tuple[Callable[[], Action], ...] = ()
     """Those before the last, in a script of several."""
+    plain_report: bytes | None = None
+    """A plain write's, from which `verdicts.plain_outline` reads the main facts with no models."""
 
 
 def attempt(
@@ -45,7 +47,8 @@ def attempt(
     is_plain = approval is None and record is None and assessment.is_plain_write and call.shape.is_repeatable
     if is_plain and (results := (yield attempts.write_plainly(conn, call, assessment, state.actor))):
         report = results.pop().get_value(0, 0)
-        return Done(results, report and partial(verdicts.plain_action, call.shape, assessment, report))
+        make_action = report and partial(verdicts.plain_action, call.shape, assessment, report)
+        return Done(results, make_action, plain_report=report)
     return (yield from _judged(Write(conn, call, assessment, state.actor, approval, record)))
 
 

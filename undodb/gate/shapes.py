@@ -36,6 +36,8 @@ class Shape:
     is_repeatable: bool
     declares_cursor: bool
     copies_with_client: bool
+    controls: tuple[str, ...]
+    """The script's commands that begin, end or divide a transaction."""
     key: object
     """Equal for calls that get the same assessment, whatever their literals."""
     encoding: str
@@ -70,6 +72,7 @@ class Shape:
             copies_with_client=any(
                 each.command.startswith("COPY") and not each.facts.escapes for each in body
             ),
+            controls=tuple(each.command for each in script.statements if each.kind is Kind.CONTROL),
             key=frozenset([encoding, *judged_by]),
             encoding=encoding,
         )

@@ -1,7 +1,7 @@
 """Turns what SQL reports about a write into the models that callers get."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from undodb.gate.assessments import Assessment
 from undodb.gate.shapes import Shape
@@ -11,6 +11,15 @@ Verdict = dict[str, Any]
 
 _OPS = ("insert", "update", "delete")
 _WHY = ("reasons", "concerns", "limits")
+
+
+class Outline(NamedTuple):
+    """An action in a few words."""
+
+    handle: str
+    rows: int
+    schema_changes: int = 0
+    is_undoable: bool = True
 
 
 def unrehearsed(shape: Shape, assessment: Assessment) -> Preview:
@@ -85,6 +94,15 @@ def plain_action(shape: Shape, assessment: Assessment, report: bytes) -> Action:
         row_counts.setdefault(table, [0, 0, 0])[_OPS.index(op)] += int(rows)
     verdict = {"handle": handle, "transaction": transaction, "undo_until": undo_until, "effects": row_counts}
     return action(shape, targets(shape, assessment), verdict | {"tier": Tier.REVERSIBLE})
+
+
+def outline(of: Action) -> Outline:
+    return Outline(of.handle, of.rows, len(of.preview.schema_changes), of.undo_until is not None)
+
+
+def plain_outline(report: bytes, encoding: str) -> Outline:
+    handle, _, _, changes = json.loads(report.decode(encoding))
+    return Outline(handle, sum(int(rows) for _, _, rows in changes))
 
 
 def _reasons(shape: Shape, found: list[str]) -> list[str]:

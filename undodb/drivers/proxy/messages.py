@@ -70,8 +70,12 @@ def complete(tag: bytes) -> bytes:
     return message(b"C", tag + b"\0")
 
 
+def _sendable(text: str, encoding: str) -> bytes:
+    return text.replace("\0", "").encode(encoding, "backslashreplace")
+
+
 def fields_for(severity: str, sqlstate: str, text: str, encoding: str = "utf-8") -> Fields:
-    sendable = text.replace("\0", "").encode(encoding, "backslashreplace")
+    sendable = _sendable(text, encoding)
     return {ord("S"): severity.encode(), SEVERITY: severity.encode(), CODE: sqlstate.encode(), TEXT: sendable}
 
 
@@ -86,7 +90,7 @@ def report(kind: bytes, fields: Fields) -> bytes:
 
 
 def notice(text: str, encoding: str) -> bytes:
-    return report(b"N", fields_for("NOTICE", "00000", text, encoding))
+    return message(b"N", b"SNOTICE\0VNOTICE\0C00000\0M%b\0\0" % _sendable(text, encoding))
 
 
 def read_fields(body: bytes) -> Fields:

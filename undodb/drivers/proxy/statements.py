@@ -4,25 +4,29 @@ from contextlib import suppress
 from typing import Any, cast
 
 from undodb._postgres import AnyError
-from undodb.classify import Kind, Name
+from undodb.classify import Name
 from undodb.drivers.proxy import copying, messages
 from undodb.drivers.proxy.output import Output, Result
 from undodb.drivers.proxy.portals import Description, Portal, Statement
 from undodb.drivers.proxy.runner import Runner
 from undodb.errors import Unreadable
-from undodb.gate import copies, scopes, wire
+from undodb.gate import copies, scopes, verdicts, wire
 from undodb.gate.calls import Call
 from undodb.gate.flows import Flow
 from undodb.gate.guard import Guard
 from undodb.gate.routes import Done
 from undodb.gate.shapes import ENDS_TRANSACTION
+from undodb.gate.verdicts import Outline
 from undodb.gate.wire import Command, Dialogue, Exchange
-from undodb.models import Action
 
 _READ_ONLY = Command(b"SET LOCAL transaction_read_only = on")
 _SET_LAST_HANDLE = b"SELECT NULL FROM pg_catalog.set_config('undodb.last_handle', $1, false)"
 _CURRENT_HANDLE = Name("undodb", "current_handle")
 _ALREADY_IN_TRANSACTION = b"C25001\0"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 class Statements:
@@ -65,7 +69,7 @@ class Statements:
     def run(self, call: Call, output: Output, *, is_last: bool) -> list[Any]:
         """`is_last` says that the client's Sync, or the end of its query, comes next."""
         backend, shape = self._backend, call.shape
-        controls = [each.command for each in shape.script.statements if each.kind is Kind.CONTROL]
+        controls = shape.controls
         if was_idle := backend._is_idle:
             self._guard.note_new_transaction()
             if not (is_last or controls or any(each.outside_transaction for each in shape.script.statements)):
@@ -83,9 +87,11 @@ class Statements:
             backend.output = None
         if shape.is_write or shape.facts.prepared or "ROLLBACK" in controls or "ROLLBACK TO" in controls:
             self._last_handle = ""
-        if done.make_action:
+        if done.plain_report:
+            self._announce(verdicts.plain_outline(done.plain_report, backend._encoding), output)
+        elif done.make_action:
             for make_action in (*done.earlier_actions, done.make_action):
-                self._announce(make_action(), output)
+                self._announce(verdicts.outline(make_action()), output)
         return done.results
 
     def _meet_control(self, command: str, output: Output) -> None:
@@ -129,19 +135,15 @@ class Statements:
         action = self._run(copies.finish(self._guard, write))
         return Done([result], (lambda: action) if action else None)
 
-    def _announce(self, action: Action, output: Output) -> None:
-        self._last_handle = handle = action.handle
-        advice = (
-            f"To take it back: SELECT undodb.undo('{handle}')"
-            if action.undo_until
-            else "It cannot be undone."
-        )
-        changes = len(action.preview.schema_changes)
-        counts = {"row": action.rows, "schema change": changes} if changes else {"row": action.rows}
-        extent = " and ".join(
-            f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n or not changes
-        )
-        output.notices.append(messages.notice(f"undodb handle {handle}: {extent}. {advice}", "ascii"))
+    def _announce(self, outline: Outline, output: Output) -> None:
+        handle, rows, changes, is_undoable = outline
+        self._last_handle = handle
+        extent = [_counted(rows, "row")] if rows or not changes else []
+        if changes:
+            extent.append(_counted(changes, "schema change"))
+        advice = f"To take it back: SELECT undodb.undo('{handle}')" if is_undoable else "It cannot be undone."
+        text = f"undodb handle {handle}: {' and '.join(extent)}. {advice}"
+        output.notices.append(messages.notice(text, "ascii"))
 
     def fetch(self, portal: Portal, output: Output) -> None:
         """More rows from the server's own portal, which only a plain read gets."""
