@@ -50,7 +50,13 @@ BEGIN
   END IF;
   -- An undo's settings are pinned already, so its huge row can be printed here, with no cursor to copy it.
   IF new_image IS NULL AND undodb._is_replaying_huge_row() THEN
-    SELECT textin(record_out(n.*)) INTO STRICT new_image FROM new_rows n;
+    DECLARE
+      printed record;
+    BEGIN
+      SELECT record_out(n.*) AS image INTO STRICT printed FROM new_rows n;  -- textin here would be one copy more
+      new_image := textin(printed.image);
+      printed := NULL;
+    END;
   END IF;
   IF new_image IS NOT NULL THEN
     PERFORM undodb._store(TG_RELID, layout, 'insert', NULL, ARRAY[new_image]);

@@ -4,11 +4,18 @@
 -- Here only the image to write, or to find the row by, is read, and the row is found by its key alone. That the row
 -- was still as the action left it is proved afterwards, by the same check as for any replay.
 
+-- Each image has a statement of its own, so that the two are never in memory together.
 CREATE OR REPLACE FUNCTION undodb._is_huge(span undodb.span, action_id bigint, change_id bigint) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+DECLARE
+  least_bytes constant int := 1000000;
 BEGIN
-  RETURN (SELECT count(*) = 1 AND bool_and(CASE WHEN rows = 1 THEN greatest(octet_length(before[1]), octet_length(after[1])) END > 1000000)
-          FROM undodb._changes_in(span) WHERE action = action_id AND id = change_id);
+  IF (SELECT sum(rows) <> 1 OR count(*) <> 1 FROM undodb._changes_in(span) WHERE action = action_id AND id = change_id) THEN
+    RETURN false;
+  ELSIF (SELECT octet_length(before[1]) > least_bytes FROM undodb._changes_in(span) WHERE action = action_id AND id = change_id) THEN
+    RETURN true;
+  END IF;
+  RETURN (SELECT octet_length(after[1]) > least_bytes FROM undodb._changes_in(span) WHERE action = action_id AND id = change_id);
 END $$;
 
 -- The cursor's one image, as a row of the first argument's type. All that the parsing took is freed when this returns.

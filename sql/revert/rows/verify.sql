@@ -66,7 +66,7 @@ END $$;
 
 -- The undo's own recorded effect must cancel that of the actions, with the "shifts" that merging made.
 CREATE OR REPLACE FUNCTION undodb._verify_replay(span undodb.span, own undodb.span, maps jsonb, shifts jsonb, seed bigint) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
 BEGIN
   PERFORM undodb._verify_recorded(maps IS NOT NULL);
   PERFORM FROM (SELECT * FROM undodb._change_weights(span, seed) UNION ALL SELECT * FROM undodb._change_weights(own, seed)
