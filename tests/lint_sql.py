@@ -18,6 +18,7 @@ TABLES = """
     CREATE EXTENSION plpgsql_check;
     CREATE TABLE plain (id int PRIMARY KEY);
     CREATE TABLE parent (id int); CREATE TABLE heir () INHERITS (parent);
+    CREATE TABLE parted (id int) PARTITION BY LIST (id);
 """
 FUNCTIONS = """
     SELECT p.oid, proname, lanname, prosrc, prorettype = 'trigger'::regtype

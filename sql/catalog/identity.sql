@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION undodb._recorders() RETURNS oid[]
 LANGUAGE sql STABLE AS $$
   SELECT ARRAY['undodb._record_insert'::regproc, 'undodb._record_update'::regproc, 'undodb._record_delete'::regproc,
-               'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc]::oid[]
+               'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc, 'undodb._watch_moves'::regproc]::oid[]
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._trigger_id(arguments bytea) RETURNS uuid
@@ -59,6 +59,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (SELECT CASE array_agg(split_part(tgname, '_', 2) ORDER BY tgname)
                    WHEN '{delete,insert,truncate,update}' THEN 'statement'
+                   WHEN '{delete,insert,truncate,update,watch,watch}' THEN 'statement'
                    WHEN '{row,truncate}' THEN 'row' END
           FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) AND tgenabled = ANY (firing));
 END $$;

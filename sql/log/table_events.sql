@@ -64,6 +64,10 @@ LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM undodb._add_table_event(rel, 'not valid', c.conname) FROM pg_constraint c
   WHERE c.conrelid = rel AND CASE WHEN NOT c.convalidated THEN undodb._unvalidated_since(c) IS NULL END;
+  -- No event trigger names the children that have got a copy.
+  IF FOUND THEN
+    PERFORM undodb._note_unvalidated(inhrelid) FROM pg_inherits WHERE inhparent = rel AND undodb._table_id(inhrelid) IS NOT NULL;
+  END IF;
 END $$;
 
 -- A constraint that takes a dropped one's name may be stricter, so it does not take its age.

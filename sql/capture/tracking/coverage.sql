@@ -84,6 +84,14 @@ BEGIN
           FROM pg_class WHERE oid = ANY (family));
 END $$;
 
+-- The first release gave a partitioned table no such triggers.
+CREATE OR REPLACE FUNCTION undodb._lacks_move_watch(rel oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN pg_relation_filenode(rel) IS NULL
+     AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = rel AND tgfoid = 'undodb._watch_moves'::regproc);
+END $$;
+
 -- The mode that the table should change to, or NULL if its triggers fit. A parent has 'none' in a tree of row triggers.
 -- Triggers that someone has switched off count only for a repair.
 CREATE OR REPLACE FUNCTION undodb._lacking_mode(rel oid, tree_mode text, repair boolean) RETURNS text
@@ -93,7 +101,8 @@ DECLARE
 BEGIN
   RETURN CASE
     WHEN fitting IN ('none', 'excluded') AND undodb._table_id(rel) IS NULL THEN NULL
-    WHEN undodb._recording_mode(rel, CASE WHEN repair THEN '{A}' ELSE '{A,O,R,D}' END::"char"[]) = fitting THEN NULL
+    WHEN undodb._recording_mode(rel, CASE WHEN repair THEN '{A}' ELSE '{A,O,R,D}' END::"char"[]) = fitting
+         AND NOT (repair AND undodb._lacks_move_watch(rel)) THEN NULL
     WHEN undodb._why_untrackable(rel) IS NULL THEN fitting END;
 END $$;
 

@@ -51,6 +51,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
   path text := coalesce(known_path, undodb._search_path(rel));
   condition text := undodb._condition_sql(rel, table_id);
+  watching text := CASE WHEN pg_relation_filenode(rel) IS NULL THEN 'statement' END;  -- only a partitioned table
   suffix text;
   creations text;
   enablings text;
@@ -74,6 +75,8 @@ BEGIN
      '_record_update'),
     ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record_delete'),
     ('row', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
+    (watching, 'undodb_watch_before', 'BEFORE UPDATE', '', '_watch_moves'),
+    (watching, 'undodb_watch_after', 'AFTER UPDATE', '', '_watch_moves'),
     (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
   ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode;
   PERFORM undodb._own_ddl(format('%s ALTER TABLE ONLY %s %s', creations, rel::regclass, enablings));
