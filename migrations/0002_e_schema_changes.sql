@@ -47,7 +47,8 @@ CREATE TABLE undodb.open_schema_changes (
   saved jsonb,             -- see undodb._save_tables
   retypes jsonb,           -- see sql/capture/ddl/retypes.sql
   snapshot text,           -- tells whether another transaction has ended meanwhile
-  obstacles text[]
+  obstacles text[],
+  opened_by xid            -- a CONCURRENTLY form writes in this transaction, and ends in another
 );
 ALTER TABLE undodb.open_schema_changes ALTER items SET STORAGE MAIN, ALTER items SET STATISTICS 0;
 

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psycopg
 from pglast import parser
 
 from benchmarks.conformance.findings import Findings, differing
-from benchmarks.conformance.snapshot import snapshot
+from benchmarks.conformance.snapshot import snapshot, view_trees
 from benchmarks.lab import Connection
 
 # The files about writing rows and changing schemas.
@@ -66,6 +67,15 @@ _LEADING_COMMENTS = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*", re.DOTALL)
 _LATEST = "SELECT transaction, tier, reasons FROM undodb.history ORDER BY created_at DESC LIMIT 1"
 
 
+class _State(NamedTuple):
+    lines: frozenset[str]
+    trees: frozenset[tuple[str, str]]
+
+
+def _state(conn: Connection) -> _State:
+    return _State(snapshot(conn), view_trees(conn))
+
+
 def statements(path: Path) -> Iterator[str]:
     pending = ""
     for line in _PSQL.sub("", path.read_text(encoding="utf-8", errors="replace")).splitlines(keepends=True):
@@ -94,22 +104,25 @@ def _outcome(conn: Connection, statement: str) -> str:
     return "done"
 
 
-def _try_undo(conn: Connection, handle: str, before: frozenset[str], where: str, found: Findings) -> None:
+def _try_undo(conn: Connection, handle: str, before: _State, where: str, found: Findings) -> None:
     found.counts["undos"] += 1
     try:
         with conn.transaction(force_rollback=True):
             conn.execute("SELECT undodb.undo(%s::text)", [handle])
-            after = snapshot(conn)
+            after = _state(conn)
     except psycopg.Error as error:
         found.fault("reversible, but refused at once", where, error.diag.message_primary)
         return
-    if after != before:
-        found.fault("undone, but different", where, differing(before, after))
+    untouched = tuple(start for start, _ in before.trees & after.trees)
+    if any(not line.startswith(untouched) for line in before.lines ^ after.lines):
+        found.fault("undone, but different", where, differing(before.lines, after.lines))
+    elif after.lines != before.lines:
+        found.note("undone, and an untouched view prints the new column order", where, "")
 
 
 def run(path: Path, plain: Connection, tracked: Connection, observer: Connection, found: Findings) -> None:
     """`observer` is a second connection to the tracked database, whose settings the file cannot change."""
-    before, latest = snapshot(observer), None
+    before, latest = _state(observer), None
     for statement in statements(path):
         where = f"{path.name}: {statement}"
         found.counts["statements"] += 1
@@ -117,16 +130,16 @@ def run(path: Path, plain: Connection, tracked: Connection, observer: Connection
         if outcome[:5] != expected[:5]:
             found.fault("ended otherwise than without undodb", where, f"{outcome}, and not {expected}")
         if outcome != "done" and "concurrently" in statement.lower():
-            before = snapshot(observer)  # It may have left an invalid index.
+            before = _state(observer)  # It may have left an invalid index.
         if outcome != "done" or tracked.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
             continue
         action = observer.execute(_LATEST).fetchone()
-        after = snapshot(observer)
+        after = _state(observer)
         if action is None or action == latest:
             if statement.lower().startswith("refresh"):
                 found.counts["refreshes of a filled view, which are not recorded"] += 1
-            elif after != before:
-                found.fault("changed with no handle", where, differing(before, after))
+            elif after.lines != before.lines:
+                found.fault("changed with no handle", where, differing(before.lines, after.lines))
         elif action[1] == "reversible":
             _try_undo(observer, action[0], before, where, found)
         else:

@@ -5,7 +5,8 @@ from psycopg import sql
 from benchmarks.lab import Connection
 
 # Columns go by name, since a restored one comes last. The recorder's triggers are undodb's own, and
-# some servers stamp each column with pg_attver, which pg_dump leaves out too.
+# some servers stamp each column with pg_attver, which pg_dump leaves out too. A natural join with no
+# column in common is printed with ON TRUE, and cannot be told from a join that says so.
 _CATALOG = """
     WITH rel AS MATERIALIZED (
       SELECT c.* FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -13,7 +14,7 @@ _CATALOG = """
     SELECT concat_ws(' ', 'relation', oid::regclass, relkind, relpersistence, relowner::regrole, relam,
              reloftype::regtype, relrowsecurity, relforcerowsecurity, relreplident, relispopulated,
              reltablespace, ARRAY(SELECT unnest(reloptions) ORDER BY 1), pg_get_partkeydef(oid),
-             pg_get_expr(relpartbound, oid), pg_get_viewdef(oid), pg_get_indexdef(oid),
+             pg_get_expr(relpartbound, oid), pg_get_indexdef(oid),
              ARRAY(SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = rel.oid ORDER BY 1),
              ARRAY(SELECT unnest(coalesce(relacl, acldefault(
                CASE relkind WHEN 'S' THEN 's' ELSE 'r' END::"char", relowner)))::text ORDER BY 1),
@@ -21,6 +22,9 @@ _CATALOG = """
              (SELECT (seqtypid, seqstart, seqincrement, seqmin, seqmax, seqcache, seqcycle)
               FROM pg_sequence WHERE seqrelid = oid))
     FROM rel
+    UNION ALL
+    SELECT 'query of ' || oid::regclass || ': ' || replace(pg_get_viewdef(oid), ' ON TRUE', ' ON (true)')
+    FROM rel WHERE relkind IN ('v', 'm')
     UNION ALL
     SELECT concat_ws(' ', 'column', attrelid::regclass, attname, format_type(atttypid, atttypmod),
              attnotnull, attidentity, attgenerated, attislocal, attinhcount, attstattarget, attstorage,
@@ -80,6 +84,10 @@ _TABLES = """
       AND nspname !~ '^(pg_|undodb$)' AND pg_relation_size(c.oid) > 0
     GROUP BY attrelid
 """
+_VIEW_TREES = """
+    SELECT 'query of ' || ev_class::regclass || ': ', md5(ev_action::text) FROM pg_rewrite
+    WHERE oid >= 16384 AND rulename = '_RETURN' AND ev_class::regclass::text !~ '^undodb[.]'
+"""
 _ROWS = "SELECT {}, count(*), sum(hashtextextended(ROW({})::text, 0)) FROM ONLY {} t HAVING count(*) > 0"
 
 
@@ -93,3 +101,8 @@ def snapshot(conn: Connection) -> frozenset[str]:
     if queries:
         lines += [f"rows {row}" for row in conn.execute(sql.SQL(" UNION ALL ").join(queries))]
     return frozenset(lines)
+
+
+def view_trees(conn: Connection) -> frozenset[tuple[str, str]]:
+    """How the line for each view's query begins, and a digest of the query as Postgres stores it."""
+    return frozenset(conn.execute(_VIEW_TREES))

@@ -38,6 +38,23 @@ LANGUAGE sql STABLE AS $$
                  AND id > (date_part('epoch', statement_timestamp()) - 60) * 1e9)
 $$;
 
+-- Before Postgres 16, this rule turns an empty table into a view, unless the table has ever had a trigger since its last
+-- vacuum. The recorder's must not be what stops it. If the statement fails, they are back.
+CREATE OR REPLACE FUNCTION undodb._make_way_for_view_rule(statements jsonb, path name[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  tokens text[] := undodb._text_array(statements -> 0);
+  rel oid;
+BEGIN
+  IF jsonb_array_length(statements) = 1 AND undodb._has_phrase(tokens, ARRAY['rule', '"_RETURN', 'as', 'on', 'select']) THEN
+    rel := (undodb._tables_among(undodb._droppable(undodb._targets(tokens, path))))[1];
+  END IF;
+  IF undodb._table_id(rel) IS NOT NULL AND has_table_privilege('pg_class', 'UPDATE') THEN
+    PERFORM undodb._detach(rel);
+    UPDATE pg_class SET relhastriggers = false WHERE oid = rel AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = rel);
+  END IF;
+END $$;
+
 -- Returns the command's entry for the stack.
 CREATE OR REPLACE FUNCTION undodb._open_command(tag text, call_stack text, path name[]) RETURNS text
 LANGUAGE plpgsql AS $$
@@ -53,7 +70,7 @@ BEGIN
   ELSIF only_losses AND current_setting('application_name') = 'pg_restore' AND action.tier = 'reversible' THEN
     PERFORM undodb._mark_irreversible('it is part of a restore, whose DDL is not recorded');
   END IF;
-  IF only_losses AND tag <> 'ALTER TABLE' AND tag NOT LIKE 'DROP %' THEN
+  IF only_losses AND tag NOT IN ('ALTER TABLE', 'CREATE RULE') AND tag NOT LIKE 'DROP %' THEN
     RETURN '-';
   ELSIF command IN ('create table', 'select into', 'create sequence', 'create type', 'create domain', 'create materialized') THEN
     RETURN '+' || (undodb._blank_change(path)).id;
@@ -65,6 +82,8 @@ BEGIN
   END;
   IF tag IN ('DROP SCHEMA', 'DROP OWNED') THEN
     PERFORM undodb._keep_own_schema(statements);
+  ELSIF tag = 'CREATE RULE' AND current_setting('server_version_num')::int < 160000 THEN
+    PERFORM undodb._make_way_for_view_rule(statements, path);
   END IF;
   IF statements -> 0 ? 'concurrently' AND undodb._gate_has_opened(statements) THEN
     RETURN '-';

@@ -49,7 +49,7 @@ DECLARE
   renames boolean := differences -> 0 ? 'is_renamed';
 BEGIN
   IF open.snapshot <> pg_current_snapshot()::text AND differences <> '[]' THEN
-    differences := undodb._own_differences(differences);
+    differences := undodb._own_differences(differences, open.opened_by);
   END IF;
   IF renames IS NOT TRUE AND (open.retypes <> '[]' OR differences @? '$[*] ? (@.before.kind == "column" && exists(@.after))') THEN
     differences := undodb._with_conversions(differences, open.retypes, open.items, later);
@@ -63,6 +63,10 @@ BEGIN
     END IF;
     change.obstacles := change.obstacles || ARRAY(SELECT undodb._unmakeable(differences))
                         || ARRAY(SELECT undodb._caveats(differences) WHERE NOT in_undo);
+  END IF;
+  IF NOT in_undo AND differences @? '$[*] ? (@.*.is_fleeting == true || @.after.reaches_down == true || @.*.kind == "partition"
+                                             || @.before.is_parents < @.after.is_parents)' THEN
+    change.obstacles := change.obstacles || ARRAY(SELECT undodb._irremovable(differences));
   END IF;
   IF renames IS NOT TRUE AND differences @? '$[*].after ? (@.kind == "table" || @.kind == "column")' THEN
     change.contents := undodb._contents(differences, undodb._files(open.items), in_undo);
@@ -128,6 +132,21 @@ EXCEPTION WHEN OTHERS THEN
   RETURN undodb._failed_change(open, undodb._unrecorded_reason(SQLSTATE, SQLERRM));
 END $$;
 
+-- The views that the action has dropped or replaced, and that would find a restored column in another place.
+CREATE OR REPLACE FUNCTION undodb._misplaced_views(change undodb.schema_changes) RETURNS SETOF text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
+  SELECT format('undodb cannot bring back %s as it was: it names the columns of %s by position, and %I would come back last',
+                view ->> 'name', undodb._object_name(before), before ->> 'own_name')
+  FROM (SELECT before FROM undodb._each_difference(change.differences) WHERE kind = 'column' AND after IS NULL AND fate IS NULL) dropped,
+       LATERAL (SELECT differences FROM undodb.schema_changes WHERE action = change.action AND before IS NOT NULL
+                UNION ALL
+                SELECT change.differences) so_far,
+       jsonb_path_query(differences, '$[*] ? (!exists(@.is_renamed)).before ? (exists(@.positions))') view
+  WHERE view -> 'positions' -> undodb._object_name(before) -> -1 <> before -> 'own_name';
+END $$;
+
 -- Stores the change under the open action, with the rows that were really lost. One with no difference and no obstacle
 -- is not stored. Returns it as stored.
 CREATE OR REPLACE FUNCTION undodb._record_change(open undodb.open_schema_changes, change undodb.schema_changes)
@@ -143,6 +162,7 @@ BEGIN
       change.obstacles := change.obstacles || array_remove(ARRAY(
         SELECT undodb._keep_saved(change, open.saved -> rel::text, table_name, loss)
         FROM undodb._losses(change.differences, undodb._files(open.items))), NULL);
+      change.obstacles := change.obstacles || ARRAY(SELECT undodb._misplaced_views(change) WHERE NOT action_now.is_undo);
       change.unsaved := ARRAY(SELECT value ->> 'name' FROM jsonb_each(open.saved) WHERE value ? 'obstacle');
       PERFORM undodb._note_conversions(change.differences);
     END IF;

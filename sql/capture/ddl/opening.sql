@@ -9,7 +9,7 @@ CREATE OR REPLACE FUNCTION undodb._blank_change(path name[]) RETURNS undodb.open
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN ((date_part('epoch', clock_timestamp()) * 1e9)::bigint + pg_backend_pid() % 1000, NULL::bigint, '[]'::jsonb, path, NULL::text,
-          '{}'::undodb.object[], '{}'::oid[], '[]'::jsonb, '{}'::jsonb, '[]'::jsonb, NULL::text, '{}'::text[]);
+          '{}'::undodb.object[], '{}'::oid[], '[]'::jsonb, '{}'::jsonb, '[]'::jsonb, NULL::text, '{}'::text[], NULL::xid);
 END $$;
 
 -- A lock_timeout that ends before Postgres would look for a deadlock.
@@ -111,6 +111,9 @@ BEGIN
   END IF;
   IF surveyed.at_stake <> '{}' THEN
     change.saved := undodb._save_tables(surveyed.at_stake);
+    IF statements -> 0 ->> 0 = 'drop' AND NOT only_to_save THEN
+      change.obstacles := change.obstacles || ARRAY(SELECT undodb._broken_keys(surveyed.at_stake));
+    END IF;
     IF change.retypes <> '[]' THEN
       change.retypes := undodb._with_digests(change.retypes, change.saved);
     END IF;
@@ -131,6 +134,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
   address tid;
 BEGIN
+  change.opened_by := pg_current_xact_id()::xid;
   INSERT INTO undodb.open_schema_changes SELECT (change).* RETURNING ctid INTO address;
   RETURN address;
 END $$;

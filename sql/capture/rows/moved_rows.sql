@@ -20,7 +20,7 @@ BEGIN
                       OR NOT (undodb._has_phrase(tokens, '{then,insert}') AND undodb._has_phrase(tokens, '{then,delete}'))
                WHEN 'execute' = ANY (tokens) AND tokens[1] IN ('execute', 'explain')
                  THEN EXISTS (SELECT FROM pg_prepared_statements
-                              WHERE name = undodb._as_name(tokens[array_position(tokens, 'execute') + 1]) AND statement ~* '\mmerge\M') END);
+                              WHERE name = undodb._as_name(tokens[array_position(tokens, 'execute') + 1]) AND statement ~* $re$\mmerge\M$re$) END);
 END $$;
 
 -- "stack" is that of the functions that are running the statement. Where it does not quote the statement, any function
@@ -40,9 +40,9 @@ BEGIN
   IF quoted IS NOT NULL THEN
     RETURN undodb._has_partial_merge(quoted);
   END IF;
-  RETURN current_query() ~* '\m(merge|execute)\M' OR EXISTS (
+  RETURN current_query() ~* $re$\m(merge|execute)\M$re$ OR EXISTS (
     SELECT FROM pg_proc WHERE CASE WHEN oid >= 16384 AND prokind IN ('f', 'p') AND strpos(split_part(stack, E'\n', 1), proname) > 0
-                                   THEN pg_get_functiondef(oid) ~* '\m(merge|execute)\M' END);
+                                   THEN pg_get_functiondef(oid) ~* $re$\m(merge|execute)\M$re$ END);
 END $$;
 
 -- Runs before and after each update of a partitioned table. The setting holds the counts from before, the innermost
@@ -64,7 +64,7 @@ BEGIN
   GET DIAGNOSTICS stack = PG_CONTEXT;
   stack := nullif(substr(stack, strpos(stack, E'\n') + 1), stack);
   IF TG_WHEN = 'BEFORE' THEN
-    IF earlier[1] IS NOT NULL OR (CASE WHEN stack IS NOT NULL THEN stack ~* 'merge' OR stack !~* '^[^\n]*\m(update|with)\s'
+    IF earlier[1] IS NOT NULL OR (CASE WHEN stack IS NOT NULL THEN stack ~* 'merge' OR stack !~* $re$^[^\n]*\m(update|with)\s$re$
                                        ELSE octet_length(current_query()) > 10000 OR current_query() ~* 'merge|execute' END) THEN
       setting := set_config(setting, (undodb._tree_counts(TG_RELID) || earlier)::text, true);
     END IF;

@@ -83,8 +83,9 @@ BEGIN
     -- From Postgres 18 it is a constraint.
     IF a.attnotnull AND current_setting('server_version_num')::int < 180000 THEN
       RETURN NEXT undodb._item('NOT NULL of', key, named, 41, format('ALTER TABLE %s ALTER %I SET NOT NULL', name, a.attname),
-                               format('ALTER TABLE %s ALTER %I DROP NOT NULL', name, a.attname),
-                               jsonb_build_object('is_parents', c.relispartition));
+                               -- An inheritance child's is an item of its own.
+                               format('ALTER TABLE %s%s ALTER %I DROP NOT NULL', CASE c.relkind WHEN 'r' THEN 'ONLY ' END, name, a.attname),
+                               jsonb_build_object('is_parents', c.relispartition, 'reaches_down', CASE c.relkind WHEN 'p' THEN true END));
     END IF;
     IF c.relkind <> 'v' AND (a.attstattarget >= 0 OR a.attstorage <> found_one.typstorage OR a.attcompression <> ''
                              OR a.attoptions IS NOT NULL) THEN

@@ -15,7 +15,8 @@ BEGIN
       format('ALTER TABLE %s ADD CONSTRAINT %I %s', name, conname, rule),
       format('ALTER TABLE %s DROP CONSTRAINT %I', name, conname),
       jsonb_build_object(
-        'oid', CASE WHEN contype <> 'f' THEN conindid::bigint END, 'is_link', contype = 'f', 'is_parents', conparentid <> 0,
+        'oid', CASE WHEN contype <> 'f' THEN conindid::bigint END, 'is_link', contype = 'f',
+        'is_parents', conparentid <> 0 OR (c.relispartition AND contype <> 'f' AND EXISTS (SELECT FROM pg_inherits WHERE inhrelid = conindid)),
         'is_inherited', coninhcount > 0 AND contype IN ('c', 'n'), 'is_local', CASE WHEN contype IN ('c', 'n') THEN conislocal END,
         -- Postgres copies a foreign key to each partition, and chooses the copy's name.
         'copy_of', CASE WHEN contype = 'f' AND conparentid <> 0 THEN rule END,

@@ -52,6 +52,12 @@ LANGUAGE sql IMMUTABLE AS $$
           OR before -> 'is_parents' <> after -> 'is_parents') IS TRUE
 $$;
 
+-- Whether a parent's new index or key has taken a partition's own for its copy.
+CREATE OR REPLACE FUNCTION undodb._is_adopted(before jsonb, after jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT (before -> 'is_parents' < after -> 'is_parents' AND before ? 'oid') IS TRUE
+$$;
+
 -- Items are paired by their 'key', or by their 'name' where they have been made anew to be the same.
 CREATE OR REPLACE FUNCTION undodb._differences(earlier jsonb, later jsonb, paired_by text DEFAULT 'key') RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
@@ -75,14 +81,15 @@ END $$;
 
 -- Leaves out what other sessions' DDL has committed between the two lists. A schema takes no lock when its default
 -- privileges go.
-CREATE OR REPLACE FUNCTION undodb._own_differences(differences jsonb) RETURNS jsonb
+CREATE OR REPLACE FUNCTION undodb._own_differences(differences jsonb, opened_by xid) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (
     WITH listed AS MATERIALIZED (
-      SELECT d, n, undodb._is_own_row((d -> 'after' ->> 'writer')::xid) AS is_own, (item ->> 'class')::oid AS class,
+      SELECT d, n, (writer = opened_by) IS TRUE OR undodb._is_own_row(writer) AS is_own, (item ->> 'class')::oid AS class,
              (item ->> 'object_oid')::oid AS id, (item ->> 'oid')::oid AS index, item ->> 'kind' AS kind
-      FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n), coalesce(d -> 'before', d -> 'after') item
+      FROM jsonb_array_elements(differences) WITH ORDINALITY e (d, n), coalesce(d -> 'before', d -> 'after') item,
+           CAST(d -> 'after' ->> 'writer' AS xid) writer
     ), touched AS MATERIALIZED (
       SELECT class, id FROM listed GROUP BY class, id
       HAVING CASE WHEN bool_or(is_own OR kind = 'default privileges') THEN true ELSE undodb._has_touched(class, id, min(index)) END)

@@ -20,6 +20,10 @@
 --   is_link         it ties the table to another, so it is unmade even if the table is about to go
 --   is_derived      it comes and goes with a view's query
 --   is_incidental   a later change to it is no reason to keep its object
+--   is_fleeting     its object depends on a temporary one
+--   reaches_down    unmaking it also unmakes its partitions'
+--   positions       the columns, in order, of the tables whose columns "make" names by position
+--   seal            what the installer runs once the owner has made it, in place of the LEAKPROOF in "make"
 --   by_installer    the installer runs its SQL, in place of the object's owner
 --
 -- The ranks:
@@ -141,8 +145,10 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._items(objects undodb.object[], aspect text DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on
 SET plan_cache_mode = force_generic_plan SET jit = off /* pinned settings */ AS $$
+DECLARE
+  fleeting undodb.object[] := CASE WHEN pg_my_temp_schema() <> 0 THEN undodb._fleeting_objects() END;
 BEGIN
-  RETURN (SELECT coalesce(jsonb_agg(item), '[]')
+  RETURN (SELECT coalesce(jsonb_agg(CASE WHEN (class, id)::undodb.object = ANY (fleeting) THEN item || '{"is_fleeting": true}' ELSE item END), '[]')
           FROM (SELECT DISTINCT id, class FROM unnest(objects) ORDER BY id, class) each_once,
                undodb._items_of(class, id, aspect) item);
 END $$;

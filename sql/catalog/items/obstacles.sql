@@ -85,6 +85,47 @@ BEGIN
   WHERE before IS NOT NULL AND NOT item @> '{"is_derived": true}' AND why IS NOT NULL;
 END $$;
 
+-- A partition's own key or identity that needs the NOT NULL of this column of its parent's, or NULL.
+CREATE OR REPLACE FUNCTION undodb._partition_needing_not_null(rel oid, column_number int) RETURNS regclass
+LANGUAGE sql STABLE AS $$
+  SELECT part FROM pg_attribute parents, undodb._with_partitions(rel) part
+  JOIN pg_attribute own ON own.attrelid = part
+  WHERE (parents.attrelid, parents.attnum) = (rel, column_number) AND own.attname = parents.attname AND part <> rel
+    AND (own.attidentity <> '' AND parents.attidentity = '' OR EXISTS (
+      SELECT FROM pg_index WHERE indrelid = part AND own.attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) AND (
+        indisreplident OR indisprimary AND EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND contype = 'p' AND conparentid = 0))))
+  LIMIT 1
+$$;
+
+-- What the change made or tied, and no command can take away again.
+CREATE OR REPLACE FUNCTION undodb._irremovable(differences jsonb) RETURNS SETOF text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY
+  SELECT format('undodb cannot take back the change to %s: %s', item ->> 'name', why)
+  FROM (SELECT *, bool_or(kind = 'partition') OVER () AS is_partitioning FROM undodb._each_difference(differences)) d, LATERAL (
+    SELECT CASE
+      WHEN before ? 'is_fleeting' OR after ? 'is_fleeting'
+        THEN CASE WHEN fate IS NULL OR item ? 'is_main' THEN 'it depends on a temporary object' END
+      WHEN fate IS NOT NULL OR is_renamed THEN NULL
+      WHEN before IS NULL AND after ? 'reaches_down' AND NOT EXISTS (
+             SELECT FROM jsonb_path_query(differences, '$[*] ? (!exists(@.before)).after.key') made
+             WHERE made #>> '{}' = replace(after ->> 'key', 'NOT NULL of', 'column'))
+        THEN 'Postgres would also remove it from ' || undodb._partition_needing_not_null(
+          (after ->> 'object_oid')::oid, split_part(after ->> 'key', '/', 2)::int) || ', whose key needs it'
+      WHEN kind = 'partition' THEN (
+        SELECT format('detaching leaves a copy of the constraint trigger %I, which has a FROM clause', tgname) FROM pg_trigger
+        WHERE tgrelid = to_regclass(item ->> 'parent') AND CASE WHEN tgconstrrelid <> 0 THEN undodb._is_user_trigger(oid) END LIMIT 1)
+      WHEN undodb._is_adopted(before, after) AND NOT is_partitioning THEN (
+        SELECT format('it would have to be made again, and %s depends on it', pg_describe_object(classid, objid, 0)) FROM pg_depend
+        WHERE deptype = 'n' AND (refclassid, refobjid) IN (
+          SELECT 'pg_class'::regclass, (after ->> 'oid')::oid
+          UNION ALL
+          SELECT tableoid, oid FROM pg_constraint WHERE conrelid = (after ->> 'object_oid')::oid AND conindid = (after ->> 'oid')::oid) LIMIT 1)
+    END OFFSET 0) found (why)
+  WHERE why IS NOT NULL;
+END $$;
+
 -- The differences that can be taken back only nearly.
 CREATE OR REPLACE FUNCTION undodb._caveats(differences jsonb) RETURNS SETOF text
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -94,5 +135,5 @@ BEGIN
   FROM jsonb_array_elements(differences) d
   WHERE d -> 'before' ? 'caveat' AND NOT d ? 'is_renamed'
     -- An index that a parent's has adopted is dropped with that, and made again.
-    AND (undodb._needs_command(d -> 'before', d -> 'after') OR d -> 'before' -> 'is_parents' < d -> 'after' -> 'is_parents');
+    AND (undodb._needs_command(d -> 'before', d -> 'after') OR undodb._is_adopted(d -> 'before', d -> 'after'));
 END $$;

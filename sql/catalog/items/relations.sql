@@ -56,7 +56,8 @@ BEGIN
                              format('ALTER TABLE %s ATTACH PARTITION %s %s', parents[1], name,
                                     pg_get_expr(c.relpartbound, c.oid)),
                              format('ALTER TABLE %s DETACH PARTITION %s', parents[1], name),
-                             jsonb_build_object('is_link', true, 'parent', parents[1]));
+                             jsonb_build_object('is_link', true, 'parent', parents[1], 'caveat', (
+                               SELECT 'it was being detached' FROM pg_inherits WHERE inhrelid = c.oid AND inhdetachpending)));
     parents := '{}';
   ELSIF parents <> '{}' THEN
     -- A constraint that is both the child's own and its parent's can be so only from the start.
@@ -75,12 +76,33 @@ BEGIN
       'path', undodb._search_path(c.oid), 'file', c.relfilenode::bigint));
 END $$;
 
+-- A list of aliases, or a row that is cast to a table's type, means other columns once their order has changed. This
+-- gives the present order for each table that the view's query names so: itself, in a join, or as a type.
+CREATE OR REPLACE FUNCTION undodb._view_positions(view_id oid, query text) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  aliased constant text := $re$ (?:"(?:[^"]|"")*"|\w+)\($re$;
+  rule pg_rewrite := (SELECT r FROM pg_rewrite r WHERE ev_class = view_id AND rulename = '_RETURN');
+  names_a_join boolean := query ~ ($re$\)$re$ || aliased) AND rule.ev_action::text ~ $re$:alias \{ALIAS [^}]*\} :eref \{ALIAS [^}]*\} :rtekind 2 $re$;
+BEGIN
+  RETURN (
+    SELECT jsonb_object_agg(rel::regclass, undodb._column_order(rel)) FROM (
+      SELECT refobjid FROM (SELECT DISTINCT refobjid FROM pg_depend
+                            WHERE classid = 'pg_rewrite'::regclass AND objid = rule.oid AND refclassid = 'pg_class'::regclass) used
+      WHERE names_a_join OR EXISTS (SELECT FROM unnest((string_to_array(query, refobjid::regclass::text))[2:]) rest WHERE rest ~ ('^' || aliased))
+      UNION
+      SELECT (SELECT typrelid FROM pg_type WHERE oid = m[1]::oid)
+      FROM regexp_matches(rule.ev_action::text, ':(?:funcresulttype|row_typeid) ([0-9]{5,})', 'g') m) named (rel)
+    WHERE (SELECT relkind FROM pg_class WHERE oid = rel) IN ('r', 'p'));
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._view_item(c pg_class, object text, main jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   name text := c.oid::regclass;
   query text := rtrim(pg_get_viewdef(c.oid), ';');
 BEGIN
+  main := main || jsonb_build_object('positions', undodb._view_positions(c.oid, query));
   IF c.relkind = 'v' THEN
     -- Replacing a view clears its options, so they go with it.
     query := concat(' WITH (' || undodb._options_sql(c.reloptions) || ')', ' AS ', query);
@@ -168,6 +190,9 @@ BEGIN
   END IF;
   IF aspect = 'indexes' THEN
     RETURN QUERY SELECT undodb._index_items(c, index_rank);
+    IF c.relispartition THEN  -- a parent's index can adopt that of a key
+      RETURN QUERY SELECT undodb._constraint_items(c, index_rank);
+    END IF;
     RETURN;
   ELSIF aspect = 'code' THEN
     RETURN QUERY SELECT undodb._code_items(c);

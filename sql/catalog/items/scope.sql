@@ -126,6 +126,15 @@ BEGIN
     WHERE NOT undodb._is_extension_member(o.class, o.id));
 END $$;
 
+-- The objects that depend on one of this session's temporary ones. They go with the session, and others print them differently.
+CREATE OR REPLACE FUNCTION undodb._fleeting_objects() RETURNS undodb.object[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(
+    SELECT undodb._object_of(d.class, d.id)
+    FROM undodb._doomed(ARRAY[('pg_namespace'::regclass, pg_my_temp_schema())::undodb.object], true) d);
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._tables_among(objects undodb.object[]) RETURNS oid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -93,6 +93,9 @@ BEGIN
       -- After an upgrade of Postgres, a NOT NULL comes back as a named constraint.
       AND NOT (kind = 'NOT NULL of' AND current_setting('server_version_num')::int >= 180000)
     UNION ALL
+    SELECT before, '%s names a table''s columns by position, and their order has changed' FROM undodb._each_difference(differences)
+    WHERE NOT is_renamed AND before -> 'positions' <> by_name -> (before ->> 'name') -> 'positions'
+    UNION ALL
     SELECT after, '%s would be left behind' FROM undodb._each_difference(differences)
     WHERE by_name ? (after ->> 'name') AND NOT taken ? (after ->> 'name')
     UNION ALL

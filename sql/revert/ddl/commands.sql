@@ -35,6 +35,9 @@ BEGIN
         PERFORM undodb._run_as_its_owner(command, command ->> 'sql');
       END IF;
   END CASE;
+  IF command ? 'seal' THEN
+    EXECUTE command ->> 'seal';
+  END IF;
 END $$;
 
 -- The ranks give a good order but cannot give a perfect one: a function may use a view that uses a function. What fails

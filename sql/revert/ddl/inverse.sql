@@ -13,14 +13,6 @@ LANGUAGE sql STABLE AS $$
         FROM pg_default_acl, aclexplode(nullif(defaclacl, '{}'))) d (by_default)
 $$;
 
--- "x IN (...)" on a varchar is printed in a form that parses to a different tree. One more cast keeps it the same.
-CREATE OR REPLACE FUNCTION undodb._reparsable(definition text, kind text) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-  SELECT CASE WHEN kind IN ('function', 'comment on', 'security label on', 'rows of') THEN definition
-              ELSE replace(definition, '''::character varying])::text[]',
-                           '''::character varying]::character varying[])::text[]') END
-$$;
-
 CREATE OR REPLACE FUNCTION undodb._rename_back_sql(before jsonb, after jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
   SELECT CASE WHEN before -> 'namespace' <> after -> 'namespace'
@@ -59,19 +51,19 @@ LANGUAGE sql STABLE AS $$
   SELECT before || CASE
     WHEN kind = 'privileges on' THEN jsonb_build_object('sql', undodb._regrant_sql(before, after))
     WHEN kind = 'statistics' THEN jsonb_build_object('sql', before -> 'make', 'schema', coalesce(before -> 'own_schema', before -> 'schema'))
-    WHEN NOT undodb._is_reset(before, after) THEN jsonb_build_object('sql', undodb._reparsable(before ->> 'make', kind))
+    WHEN NOT undodb._is_reset(before, after) THEN jsonb_build_object('sql', undodb._reparsable(before, 'make'))
     WHEN undodb._is_reshaped(before, after)
-      THEN jsonb_build_object('task', 'rebuild', 'sql', undodb._reparsable(before ->> 'make', kind), 'present', after)
+      THEN jsonb_build_object('task', 'rebuild', 'sql', undodb._reparsable(before, 'make'), 'present', after)
     WHEN kind = 'sequence' THEN jsonb_build_object('task', 'sequence', 'sql', before -> 'reset', 'present', after)
     WHEN kind = 'table' THEN jsonb_build_object('sql', undodb._table_reset_sql(before, after))
     WHEN before ? 'labels' THEN jsonb_build_object('sql', undodb._relabel_sql(before, after))
-    ELSE jsonb_build_object('sql', undodb._reparsable(before ->> 'reset', kind)) END
+    ELSE jsonb_build_object('sql', undodb._reparsable(before, 'reset')) END
   FROM jsonb_extract_path_text(before, 'kind') kind
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._unmaking(item jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
-  SELECT item || jsonb_build_object('sql', item ->> 'unmake', 'removes', true)
+  SELECT item - 'seal' || jsonb_build_object('sql', item ->> 'unmake', 'removes', true)
          || CASE WHEN item ? 'own_owner' THEN '{"by_installer": true}' ELSE '{}' END::jsonb
 $$;
 
@@ -79,6 +71,10 @@ $$;
 -- taken back (0), what the change made is unmade (1), and what it took is made (2). The ranks are listed in items.sql.
 CREATE OR REPLACE FUNCTION undodb._inverse_commands(differences jsonb) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  -- An index that has adopted a partition's key can be dropped only along with it. The key is then made again.
+  takes_a_key boolean := NOT differences @? '$[*].after ? (@.kind == "partition")'
+    AND differences @? '$[*] ? (@.before.kind == "constraint" && @.before.is_parents < @.after.is_parents)';
 BEGIN
   RETURN QUERY
   WITH d AS MATERIALIZED (
@@ -88,12 +84,14 @@ BEGIN
     WHERE is_renamed OR (undodb._needs_command(before, after) AND NOT item @> '{"is_derived": true}'))
   SELECT command FROM (
     -- Old names and schemas.
-    SELECT 0, 0, n, after || jsonb_build_object('sql', undodb._rename_back_sql(before, after))
+    SELECT 0, 0, n, after - 'seal' || jsonb_build_object('sql', undodb._rename_back_sql(before, after))
     FROM d WHERE is_renamed AND NOT is_inherited
       AND NOT (item @> '{"follows_table": true}' AND before -> 'namespace' <> after -> 'namespace')
     UNION ALL
     -- Items that it made or changed, unless they go with something else or can be reset.
-    SELECT 1, -rank, -n, undodb._unmaking(after) FROM d
+    SELECT 1, -rank, -n, undodb._unmaking(after) || CASE WHEN kind = 'index' AND takes_a_key
+                                                      THEN jsonb_build_object('sql', (after ->> 'unmake') || ' CASCADE') ELSE '{}' END
+    FROM d
     WHERE NOT is_renamed AND after ? 'unmake' AND NOT is_inherited AND NOT after @> '{"is_parents": true}'
       AND (fate IS NULL OR after ? 'is_main' OR after @> '{"is_link": true}') AND NOT undodb._is_reset(before, after)
     UNION ALL

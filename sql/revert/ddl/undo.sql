@@ -53,7 +53,8 @@ BEGIN
   PERFORM undodb._own_ddl(command) FROM unnest(undodb._check_constraints_at_once(tables)) command;
   own := undodb._blank_change(NULL);
   own.objects := undodb._scope(named, true) || rebuilt || undodb._with_dependants(undodb._namesakes(ARRAY(
-    SELECT after FROM undodb._each_difference(change.differences) WHERE kind IN ('table', 'column') AND NOT is_renamed)));
+    SELECT after FROM undodb._each_difference(change.differences)
+    WHERE kind IN ('table', 'column') AND NOT is_renamed OR kind = 'index' AND change.differences @? '$[*].before.is_parents')));
   own.items := undodb._items(own.objects);
   RETURN own;
 END $$;
