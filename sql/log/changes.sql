@@ -22,7 +22,7 @@ $$;
 
 -- What is still in effect of the actions.
 CREATE OR REPLACE FUNCTION undodb._remaining(handles text[]) RETURNS undodb.span
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   span undodb.span := undodb._whole('{}');
 BEGIN

@@ -10,6 +10,13 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT plan.on_conflict IN ('skip', 'merge_or_skip', 'merge_by_column')
 $$;
 
+-- The span's changes without their images. A query that reads _changes_in itself is planned anew at every call.
+CREATE OR REPLACE FUNCTION undodb._batches_in(span undodb.span) RETURNS TABLE (action bigint, id bigint, layout bigint, op text, rows int)
+LANGUAGE plpgsql STABLE ROWS 10 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+BEGIN
+  RETURN QUERY SELECT c.action, c.id, c.layout, c.op, c.rows FROM undodb._changes_in(span) c;
+END $$;
+
 -- Keeps a schema change, or the rest of one, for a later undo.
 CREATE OR REPLACE FUNCTION undodb._leave_schema_change(plan undodb.plan, change undodb.schema_changes, is_whole boolean)
 RETURNS void LANGUAGE sql AS $$

@@ -111,7 +111,7 @@ BEGIN
       FROM (
         SELECT undodb._partition_root(undodb._layout_table(l)),
                CASE op WHEN 'insert' THEN 'delete' WHEN 'update' THEN 'any' ELSE 'insert' END
-        FROM (SELECT DISTINCT layout, op FROM undodb._changes_in(span)) c JOIN undodb.layouts l ON l.id = c.layout
+        FROM (SELECT DISTINCT layout, op FROM undodb._batches_in(span)) c JOIN undodb.layouts l ON l.id = c.layout
         UNION ALL
         SELECT undodb._partition_root(f.conrelid), 'any' FROM unnest(roots) root, undodb._references_to(root) f
         WHERE f.confdeltype IN ('n', 'd') AND undodb._partition_root(f.conrelid) = ANY (roots)

@@ -27,7 +27,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._suits_merged_replay(span undodb.span, maps jsonb) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  updated oid[] := ARRAY(SELECT DISTINCT m.relid FROM undodb._changes_in(span) c
+  updated oid[] := ARRAY(SELECT DISTINCT m.relid FROM undodb._batches_in(span) c
                          JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout) WHERE c.op = 'update');
 BEGIN
   RETURN CASE WHEN EXISTS (SELECT FROM pg_attribute WHERE attrelid = ANY (updated) AND attgenerated <> '' AND NOT attisdropped) THEN false

@@ -38,7 +38,7 @@ BEGIN
     SELECT bool_and((kinds = 1 AND NOT is_redo) OR undodb._children(ARRAY[root]) = '{}')
        AND bool_and(NOT needs_key OR undodb._replay_key(root) IS NOT NULL) AND sum(batches) <= 16 + sum(total) / 500
     FROM (SELECT m.relid, count(DISTINCT c.op), bool_or(c.op IN ('insert', 'update')), count(*), sum(c.rows)
-          FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+          FROM undodb._batches_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
           GROUP BY m.relid) per_table (root, kinds, needs_key, batches, total));
 END $$;
 
@@ -90,6 +90,12 @@ BEGIN
   RETURN change.rows = (SELECT id FROM undodb._as_owner(root, statement, true, NULL, change.before, change.after));
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._one_change(span undodb.span, action_id bigint, change_id bigint, layout_id bigint, operation text)
+RETURNS undodb.row_changes LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+BEGIN
+  RETURN (SELECT c FROM undodb._changes_in(span) c WHERE (c.action, c.id, c.layout, c.op) = (action_id, change_id, layout_id, operation));
+END $$;
+
 -- Returns {layout, root, weight} for each batch that a merge has shifted, with what that adds to its weight.
 CREATE OR REPLACE FUNCTION undodb._replay_batches(span undodb.span, maps jsonb, merging boolean, seed bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -103,7 +109,7 @@ DECLARE
 BEGIN
   FOR batch IN
     SELECT c.action, c.id, c.layout, c.op, m.relid AS root, m.relid || c.op AS name, merging AND c.op = 'update' AS is_merged
-    FROM undodb._changes_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
+    FROM undodb._batches_in(span) c JOIN jsonb_to_recordset(maps) m (layout bigint, relid oid) USING (layout)
     WHERE c.rows > 0 ORDER BY c.id DESC
   LOOP
     IF undodb._is_huge(span, batch.action, batch.id) THEN
@@ -113,9 +119,7 @@ BEGIN
         statements := statements || jsonb_build_object(batch.name, ARRAY[undodb._replay_sql(batch.root, batch.op)] || CASE
           WHEN batch.is_merged THEN ARRAY[undodb._present_rows_sql(batch.root), undodb._rules(batch.root, '{}', true, NULL)::text] END);
       END IF;
-      -- Read again, so that the sort above carries no images.
-      SELECT * INTO change FROM undodb._changes_in(span) c
-      WHERE (c.action, c.id, c.layout, c.op) = (batch.action, batch.id, batch.layout, batch.op);
+      change := undodb._one_change(span, batch.action, batch.id, batch.layout, batch.op);
       IF batch.is_merged THEN
         recorded := change;
         change := undodb._merged_batch(batch.root, statements -> batch.name ->> 1, (statements -> batch.name ->> 2)::undodb.column_rule[], change);
