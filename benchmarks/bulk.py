@@ -3,48 +3,48 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.lab import Connection, Lab, ask, milliseconds
+from benchmarks.lab import Connection, Lab, ask
 from benchmarks.recorders import PEERS, TABLE_LOG, UNDODB, UNTRACKED, databases, stored_bytes
 from benchmarks.report import Figure, Row
 
 UNDO = "undo"
 
 
-def update(conn: Connection, rows: int) -> float:
+def update(lab: Lab, conn: Connection, rows: int) -> float:
     """Update this many accounts, and return the milliseconds that it took."""
     conn.execute("VACUUM ANALYZE pgbench_accounts")
-    return milliseconds(conn, "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s", rows)
+    return lab.cost(conn, "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= %s", rows)
 
 
-def undo_latest(conn: Connection, rows: int) -> float:
+def undo_latest(lab: Lab, conn: Connection, rows: int) -> float:
     """Undo the only update that is in effect, and return the milliseconds that it took."""
     handle = ask(conn, "SELECT handle FROM undodb.history ORDER BY created_at DESC LIMIT 1")
     conn.execute("VACUUM pgbench_accounts")
-    elapsed = milliseconds(conn, "SELECT undodb.undo(%s::text)", handle)
+    elapsed = lab.cost(conn, "SELECT undodb.undo(%s::text)", handle)
     if left := ask(conn, "SELECT count(*) FROM pgbench_accounts WHERE abalance <> 0"):
         raise AssertionError(f"The undo left {left} of {rows} rows changed.")
     return elapsed
 
 
-def _update_and_undo(conn: Connection, rows: int) -> float:
-    update(conn, rows)
-    return undo_latest(conn, rows)
+def _update_and_undo(lab: Lab, conn: Connection, rows: int) -> float:
+    update(lab, conn, rows)
+    return undo_latest(lab, conn, rows)
 
 
-def _history_megabytes(conn: Connection, rows: int) -> Figure:
+def _history_megabytes(lab: Lab, conn: Connection, rows: int) -> Figure:
     before = stored_bytes(conn)
-    update(conn, rows)
+    update(lab, conn, rows)
     return Figure([(stored_bytes(conn) - before) / 1e6], "MB")
 
 
 def run(lab: Lab) -> Iterator[Row]:
     rows = lab.size(100_000)
     conns = {name: lab.connect(dsn) for name, dsn in databases(lab, 1, UNTRACKED, UNDODB, *PEERS).items()}
-    sizes = {name: _history_megabytes(conn, rows) for name, conn in conns.items()}
+    sizes = {name: _history_megabytes(lab, conn, rows) for name, conn in conns.items()}
     undoer = lab.connect(databases(lab, 1, UNDODB)[UNDODB])
-    _update_and_undo(undoer, rows)  # Like the others, it has made its plans before the first round.
-    variants = {name: partial(update, conn, rows) for name, conn in conns.items()}
-    variants[UNDO] = partial(_update_and_undo, undoer, rows)
+    _update_and_undo(lab, undoer, rows)  # Like the others, it has made its plans before the first round.
+    variants = {name: partial(update, lab, conn, rows) for name, conn in conns.items()}
+    variants[UNDO] = partial(_update_and_undo, lab, undoer, rows)
     times = lab.interleave(variants, 31, "ms", fewer={UNDO: 5, **dict.fromkeys(PEERS, 1)})
 
     title = f"UPDATE of {rows:,} rows"

@@ -23,7 +23,7 @@ def run(lab: Lab) -> Iterator[Row]:
             for step, measure in steps.items():
                 # A new backend each time, since one keeps the memory that it has once used.
                 with lab.connect(dsn) as conn, memory.sampling(conn.info.backend_pid) as megabytes:
-                    per_row[step, rows].append(measure(conn, rows) * 1000 / rows)
+                    per_row[step, rows].append(measure(lab, conn, rows) * 1000 / rows)
                 if rows == large and megabytes:
                     peaks[step].append(max(megabytes))
 
