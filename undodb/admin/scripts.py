@@ -92,6 +92,17 @@ def _as_one_statement(parts: Sequence[str]) -> str:
     return "DO " + _dollar_quoted("\n\n".join([" BEGIN", *parts, "END "]), "install") + ";\n"
 
 
+def _defining() -> str:
+    migrations = [
+        _only_if(f"current_setting('undodb.found_format')::int < {_format_of(path)}", [_read(path)])
+        for path in _migrations()
+    ]
+    return _only_if(
+        "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
+        [_PAUSE_EVENTS, *migrations, *map(_executed, _definitions()), _step("prune"), _FINISH],
+    )
+
+
 def install_script(
     schemas: Sequence[str] = (), exclude: Sequence[str] = (), *, define: bool = True, cover: bool = True
 ) -> str:
@@ -104,20 +115,12 @@ def install_script(
     set_up = sql.SQL("PERFORM undodb._set_up({}, {}, current_setting('undodb.path')::name[]);").format(
         sql.Literal(list(schemas)), sql.Literal(list(exclude))
     )
-    migrations = [
-        _only_if(f"current_setting('undodb.found_format')::int < {_format_of(path)}", [_read(path)])
-        for path in _migrations()
-    ]
-    definitions = _only_if(
-        "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
-        [_PAUSE_EVENTS, *migrations, *map(_executed, _definitions()), _step("prune"), _FINISH],
-    )
     covering = "PERFORM undodb._cover_all();" if cover else ""
     return _as_one_statement(
         [
             _step("begin"),
             _step("no_old_extension"),
-            definitions if define else "",
+            _defining() if define else "",
             set_up.as_string(),
             covering,
             _step("end"),

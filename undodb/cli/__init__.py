@@ -1,5 +1,6 @@
 """The `undodb` command. It reads arguments, calls the SQL functions or the wrapper, and prints."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,10 @@ from undodb.cli.failures import report
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    if (
+        args is None
+    ):  # The process is ours. Collecting the imported modules at exit takes a tenth of a second.
+        gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
