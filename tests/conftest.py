@@ -4,7 +4,7 @@ import gc
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from tests.support.undo_fixtures import _labs, either_lab, lab  # noqa: F401
 from tests.support.wrapper import agent, either  # noqa: F401
 from undodb.admin.binaries import find_binaries
 from undodb.admin.server import SUPERUSER, Server
+from undodb.tasks import tools
 
 SETTINGS = {
     "fsync": "off",
@@ -27,10 +28,31 @@ SETTINGS = {
     "max_prepared_transactions": "2",
     "wal_level": "logical",
 }
+# The backends are too short-lived to gain by returning memory, and they pay for faulting it in again.
+_KEEP_FREED_MEMORY = ":".join(
+    f"glibc.malloc.{name}={megabytes * 2**20}"
+    for name, megabytes in {"trim_threshold": 256, "mmap_threshold": 32, "top_pad": 4}.items()
+)
 
 
-def pytest_collection_finish() -> None:
-    gc.freeze()  # Or each full collection walks every imported module again.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """Spares the garbage collector the imported modules, which it would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _own_tools() -> Iterator[None]:
+    """A tool that one test defines must be no namesake of a later test's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tools, "_defined", tools._defined.copy())
+        patch.setattr(tools, "_places", {name: places.copy() for name, places in tools._places.items()})
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -38,10 +60,11 @@ def server() -> Iterator[Server]:
     """The server, of the version that UNDODB_TEST_POSTGRES names. No role needs a password."""
     version = os.environ.get("UNDODB_TEST_POSTGRES")
     binaries = find_binaries(int(version) if version else None)
-    with (
-        Server(binaries, SETTINGS, trust=True, parent=_folder_in_memory()) as running,
-        sessions.kept_for(running),
-    ):
+    running = Server(binaries, SETTINGS, trust=True, parent=_folder_in_memory())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLIBC_TUNABLES", _KEEP_FREED_MEMORY)
+        running.start()
+    with running, sessions.kept_for(running):
         yield running
 
 

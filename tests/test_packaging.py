@@ -37,7 +37,9 @@ def call(*command, **options):
 def committed_copy(folder):
     """A repository of the working tree as it is, so that the test needs no commit and no .git."""
     shutil.copytree(
-        CHECKOUT, folder, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", ".hypothesis")
+        CHECKOUT,
+        folder,
+        ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", ".hypothesis", "__pycache__"),
     )
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], [*identity, "commit", "--message=Snapshot"]):

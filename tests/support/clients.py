@@ -11,7 +11,7 @@ _CATALOG = """
     UNION ALL
     SELECT concat_ws(' ', relname, relkind, pg_get_viewdef(oid), pg_get_indexdef(oid), ARRAY(
              SELECT (attname, format_type(atttypid, atttypmod), attnotnull) FROM pg_attribute
-             WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum)),
+             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)),
            ARRAY(SELECT unnest(coalesce(
              relacl, acldefault(CASE relkind WHEN 'S' THEN 's' ELSE 'r' END::"char", relowner)
            ))::text ORDER BY 1)

@@ -14,8 +14,8 @@ CASES = tomllib.loads((CASES_FOLDER / "undo.toml").read_text(encoding="utf-8"))
 
 @pytest.mark.parametrize("installer", ["superuser", "owner"])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_case(case, installer, installed, empty_dsn):
-    dsn, twin = installed(case["setup"], by_owner=installer == "owner"), empty_dsn
+def test_case(case, installer, installed_in_place, empty_dsn):
+    dsn, twin = installed_in_place(case["setup"], by_owner=installer == "owner"), empty_dsn
     run(twin, case["setup"])
     for database in (dsn, twin):
         run(database, case.get("first", ""))

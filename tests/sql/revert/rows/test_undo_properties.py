@@ -7,7 +7,7 @@ from random import Random
 import psycopg
 import pytest
 
-from tests.support.harness import connect
+from tests.support.sessions import sessions
 from tests.support.undo_random import Schema
 from tests.support.undo_support import contents, switches, undo_on
 
@@ -23,7 +23,7 @@ def bag(conn):
 def world(lab, request):
     schema = Schema(Random(request.param), [lab.ann, lab.bob] if request.param % 3 == 0 else ())
     print(schema.script)
-    with connect(lab.build(schema.script)) as conn:
+    with sessions.borrow(lab.build(schema.script)) as conn:
         schema.fill(conn)
         yield schema, conn
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.harness import act, connect, rows, run, snapshot, undo
 from tests.support.paths import CASES_FOLDER
+from tests.support.sessions import sessions
 from tests.support.undo_support import act_on, contents, refused, switches, undo_on
 
 CASES = tomllib.loads((CASES_FOLDER / "undo_schemas.toml").read_text(encoding="utf-8"))
@@ -115,7 +116,7 @@ def check(lab, case):
     later = lab.named(case.get("later", ""))
     conflict = case.get("conflict")
     dsn = lab.build(case["setup"])
-    with connect(lab.admin) as watcher, connect(dsn) as conn:
+    with sessions.borrow(lab.admin) as watcher, sessions.borrow(dsn) as conn:
         with watcher.transaction(force_rollback=True):
             watcher.execute("" if conflict else later)
             expected = contents(watcher)
