@@ -11,10 +11,8 @@ from undodb.cli.failures import report
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    if (
-        args is None
-    ):  # The process is ours. Collecting the imported modules at exit takes a tenth of a second.
-        gc.freeze()
+    if args is None:  # The process is ours.
+        gc.freeze()  # Collecting the imported modules at exit would take a tenth of a second.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
