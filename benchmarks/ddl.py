@@ -3,7 +3,7 @@
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -20,8 +20,8 @@ _MIGRATION = (
 )
 _ON_PARTITIONS = {
     "DETACH PARTITION": ("ALTER TABLE log DETACH PARTITION log_1", 2),
-    "TRUNCATE": ("TRUNCATE log", 10),
     "A one-row undo": ("SELECT undodb.undo('{}')", 10),
+    "TRUNCATE": ("TRUNCATE log", 10),
 }
 
 
@@ -39,19 +39,12 @@ def _cpu_ms(conn: Connection, statements: list[str]) -> float:
         return now() - start
 
 
-def _installed(lab: Lab, *setup: str) -> Connection:
-    conn = lab.connect(lab.database())
-    for statement in setup:
-        conn.execute(statement.encode())
-    install(conn)
-    return conn
-
-
 def migration(lab: Lab) -> Iterator[Row]:
     statements = [each.format(n) for n in range(100) for each in _MIGRATION]
-    plain, tracked = lab.connect(lab.database()), _installed(lab)
+    plain, tracked = lab.connect(lab.database()), lab.connect(lab.database())
+    install(tracked)
     variants = {"plain": partial(_cpu_ms, plain, statements), "undodb": partial(_cpu_ms, tracked, statements)}
-    times = lab.interleave(variants, 3)
+    times = lab.interleave(variants, 5)
     subject = f"{len(statements)} DDL statements in a transaction"
     yield Row(f"{subject}: CPU time over untracked", times["undodb"] / times["plain"], at_most=10)
     first = ask(tracked, "SELECT txid_current()")
@@ -60,27 +53,41 @@ def migration(lab: Lab) -> Iterator[Row]:
     yield Row(f"{subject}: subtransaction ids", Figure([used]), at_most=63)
 
 
-def _partitioned(lab: Lab, count: int) -> tuple[Connection, str]:
-    partitions = (f"CREATE TABLE log_{n} PARTITION OF log FOR VALUES IN ({n})" for n in range(count))
-    conn = _installed(lab, "CREATE TABLE log (day int, note text) PARTITION BY LIST (day)", *partitions)
+def _partitioned(lab: Lab, count: int) -> str:
+    dsn = lab.database()
+    conn = lab.connect(dsn)
+    conn.execute("CREATE TABLE log (day int, note text) PARTITION BY LIST (day)")
+    for n in range(count):
+        conn.execute(f"CREATE TABLE log_{n} PARTITION OF log FOR VALUES IN ({n})".encode())
+    return dsn
+
+
+def _tracked_insert(conn: Connection) -> str:
+    install(conn)
     with conn.transaction():
         conn.execute("INSERT INTO log VALUES (0, 'one')")
-        return conn, ask(conn, "SELECT undodb.current_handle()")
+        return str(ask(conn, "SELECT undodb.current_handle()"))
+
+
+def _growth(lab: Lab, title: str, runs: dict[int, Callable[[], float]], bound: int | None) -> Iterator[Row]:
+    few, many = sorted(runs)
+    for run_once in runs.values():  # The first time fills the session's caches.
+        run_once()
+    times = lab.interleave({str(count): each for count, each in runs.items()}, 3, "ms")
+    yield Row(f"{title}, {many:,} partitions: CPU time", times[str(many)])
+    yield Row(f"{title}: {many:,} partitions over {few}", times[str(many)] / times[str(few)], at_most=bound)
 
 
 def partitions(lab: Lab) -> Iterator[Row]:
-    few, many = lab.size(200), lab.size(2000)
-    tables = {str(count): _partitioned(lab, count) for count in (few, many)}
+    conns = {count: lab.connect(_partitioned(lab, count)) for count in (lab.size(200), lab.size(2000))}
+
+    def runs(statement: str, handles: dict[int, str]) -> dict[int, Callable[[], float]]:
+        return {n: partial(_cpu_ms, conn, [statement.format(handles.get(n))]) for n, conn in conns.items()}
+
+    yield from _growth(lab, "Untracked TRUNCATE", runs("TRUNCATE log", {}), None)
+    handles = {count: _tracked_insert(conn) for count, conn in conns.items()}
     for title, (statement, bound) in _ON_PARTITIONS.items():
-        variants = {
-            count: partial(_cpu_ms, conn, [statement.format(handle)])
-            for count, (conn, handle) in tables.items()
-        }
-        times = lab.interleave(variants, 3, "ms")
-        yield Row(f"{title}, {many:,} partitions: CPU time", times[str(many)])
-        yield Row(
-            f"{title}: {many:,} partitions over {few}", times[str(many)] / times[str(few)], at_most=bound
-        )
+        yield from _growth(lab, title, runs(statement, handles), bound)
 
 
 def _restore(lab: Lab, archive: str, *, installed: bool) -> float:

@@ -24,6 +24,13 @@ LANGUAGE sql STABLE AS $$
   SELECT undodb._trigger_id(undodb._trigger_arguments(rel))
 $$;
 
+-- The path that this session started with. Reading pg_settings is far slower.
+CREATE OR REPLACE FUNCTION undodb._starting_path() RETURNS text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN pg_catalog.set_config('search_path', NULL, true);
+END $$;
+
 -- The path that a session of the table's owner would start with. The present session's counts only if it
 -- could act as that owner anyway, since a client chooses its own when it connects.
 CREATE OR REPLACE FUNCTION undodb._owners_path(rel oid) RETURNS text
@@ -36,7 +43,7 @@ BEGIN
          AND starts_with(entry, 'search_path=')
        ORDER BY setrole DESC, setdatabase DESC LIMIT 1),
       CASE WHEN pg_has_role(session_user, relowner, 'MEMBER')
-           THEN (SELECT nullif(reset_val, '') FROM pg_settings WHERE name = 'search_path') ELSE '"$user"' END,
+           THEN nullif(undodb._starting_path(), '') ELSE '"$user"' END,
       relnamespace::regnamespace, 'public', 'pg_temp')
     FROM pg_class WHERE oid = rel);
 END $$;

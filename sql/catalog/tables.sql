@@ -29,9 +29,10 @@ LANGUAGE sql IMMUTABLE AS $$
   SELECT undodb._database_identity() || '/' || rel::text
 $$;
 
--- The table and its partitions, at every level.
+-- The table and its partitions, at every level. Where most rows of pg_inherits have one parent, the planner would scan
+-- them all for each partition.
 CREATE OR REPLACE FUNCTION undodb._with_partitions(rel oid) RETURNS SETOF oid
-LANGUAGE plpgsql STABLE ROWS 2 AS $$
+LANGUAGE plpgsql STABLE ROWS 2 SET enable_seqscan = off AS $$
 BEGIN
   IF NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = rel) THEN
     RETURN NEXT rel;
@@ -41,7 +42,7 @@ BEGIN
   WITH RECURSIVE tree (relid) AS (
     SELECT rel
     UNION ALL
-    SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.relid
+    SELECT i.inhrelid FROM tree, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = tree.relid OFFSET 0) i
     WHERE (SELECT relispartition FROM pg_class WHERE oid = i.inhrelid)
   )
   SELECT relid FROM tree;
@@ -49,7 +50,7 @@ END $$;
 
 -- The table and every table through which a write can reach its rows, nearest first.
 CREATE OR REPLACE FUNCTION undodb._with_ancestors(rel oid) RETURNS TABLE (relid oid, distance int)
-LANGUAGE plpgsql STABLE ROWS 2 AS $$
+LANGUAGE plpgsql STABLE ROWS 2 SET enable_seqscan = off AS $$
 #variable_conflict use_column
 BEGIN
   IF NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = rel) THEN
@@ -60,7 +61,7 @@ BEGIN
   WITH RECURSIVE line (relid, distance) AS (
     SELECT rel, 0
     UNION ALL
-    SELECT i.inhparent, line.distance + 1 FROM line JOIN pg_inherits i ON i.inhrelid = line.relid
+    SELECT i.inhparent, line.distance + 1 FROM line, LATERAL (SELECT inhparent FROM pg_inherits WHERE inhrelid = line.relid OFFSET 0) i
   )
   SELECT * FROM line;
 END $$;

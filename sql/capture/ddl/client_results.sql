@@ -164,7 +164,9 @@ BEGIN
   IF current_setting('undodb.own_ddl', true) = 'on' THEN
     RETURN;
   END IF;
-  open := undodb._running_change(TG_TAG, true);
+  IF stack[1] <> '-' THEN
+    open := undodb._running_change(TG_TAG, true);
+  END IF;
   setting := undodb._set_ddl_stack(array_remove(stack[2:], ''));
   IF open.id IS NULL THEN
     RETURN;

@@ -70,7 +70,8 @@ BEGIN
   ELSIF only_losses AND current_setting('application_name') = 'pg_restore' AND action.tier = 'reversible' THEN
     PERFORM undodb._mark_irreversible('it is part of a restore, whose DDL is not recorded');
   END IF;
-  IF only_losses AND tag NOT IN ('ALTER TABLE', 'CREATE RULE') AND tag NOT LIKE 'DROP %' THEN
+  IF only_losses AND (CASE tag WHEN 'ALTER TABLE' THEN call_stack IS NULL AND current_query() !~* $re$\m(drop|type)\M$re$
+                               ELSE tag <> 'CREATE RULE' AND tag NOT LIKE 'DROP %' END) THEN
     RETURN '-';
   ELSIF command IN ('create table', 'select into', 'create sequence', 'create type', 'create domain', 'create materialized') THEN
     RETURN '+' || (undodb._blank_change(path)).id;

@@ -121,15 +121,24 @@ END $$;
 -- For a client's statement, which must not fail because undodb is there. "created" are objects that it made.
 CREATE OR REPLACE FUNCTION undodb._compare_harmlessly(open undodb.open_schema_changes, created undodb.object[])
 RETURNS undodb.schema_changes LANGUAGE plpgsql AS $$
+DECLARE
+  patience text := current_setting('lock_timeout');
+  setting text;
+  later jsonb;
+  change undodb.schema_changes;
 BEGIN
   IF open.items IS NULL THEN
     RETURN undodb._failed_change(open, NULL);
   ELSIF open.aspect = 'indexes' AND open.statements -> 0 ? 'concurrently' THEN
     RETURN undodb._compare_concurrent(open);
   END IF;
-  RETURN undodb._compare(open, undodb._items_unlocked(open.objects || created, open.aspect), false);
+  setting := set_config('lock_timeout', undodb._brief_wait(), true);
+  later := undodb._items(open.objects || created, open.aspect);
+  setting := set_config('lock_timeout', patience, true);
+  change := undodb._compare(open, later, false);
+  RAISE SQLSTATE 'UDX02';  -- see undodb._describe_unlocked
 EXCEPTION WHEN OTHERS THEN
-  RETURN undodb._failed_change(open, undodb._unrecorded_reason(SQLSTATE, SQLERRM));
+  RETURN CASE WHEN change.id IS NULL THEN undodb._failed_change(open, undodb._unrecorded_reason(SQLSTATE, SQLERRM)) ELSE change END;
 END $$;
 
 -- The views that the action has dropped or replaced, and that would find a restored column in another place.

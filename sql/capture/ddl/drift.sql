@@ -45,17 +45,17 @@ CREATE OR REPLACE FUNCTION undodb._object_digests(objects undodb.object[]) RETUR
 LANGUAGE plpgsql AS $$
 DECLARE
   object undodb.object;
+  items jsonb;
 BEGIN
   FOREACH object IN ARRAY objects LOOP
-    name := NULL;
     version := undodb._catalog_version(object.id);
-    BEGIN
-      SELECT min(item ->> 'name') FILTER (WHERE item ? 'is_main'),
-             sum(hashtextextended((item ->> 'name') || undodb._normalized_definition(item), 0))::text INTO name, digest
-      FROM jsonb_array_elements(undodb._items_unlocked(ARRAY[object], NULL)) item;
-    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+    items := (undodb._describe_unlocked(ARRAY[object], NULL)).items;
+    SELECT min(item ->> 'name') FILTER (WHERE item ? 'is_main'),
+           sum(hashtextextended((item ->> 'name') || undodb._normalized_definition(item), 0))::text INTO name, digest
+    FROM jsonb_array_elements(items) item;
+    IF items IS NULL THEN
       name := '';  -- it is in use, and nothing can be said of it
-    END;
+    END IF;
     IF name IS NOT NULL THEN
       RETURN NEXT;
     END IF;

@@ -19,18 +19,17 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Printing a view locks its tables, which the statement itself may not need. So this waits only briefly, and then lets
--- go of those locks by rolling back.
-CREATE OR REPLACE FUNCTION undodb._items_unlocked(objects undodb.object[], aspect text) RETURNS jsonb
+-- go of those locks by rolling back. There are either items or an obstacle.
+CREATE OR REPLACE FUNCTION undodb._describe_unlocked(objects undodb.object[], aspect text, OUT items jsonb, OUT obstacle text)
 LANGUAGE plpgsql AS $$
 DECLARE
   setting text;
-  items jsonb;
 BEGIN
   setting := set_config('lock_timeout', undodb._brief_wait(), true);
   items := undodb._items(objects, aspect);
   RAISE SQLSTATE 'UDX02';
-EXCEPTION WHEN SQLSTATE 'UDX02' THEN
-  RETURN items;
+EXCEPTION WHEN OTHERS THEN
+  obstacle := CASE WHEN items IS NULL THEN undodb._unrecorded_reason(SQLSTATE, SQLERRM) END;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._unrecorded_reason(state text, message text) RETURNS text
@@ -83,6 +82,7 @@ BEGIN
   RETURN CASE WHEN command IN ('grant', 'revoke') THEN 'privileges'
               WHEN command = 'create index' OR tokens[1:3] = '{drop,index,concurrently}' THEN 'indexes'
               WHEN split_part(command, ' ', 2) IN ('trigger', 'policy') THEN 'code'
+              WHEN command = 'alter table' THEN CASE WHEN undodb._adds_only_foreign_keys(tokens) THEN 'constraints' END
               WHEN command = 'comment' AND tokens[3] IN ('table', 'view') THEN 'comment'
               WHEN command = 'comment' AND tokens[3] = 'column' THEN 'columns' END;
 END $$;
@@ -93,6 +93,7 @@ RETURNS undodb.open_schema_changes LANGUAGE plpgsql AS $$
 DECLARE
   surveyed record := undodb._survey(statements, path);
   change undodb.open_schema_changes;
+  described record;
 BEGIN
   IF only_to_save AND NOT EXISTS (SELECT FROM unnest(surveyed.at_stake) rel WHERE NOT undodb._is_repack_table(rel)) THEN
     RETURN NULL;
@@ -119,12 +120,9 @@ BEGIN
     END IF;
   END IF;
   change.snapshot := pg_current_snapshot();
-  BEGIN
-    change.items := undodb._items_unlocked(change.objects, change.aspect);
-  EXCEPTION WHEN OTHERS THEN
-    change.items := NULL;
-    change.obstacles := change.obstacles || undodb._unrecorded_reason(SQLSTATE, SQLERRM);
-  END;
+  described := undodb._describe_unlocked(change.objects, change.aspect);
+  change.items := described.items;
+  change.obstacles := array_remove(change.obstacles || described.obstacle, NULL);
   RETURN change;
 END $$;
 

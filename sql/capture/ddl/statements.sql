@@ -115,6 +115,16 @@ BEGIN
   END LOOP;
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._adds_only_foreign_keys(tokens text[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+  IF NOT 'foreign' = ANY (tokens) THEN
+    RETURN false;
+  END IF;
+  RETURN (SELECT bool_and(action[1:2] = '{add,foreign}' OR action[1:2] || action[4:4] = '{add,constraint,foreign}')
+          FROM undodb._table_actions(tokens) action);
+END $$;
+
 -- The column that an action of ALTER TABLE drops, or NULL.
 CREATE OR REPLACE FUNCTION undodb._dropped_column(action text[]) RETURNS name
 LANGUAGE sql IMMUTABLE AS $$

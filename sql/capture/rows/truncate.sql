@@ -119,9 +119,11 @@ DECLARE
 BEGIN
   IF obstacle IS NULL THEN
     BEGIN
-      source := undodb._all_images(rel);
-      PERFORM undodb._store_all(rel, layout, 'truncate', source, NULL);
-      CLOSE source;
+      IF pg_relation_size(rel) > 0 THEN
+        source := undodb._all_images(rel);
+        PERFORM undodb._store_all(rel, layout, 'truncate', source, NULL);
+        CLOSE source;
+      END IF;
       SELECT jsonb_object_agg(column_number, undodb._sequence_position(sequence_id)) INTO positions
       FROM undodb._owned_sequences(rel);
     EXCEPTION WHEN insufficient_privilege OR SQLSTATE 'UDX01' THEN

@@ -82,6 +82,9 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._after_trigger() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+  IF current_setting('undodb.own_ddl', true) = 'on' THEN
+    RETURN;
+  END IF;
   PERFORM undodb._detach(t.tgrelid, undodb._trigger_id(t.tgargs))
   FROM pg_event_trigger_ddl_commands() d JOIN pg_trigger t ON t.oid = d.objid
   WHERE undodb._is_restoring() AND d.classid = 'pg_trigger'::regclass AND t.tgfoid = ANY (undodb._recorders());

@@ -174,7 +174,7 @@ BEGIN
   FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = c.oid;
 END $$;
 
--- With an "aspect", only its 'indexes', 'code', 'comment', 'columns' or 'privileges' are read.
+-- With an "aspect", only its 'indexes', 'constraints', 'code', 'comment', 'columns' or 'privileges' are read.
 CREATE OR REPLACE FUNCTION undodb._relation_items(c pg_class, aspect text) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -193,6 +193,9 @@ BEGIN
     IF c.relispartition THEN  -- a parent's index can adopt that of a key
       RETURN QUERY SELECT undodb._constraint_items(c, index_rank);
     END IF;
+    RETURN;
+  ELSIF aspect = 'constraints' THEN
+    RETURN QUERY SELECT undodb._constraint_items(c, index_rank);
     RETURN;
   ELSIF aspect = 'code' THEN
     RETURN QUERY SELECT undodb._code_items(c);

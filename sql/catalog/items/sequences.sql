@@ -14,10 +14,10 @@ BEGIN
   IF last_value IS NOT NULL THEN
     RETURN jsonb_build_array(last_value, true);
   END IF;
-  EXECUTE format('SELECT jsonb_build_array(last_value, is_called) FROM %s', sequence_id::regclass) INTO state;
+  IF has_schema_privilege((SELECT relnamespace FROM pg_class WHERE oid = sequence_id), 'USAGE') THEN
+    EXECUTE format('SELECT jsonb_build_array(last_value, is_called) FROM %s', sequence_id::regclass) INTO state;
+  END IF;
   RETURN state;
-EXCEPTION WHEN insufficient_privilege THEN
-  RETURN NULL;
 END $$;
 
 -- "position" is not compared, since it moves all the time. "restarted" changes when a command moves it.
