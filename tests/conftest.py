@@ -13,7 +13,8 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.databases import create_database, drop_database
-from tests.support.harness import rows, run
+from tests.support.harness import lacks, rows, run
+from tests.support.recorders import RECORDER, why_no_module
 from tests.support.sessions import sessions
 from tests.support.templates import Templates
 from tests.support.undo_fixtures import _labs, either_lab, lab  # noqa: F401
@@ -60,6 +61,8 @@ def server() -> Iterator[Server]:
     """The server, of the version that UNDODB_TEST_POSTGRES names. No role needs a password."""
     version = os.environ.get("UNDODB_TEST_POSTGRES")
     binaries = find_binaries(int(version) if version else None)
+    if RECORDER == "native" and (obstacle := why_no_module()):
+        lacks(obstacle)
     running = Server(binaries, SETTINGS, trust=True, parent=_folder_in_memory())
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLIBC_TUNABLES", _KEEP_FREED_MEMORY)

@@ -13,6 +13,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     ('lock_wait', 'how long an undo keeps trying for its locks'),
     ('max_saved_size', 'the size of the tables that one schema change or TRUNCATE may copy into the history'),
     ('max_history_size', 'the size past which purge drops expired actions early; status warns at 80% of it'),
+    ('recorder', 'sql works everywhere; native is faster, and needs a module on the server'),
     ('guard_drops', 'on refuses, from any client, a drop that could not be undone'),
     ('end_user_setting', 'the setting that names the end user: a name, or JSON claims with a sub'),
     ('end_users_may_undo', 'on lets the end users behind one login list and undo their own actions'),
@@ -32,6 +33,7 @@ BEGIN
     WHEN 'max_rows' THEN CASE WHEN wanted::bigint >= 0 THEN wanted::bigint::text END
     WHEN 'max_attempts' THEN CASE WHEN wanted::int >= 1 THEN wanted::int::text END
     WHEN 'dry_run' THEN CASE WHEN wanted IN ('two_pass', 'single_pass') THEN wanted END
+    WHEN 'recorder' THEN CASE WHEN lower(wanted) IN ('sql', 'native') THEN lower(wanted) END
     -- A custom setting only, since the history would show the value of one of the server's own.
     WHEN 'end_user_setting' THEN CASE WHEN wanted ~ '^[[:alpha:]_][[:alnum:]_$]*([.][[:alpha:]_][[:alnum:]_$]*)+$'
                                        AND NOT EXISTS (SELECT FROM pg_settings WHERE lower(name) = lower(wanted)) THEN wanted END
@@ -46,12 +48,12 @@ EXCEPTION WHEN data_exception THEN
   RETURN NULL;
 END $$;
 
-CREATE OR REPLACE FUNCTION undodb.set_policy(name text, value text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Returns the value as it was stored.
+CREATE OR REPLACE FUNCTION undodb._store_policy(name text, value text) RETURNS text
+LANGUAGE plpgsql AS $$
 DECLARE
   stored text := undodb._policy_value(name, btrim(value));
 BEGIN
-  PERFORM undodb._require_operator('change the policy');
   IF undodb._policy_default(name) IS NULL THEN
     PERFORM undodb._fail('22023', format('There is no setting %L. The settings are: %s.', name,
                                          (SELECT string_agg(p.name, ', ') FROM undodb.policy() p)));
@@ -61,6 +63,7 @@ BEGIN
       WHEN 'max_attempts' THEN 'a whole number, 1 or more'
       WHEN 'lease' THEN 'a length of time with its unit, from ''1 second'' up'
       WHEN 'dry_run' THEN 'two_pass or single_pass'
+      WHEN 'recorder' THEN 'sql or native'
       WHEN 'guard_drops' THEN 'on or off'
       WHEN 'end_users_may_undo' THEN 'on or off'
       WHEN 'end_user_setting' THEN 'the name of a setting of your own, such as app.user_id'
@@ -70,7 +73,17 @@ BEGIN
   END IF;
   INSERT INTO undodb.settings VALUES (name, stored)
   ON CONFLICT ON CONSTRAINT settings_pkey DO UPDATE SET value = stored;
-  IF name = 'guard_drops' AND stored = 'on' AND NOT undodb._follows_ddl() THEN
+  RETURN stored;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.set_policy(name text, value text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM undodb._require_operator('change the policy');
+  IF name = 'recorder' THEN
+    PERFORM undodb._choose_recorder(value);
+    PERFORM undodb._cover_all();
+  ELSIF undodb._store_policy(name, value) = 'on' AND name = 'guard_drops' AND NOT undodb._follows_ddl() THEN
     RAISE WARNING 'guard_drops will have no effect, because this database has no event triggers. See: undodb status';
   END IF;
 END $$;

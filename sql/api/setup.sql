@@ -20,7 +20,7 @@ LANGUAGE sql IMMUTABLE AS $$
     -- called by the worker, for its notifications
     '_claim_notifications', '_finish_notifications', '_queue_notifications',
     -- the installer's steps, and the WHEN clause of agents-only tables
-    '_change_next_triggers', '_fail_on_busy_tables', '_finish_install', '_is_agents_write', '_plan_install', '_plan_uninstall',
+    '_change_next_triggers', '_choose_recorder', '_fail_on_busy_tables', '_finish_install', '_is_agents_write', '_plan_install', '_plan_uninstall',
     -- called by the Python package
     '_approved_call', '_begin_plain_write', '_begin_read', '_begin_write',
     '_cover_new', '_describe', '_finish_plain_write', '_finish_read', '_finish_write',
@@ -110,7 +110,7 @@ DECLARE
   given text;
   qualified text;
 BEGIN
-  PERFORM undodb._widen_scope(schemas);
+  PERFORM undodb._widen_scope(schemas), undodb._fall_back_without_native();
   FOREACH given IN ARRAY excluded LOOP
     qualified := undodb._qualified('table', parse_ident(given), path);
     IF qualified IS NULL THEN

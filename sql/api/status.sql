@@ -42,7 +42,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     'unprotected', ARRAY(SELECT jsonb_build_object('table', name, 'reason', reason) FROM tables
                          WHERE reason IS NOT NULL AND NOT is_providers ORDER BY name),
     'provider_tables', ARRAY(SELECT name FROM tables WHERE is_providers ORDER BY 1),
-    'event_triggers', undodb._follows_ddl(),
+    'event_triggers', undodb._follows_ddl(), 'recorder', CASE WHEN undodb._wants_native() THEN 'native' ELSE 'sql' END,
     'warnings', ARRAY(SELECT undodb._warnings()))
     || CASE WHEN undodb._caller_is_operator() THEN undodb._with_attention(undodb._operator_status()) ELSE '{}' END
 $$;

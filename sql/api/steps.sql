@@ -34,7 +34,7 @@ CREATE OR REPLACE FUNCTION undodb._change_next_triggers(tables oid[], is_uninsta
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off
 /* pinned settings */ AS $$
 DECLARE
-  mode text := CASE WHEN is_uninstall THEN 'ACCESS EXCLUSIVE' ELSE 'SHARE ROW EXCLUSIVE' END;
+  mode text;
   deadline timestamptz;
   rel oid;
   done int := 0;
@@ -42,6 +42,7 @@ BEGIN
   PERFORM undodb._begin_installers_work(CASE WHEN is_uninstall THEN 'uninstall undodb' ELSE 'install undodb' END);
   FOREACH rel IN ARRAY tables LOOP
     IF undodb._can_change_triggers(rel) THEN
+      mode := CASE WHEN is_uninstall THEN 'ACCESS EXCLUSIVE' ELSE undodb._covering_lock(ARRAY[rel]) END;
       EXIT WHEN NOT (CASE WHEN deadline IS NULL THEN undodb._try_lock_patiently(rel, mode) ELSE undodb._try_lock(rel, mode, 1) END);
       deadline := coalesce(deadline, clock_timestamp() + '100 ms');
       EXIT WHEN NOT undodb._try_to_change_triggers(rel, is_uninstall);
@@ -79,7 +80,7 @@ BEGIN
   PERFORM undodb._begin_installers_work('install undodb');
   -- A layout's id is the time at which it was stored, which is when its table got its triggers.
   PERFORM undodb._distrust_actions_before((SELECT to_timestamp(max(id) / 1e9) FROM undodb.layouts)) WHERE is_first;
-  PERFORM undodb._forget_planned_layouts(), undodb._note_catalog();
+  PERFORM undodb._drop_unused_native(), undodb._forget_planned_layouts(), undodb._note_catalog();
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._fail_on_busy_tables(busy oid[]) RETURNS void

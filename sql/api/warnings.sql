@@ -82,6 +82,8 @@ LANGUAGE sql STABLE AS $$
   SELECT format('The bare undo() is missing: %s. Call undodb.undo(handle) instead.', why)
   FROM undodb._why_no_bare_undo() why WHERE why IS NOT NULL
   UNION ALL
+  SELECT * FROM undodb._recorder_warnings()
+  UNION ALL
   SELECT * FROM undodb._role_warnings()
   UNION ALL
   SELECT * FROM undodb._limit_warnings()

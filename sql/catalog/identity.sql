@@ -1,10 +1,17 @@
 -- Which table is which, and whether it is recorded. The arguments of a table's triggers hold its id and its search
 -- path, so both survive a rename and a restore, and vanish with the table.
 
+-- The C recorder's trigger function, or 0 in a database that does not use it.
+CREATE OR REPLACE FUNCTION undodb._native_recorder() RETURNS oid
+LANGUAGE sql STABLE AS $$
+  SELECT coalesce(to_regproc('undodb._record_natively')::oid, 0::oid)
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._recorders() RETURNS oid[]
 LANGUAGE sql STABLE AS $$
   SELECT ARRAY['undodb._record_insert'::regproc, 'undodb._record_update'::regproc, 'undodb._record_delete'::regproc,
-               'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc, 'undodb._watch_moves'::regproc]::oid[]
+               'undodb._record_row'::regproc, 'undodb._record_truncate'::regproc, 'undodb._watch_moves'::regproc,
+               undodb._native_recorder()]::oid[]
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._trigger_id(arguments bytea) RETURNS uuid
@@ -67,9 +74,28 @@ BEGIN
   RETURN (SELECT CASE array_agg(split_part(tgname, '_', 2) ORDER BY tgname)
                    WHEN '{delete,insert,truncate,update}' THEN 'statement'
                    WHEN '{delete,insert,truncate,update,watch,watch}' THEN 'statement'
+                   WHEN '{end,row,truncate}' THEN 'statement'
                    WHEN '{row,truncate}' THEN 'row' END
           FROM pg_trigger WHERE tgrelid = rel AND tgfoid = ANY (undodb._recorders()) AND tgenabled = ANY (firing));
 END $$;
+
+-- How the triggers are made: 'sql', or the C recorder's 'native statements' or 'native rows'. The last gathers a
+-- statement's rows one by one, and stores them when it ends.
+CREATE OR REPLACE FUNCTION undodb._trigger_form(rel oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF undodb._native_recorder() = 0 THEN
+    RETURN 'sql';
+  END IF;
+  RETURN (SELECT CASE count(*) WHEN 0 THEN 'sql' WHEN 3 THEN 'native statements' ELSE 'native rows' END
+          FROM pg_trigger WHERE tgrelid = rel AND tgfoid = undodb._native_recorder());
+END $$;
+
+-- Row triggers cannot tell whether a write came through the parent, which records it too. So they stand aside.
+CREATE OR REPLACE FUNCTION undodb._became_partition(rel oid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN pg_partition_root(rel) IS NULL THEN false ELSE undodb._trigger_form(rel) = 'native rows' END
+$$;
 
 -- Whether every write to the table's rows meets the recorder, through whichever parent it comes.
 CREATE OR REPLACE FUNCTION undodb._is_recorded(rel oid) RETURNS boolean
@@ -80,7 +106,7 @@ BEGIN
     WHEN 'row' THEN NOT EXISTS (
       SELECT FROM undodb._with_ancestors(rel) JOIN pg_class c ON c.oid = relid
       WHERE CASE WHEN c.relkind = 'p' THEN undodb._recording_mode(relid) = 'statement' END)
-    WHEN 'statement' THEN NOT EXISTS (
+    WHEN 'statement' THEN NOT undodb._became_partition(rel) AND NOT EXISTS (
       SELECT FROM undodb._with_ancestors(rel)
       WHERE undodb._recording_mode(relid) IS DISTINCT FROM 'statement' OR undodb._has_lasting_children(relid))
     -- Above a foreign partition only the leaves have triggers.

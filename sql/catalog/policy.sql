@@ -12,6 +12,7 @@ LANGUAGE sql IMMUTABLE AS $$
     WHEN 'lock_wait' THEN '10 seconds'
     WHEN 'max_saved_size' THEN '1 GB'
     WHEN 'max_history_size' THEN 'off'
+    WHEN 'recorder' THEN 'sql'
     WHEN 'guard_drops' THEN 'off'
     WHEN 'end_user_setting' THEN 'request.jwt.claims'
     WHEN 'end_users_may_undo' THEN 'off'

@@ -7,8 +7,9 @@ import pytest
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
+from tests.support.recorders import RECORDER
 from tests.support.sessions import sessions
-from undodb.admin.install import install
+from undodb.admin.install import install, switch_recorder
 
 _TABLES = """
     SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -51,6 +52,8 @@ def prepare(dsn, setup, **options):
         conn.execute(setup)
     with connect(dsn) as conn:
         install(conn, **options)
+        if RECORDER == "native":
+            switch_recorder(conn, RECORDER)
     return dsn
 
 

@@ -6,6 +6,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.databases import create_database, drop_database
 from tests.support.harness import as_role, run
+from tests.support.recorders import RECORDER
 from undodb.admin.scripts import install_script
 from undodb.admin.server import SUPERUSER
 
@@ -43,6 +44,8 @@ class Templates:
                 run(self._server.dsn(), f"CREATE ROLE {OWNER} LOGIN")
             dsn = self._defined[role] = self._create(role, self._server.dsn("template0"))
             run(dsn, install_script(cover=False))
+            if RECORDER == "native":
+                run(dsn, "SELECT undodb._choose_recorder('native')")
             run(dsn, _AS_IF_NOT_INSTALLED)
             # Every copy would otherwise carry the install's dead rows, and set the same hint bits again.
             run(as_role(dsn, SUPERUSER), "VACUUM FULL FREEZE pg_proc, pg_depend, pg_class, pg_attribute")

@@ -96,11 +96,21 @@ def install(
         conn.execute(install_script(schemas, exclude, cover=not in_steps), prepare=False)
         found = int(_ask(conn, "SELECT pg_catalog.current_setting('undodb.found_format')"))
     if in_steps:
-        tables, patience, is_first = _plan(conn, "install")
-        busy = _take_steps(conn, tables, patience, progress, is_uninstall=False)
-        _commit(conn, "SELECT undodb._finish_install(%s)", is_first)
-        _require_none(conn, busy)
+        _cover(conn, progress)
     return 0 < found < format_version()
+
+
+def _cover(conn: _Connection, progress: _Progress | None) -> None:
+    tables, patience, is_first = _plan(conn, "install")
+    busy = _take_steps(conn, tables, patience, progress, is_uninstall=False)
+    _commit(conn, "SELECT undodb._finish_install(%s)", is_first)
+    _require_none(conn, busy)
+
+
+def switch_recorder(conn: _Connection, recorder: str, *, progress: _Progress | None = None) -> None:
+    """Change the tables over to "sql" or "native", in short transactions. Every write is recorded meanwhile."""
+    _commit(conn, "SELECT undodb._choose_recorder(%s)", recorder)
+    _cover(conn, progress)
 
 
 def uninstall(conn: _Connection, *, progress: _Progress | None = None) -> None:

@@ -30,8 +30,8 @@ _FINISH = (
 )
 
 
-def _folder(name: str) -> Path:
-    """The wheel holds the SQL inside the package; a checkout holds it beside the package."""
+def packaged_folder(name: str) -> Path:
+    """The wheel holds the SQL and the C inside the package; a checkout holds them beside it."""
     package = Path(__file__).parent.parent
     return packed if (packed := package / f"_{name}").is_dir() else package.parent / name
 
@@ -41,12 +41,14 @@ def _read(path: Path) -> str:
 
 
 def _step(name: str) -> str:
-    return _read(_folder("sql") / "install" / f"{name}.sql").replace("/* format */", str(format_version()))
+    return _read(packaged_folder("sql") / "install" / f"{name}.sql").replace(
+        "/* format */", str(format_version())
+    )
 
 
 @cache
 def _migrations() -> list[Path]:
-    return sorted(_folder("migrations").glob("*.sql"))
+    return sorted(packaged_folder("migrations").glob("*.sql"))
 
 
 def _format_of(migration: Path) -> int:
@@ -61,7 +63,7 @@ def format_version() -> int:
 
 def _definitions() -> list[str]:
     """Every function and view. Views need the functions, so they come last."""
-    paths = [path for layer in LAYERS for path in sorted((_folder("sql") / layer).rglob("*.sql"))]
+    paths = [path for layer in LAYERS for path in sorted((packaged_folder("sql") / layer).rglob("*.sql"))]
     constant = "CREATE OR REPLACE FUNCTION undodb.{}() RETURNS {} LANGUAGE sql STABLE AS $$ SELECT {} $$;"
     return [
         constant.format("_format_version", "int", format_version()),

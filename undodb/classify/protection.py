@@ -6,6 +6,7 @@ from undodb.classify.facts import Name
 from undodb.classify.tree import ROUTINES, Node, constant, dotted, object_type, objects, strings
 
 SCHEMA = "undodb"
+_EXTENSIONS = (SCHEMA, "undodb_native")
 UNDO_FUNCTIONS = frozenset({"undo", "undo_since", "undo_only"})
 _OPEN_FUNCTIONS = UNDO_FUNCTIONS | {
     "as_of",
@@ -159,11 +160,11 @@ def _names_part(tag: str, node: Node) -> bool:
     kind = "SCHEMA" if node.get("targtype") == "ACL_TARGET_ALL_IN_SCHEMA" else object_type(node)
     listed = objects(node)
     names = [parts[-1] for parts in listed] + [node[key] for key in ("subname", "newname") if key in node]
-    if kind in ("SCHEMA", "EXTENSION") and SCHEMA in names:
+    if (kind == "SCHEMA" and SCHEMA in names) or (kind == "EXTENSION" and set(_EXTENSIONS) & set(names)):
         return True
     if kind in ("TRIGGER", "EVENT_TRIGGER") and any(name.startswith(SCHEMA) for name in names):
         return True
-    if node.get("trigname", "").startswith(SCHEMA) or node.get("extname") == SCHEMA:
+    if node.get("trigname", "").startswith(SCHEMA) or node.get("extname") in _EXTENSIONS:
         return True
     if tag == "CreateFunctionStmt":
         return _is_bare_undo(dotted(node["funcname"]))

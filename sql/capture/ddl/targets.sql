@@ -61,7 +61,7 @@ DECLARE
 BEGIN
   CASE
     WHEN command = 'create extension' THEN  -- which may bring others, and a schema
-      RETURN ARRAY(SELECT (tableoid, oid)::undodb.object FROM pg_extension WHERE extname <> 'undodb'
+      RETURN ARRAY(SELECT (tableoid, oid)::undodb.object FROM pg_extension WHERE extname NOT IN ('undodb', 'undodb_native')
                    UNION ALL
                    SELECT (tableoid, oid)::undodb.object FROM pg_namespace
                    WHERE undodb._is_user_schema(nspname) AND NOT undodb._is_extension_member(tableoid, oid));

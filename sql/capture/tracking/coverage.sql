@@ -93,7 +93,7 @@ BEGIN
 END $$;
 
 -- The mode that the table should change to, or NULL if its triggers fit. A parent has 'none' in a tree of row triggers.
--- Triggers that someone has switched off count only for a repair.
+-- Triggers that someone has switched off, and the other recorder's, count only for a repair.
 CREATE OR REPLACE FUNCTION undodb._lacking_mode(rel oid, tree_mode text, repair boolean) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -102,7 +102,8 @@ BEGIN
   RETURN CASE
     WHEN fitting IN ('none', 'excluded') AND undodb._table_id(rel) IS NULL THEN NULL
     WHEN undodb._recording_mode(rel, CASE WHEN repair THEN '{A}' ELSE '{A,O,R,D}' END::"char"[]) = fitting
-         AND NOT (repair AND undodb._lacks_move_watch(rel)) THEN NULL
+         AND CASE WHEN repair THEN undodb._trigger_form(rel) = undodb._fitting_form(rel, fitting) AND NOT undodb._lacks_move_watch(rel)
+                  ELSE NOT undodb._became_partition(rel) END THEN NULL
     WHEN undodb._why_untrackable(rel) IS NULL THEN fitting END;
 END $$;
 

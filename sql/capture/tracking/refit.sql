@@ -101,6 +101,14 @@ BEGIN
   RETURN misfits;
 END $$;
 
+-- The lock that covering the tables takes. Asking for the weaker one first would stall whoever reads and then writes.
+CREATE OR REPLACE FUNCTION undodb._covering_lock(tables oid[]) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN undodb._native_recorder() <> 0 AND EXISTS (
+    SELECT FROM unnest(tables) rel, undodb._recording_mode(rel, '{A,O,R,D}') mode
+    WHERE mode IS NOT NULL AND NOT undodb._keeps_trigger_names(rel, mode)) THEN 'ACCESS EXCLUSIVE' ELSE 'SHARE ROW EXCLUSIVE' END
+$$;
+
 -- For a table that is locked. Its mode is worked out only now, since a migration may have come first.
 CREATE OR REPLACE FUNCTION undodb._cover_locked(rel oid) RETURNS void
 LANGUAGE sql AS $$
@@ -113,7 +121,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_
 DECLARE
   misfits oid[] := undodb._survey_tables();
 BEGIN
-  PERFORM undodb._lock_for_triggers(misfits, 'SHARE ROW EXCLUSIVE');
+  PERFORM undodb._lock_for_triggers(misfits, undodb._covering_lock(misfits));
   PERFORM undodb._cover_locked(rel) FROM unnest(misfits) rel;
-  PERFORM undodb._forget_planned_layouts(), undodb._note_catalog();
+  PERFORM undodb._drop_unused_native(), undodb._forget_planned_layouts(), undodb._note_catalog();
 END $$;

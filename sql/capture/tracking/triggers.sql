@@ -46,18 +46,34 @@ BEGIN
     WHEN EXISTS (SELECT FROM undodb.roles WHERE kind = 'exempt') THEN 'WHEN (undodb._is_recorded_session())' END;
 END $$;
 
+-- See undodb._trigger_form. A partition tree needs transition tables, which show a row that moves as one update.
+CREATE OR REPLACE FUNCTION undodb._fitting_form(rel oid, mode text) RETURNS text
+LANGUAGE sql STABLE AS $$
+  SELECT CASE WHEN mode <> 'statement' OR NOT undodb._wants_native() THEN 'sql'
+              WHEN pg_partition_root(rel) IS NULL THEN 'native rows' ELSE 'native statements' END
+$$;
+
+-- Dropping a trigger locks out readers, so triggers are replaced in place wherever the new ones have the same names.
+CREATE OR REPLACE FUNCTION undodb._keeps_trigger_names(rel oid, mode text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN undodb._recording_mode(rel, '{A,O,R,D}') IS NOT DISTINCT FROM mode
+     AND (undodb._trigger_form(rel) = 'native rows') = (undodb._fitting_form(rel, mode) = 'native rows');
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid, known_path text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   path text := coalesce(known_path, undodb._search_path(rel));
   condition text := undodb._condition_sql(rel, table_id);
   watching text := CASE WHEN pg_relation_filenode(rel) IS NULL THEN 'statement' END;  -- only a partitioned table
+  form text := undodb._fitting_form(rel, mode);
+  kind text := CASE form WHEN 'native rows' THEN form ELSE mode END;
   suffix text;
   creations text;
   enablings text;
 BEGIN
-  -- Dropping a trigger locks out readers, so triggers of the right kind are replaced in place.
-  IF undodb._recording_mode(rel, '{A,O,R,D}') = mode THEN
+  IF undodb._keeps_trigger_names(rel, mode) THEN
     SELECT substr(tgname, length('undodb_truncate') + 1) INTO suffix
     FROM pg_trigger WHERE tgrelid = rel AND tgfoid = 'undodb._record_truncate'::regproc;
   ELSE
@@ -66,7 +82,8 @@ BEGIN
     suffix := CASE WHEN undodb._is_restoring() THEN '_' || left(table_id::text, 8) ELSE '' END;
   END IF;
   SELECT string_agg(format('CREATE OR REPLACE TRIGGER %I %s ON %s %s %s EXECUTE FUNCTION undodb.%I(%L, %L);',
-                           name || suffix, event, rel::regclass, scope, condition, recorder, table_id, path), ' '),
+                           name || suffix, event, rel::regclass, scope, CASE WHEN NOT is_native THEN condition END,
+                           CASE WHEN is_native THEN '_record_natively' ELSE recorder END, table_id, path), ' '),
          string_agg(format('ENABLE ALWAYS TRIGGER %I', name || suffix), ', ')
   INTO creations, enablings
   FROM (VALUES
@@ -75,10 +92,14 @@ BEGIN
      '_record_update'),
     ('statement', 'undodb_delete', 'AFTER DELETE', 'REFERENCING OLD TABLE AS old_rows', '_record_delete'),
     ('row', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
+    ('native rows', 'undodb_row', 'AFTER INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', '_record_row'),
+    ('native rows', 'undodb_end', 'AFTER INSERT OR UPDATE OR DELETE', '', '_record_row'),
     (watching, 'undodb_watch_before', 'BEFORE UPDATE', '', '_watch_moves'),
     (watching, 'undodb_watch_after', 'AFTER UPDATE', '', '_watch_moves'),
-    (mode, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
-  ) triggers (in_mode, name, event, scope, recorder) WHERE in_mode = mode;
+    (kind, 'undodb_truncate', 'BEFORE TRUNCATE', '', '_record_truncate')
+  ) triggers (of_kind, name, event, scope, recorder),
+  LATERAL (SELECT form <> 'sql' AND recorder NOT IN ('_watch_moves', '_record_truncate')) chosen (is_native)
+  WHERE of_kind = kind;
   PERFORM undodb._own_ddl(format('%s ALTER TABLE ONLY %s %s', creations, rel::regclass, enablings));
   -- A partition keeps its clause when it is detached, and so needs its own entry.
   IF undodb._is_agents_only(rel) THEN

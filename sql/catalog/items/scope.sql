@@ -19,7 +19,7 @@ BEGIN
   UNION ALL
   SELECT tableoid, oid, NULL FROM pg_namespace WHERE nspname = wanted AND undodb._is_user_schema(wanted)
   UNION ALL
-  SELECT tableoid, oid, NULL FROM pg_extension WHERE extname = wanted AND wanted <> 'undodb'
+  SELECT tableoid, oid, NULL FROM pg_extension WHERE extname = wanted AND wanted NOT IN ('undodb', 'undodb_native')
   UNION ALL
   SELECT 'pg_default_acl'::regclass::oid, 0::oid, NULL WHERE wanted = 'default privileges';
 END $$;

@@ -1,5 +1,6 @@
 """install, uninstall, status and extension."""
 
+import os
 import subprocess
 import sys
 import time
@@ -17,12 +18,14 @@ from undodb._shared import times
 from undodb._shared.database import Row, connect, value
 from undodb._shared.text import counted, visible
 from undodb.admin import install as installer
+from undodb.admin.native import BuildError, install_module
 from undodb.admin.scripts import VERSION, extension_files, install_script
 from undodb.cli.confirming import Yes, confirm
 from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
 from undodb.cli.terminal import progress, say, table
+from undodb.cli.warnings import collect_warnings, warn
 
 _LISTS = ("operators", "agents", "exempt", "paused", "masked")
 _MANY_TABLES = 100
@@ -53,8 +56,10 @@ def install(
             sys.stdout.buffer.write(script.encode())
         return
     with connect(dsn, installed=False) as conn:
-        with _table_progress("Installing") as count:
+        warnings = collect_warnings(conn)
+        with table_progress("Installing") as count:
             is_upgrade = installer.install(conn, schema or (), exclude or (), progress=count)
+        warn(warnings)
         found = value(conn, "SELECT undodb.status()")
         database = conn.info.dbname
     if as_json:
@@ -65,7 +70,7 @@ def install(
 
 
 @contextmanager
-def _table_progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+def table_progress(doing: str) -> Iterator[Callable[[int, int], None]]:
     """Count the tables in a spinner, or where stderr is a log, in a line every few seconds."""
     last_line: float | None = None
 
@@ -103,6 +108,7 @@ def status(
 
 def _report(found: Row, database: str) -> None:
     say((f"undodb {found['version']}", "bold"), f" in {database}, installed by {found['installer']}.")
+    say(f"Recorder: {found['recorder']}.")
     if history := found.get("history"):
         oldest = history["oldest"] and f", since {times.shown(datetime.fromisoformat(history['oldest']))}"
         say(f"History: {counted(history['actions'], 'action')} in {decimal(history['bytes'])}{oldest or ''}.")
@@ -166,7 +172,7 @@ def uninstall(
         if not yes:
             warning = f"This erases all history in {visible(database)}, and no handle will work again."
             confirm(warning, "Uninstall?", "nothing was removed")
-        with _table_progress("Uninstalling") as count:
+        with table_progress("Uninstalling") as count:
             installer.uninstall(conn, progress=count)
     answer(as_json, {"uninstalled": database}, f"Removed undodb and its history from {database}.")
 
@@ -178,8 +184,15 @@ def extension(
     ] = None,
     dsn: Annotated[str | None, typer.Option(hidden=True)] = None,
     as_json: Json = False,
+    native: Annotated[
+        bool,
+        typer.Option("--native", help="Build and install the C recorder instead, for pg_config's server."),
+    ] = False,
 ) -> None:
     """Write the files that CREATE EXTENSION undodb needs."""
+    if native:
+        _install_native(directory, as_json)
+        return
     directory = directory or _extension_directory()
     files = {directory / name: text for name, text in extension_files().items()}
     try:
@@ -200,9 +213,29 @@ def extension(
     say("To upgrade an earlier version, run: ALTER EXTENSION undodb UPDATE;")
 
 
+def _pg_config() -> str:
+    return os.environ.get("PG_CONFIG") or "pg_config"
+
+
+def _install_native(directory: Path | None, as_json: bool) -> None:
+    if directory:
+        raise Failure("--native installs where pg_config says. Leave out the directory, or set PG_CONFIG.")
+    try:
+        with progress("Building the C recorder"):
+            files = install_module(_pg_config())
+    except BuildError as error:
+        raise Failure(str(error)) from None
+    if as_json:
+        emit({"files": [str(path) for path in files]})
+        return
+    for path in files:
+        say(f"Wrote {path}")
+    say("Do the same on each standby. Then, to switch a database over, run: undodb policy recorder native")
+
+
 def _extension_directory() -> Path:
     try:
-        shared = subprocess.check_output(["pg_config", "--sharedir"], text=True, stderr=subprocess.DEVNULL)
+        shared = subprocess.check_output([_pg_config(), "--sharedir"], text=True, stderr=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):
         raise Failure("pg_config could not be run. Name the server's extension directory.") from None
     return Path(shared.strip()) / "extension"

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from undodb._shared.database import Row, connect, rows, value
+from undodb.admin.install import switch_recorder
 from undodb.cli.commands.columns import table_and_column
+from undodb.cli.commands.install import table_progress
 from undodb.cli.failures import Failure
 from undodb.cli.jsonio import answer, emit
 from undodb.cli.options import Dsn, Json
@@ -39,7 +41,10 @@ def policy(
     """List the settings, print one, or change one."""
     with connect(dsn) as conn:
         warnings = collect_warnings(conn)
-        if words:
+        if words and name == "recorder":
+            with table_progress("Switching") as count:
+                switch_recorder(conn, " ".join(words), progress=count)
+        elif words:
             conn.execute("SELECT undodb.set_policy(%s, %s)", [name, " ".join(words)])
         warn(warnings)
         settings = {setting["name"]: setting for setting in rows(conn, "SELECT * FROM undodb.policy()")}

@@ -1,0 +1,405 @@
+/*
+ * Reads and writes undodb.actions and undodb.changes with no query. That is sound only while the tables are
+ * as the migrations made them, so they are checked, and otherwise the SQL does the storing.
+ */
+#include "postgres.h"
+
+#include "native.h"
+
+#include "access/genam.h"
+#include "access/table.h"
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "catalog/pg_am.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "storage/bufmgr.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/inval.h"
+#include "utils/snapmgr.h"
+#include "utils/xid8.h"
+
+typedef struct {
+    const char *name;
+    Oid type;
+} ColumnName;
+
+enum {
+    A_ID,
+    A_CREATED_AT,
+    A_UNDO_UNTIL,
+    A_XID,
+    A_OVERWRITTEN,
+    A_HANDLE,
+    A_TRANSACTION,
+    A_ORDINAL,
+    A_IS_OPEN,
+    A_COUNTS_ROWS,
+    A_VIA_GATE,
+    A_IS_AGENT_ROLE,
+    A_IS_PROVISIONAL,
+    A_IS_UNDO,
+    A_IS_ERASED,
+    A_ACTOR,
+    A_DB_USER,
+    A_TIER,
+    A_STATEMENT,
+    A_ROLE,
+    A_END_USER,
+    A_APPLICATION,
+    ACTION_COLUMNS
+};
+
+static const ColumnName action_columns[ACTION_COLUMNS] = {
+    [A_ID] = {"id", INT8OID},
+    [A_CREATED_AT] = {"created_at", TIMESTAMPTZOID},
+    [A_UNDO_UNTIL] = {"undo_until", TIMESTAMPTZOID},
+    [A_XID] = {"xid", XID8OID},
+    [A_OVERWRITTEN] = {"overwritten", INT8OID},
+    [A_HANDLE] = {"handle", TEXTOID},
+    [A_TRANSACTION] = {"transaction", TEXTOID},
+    [A_ORDINAL] = {"ordinal", INT4OID},
+    [A_IS_OPEN] = {"is_open", BOOLOID},
+    [A_COUNTS_ROWS] = {"counts_rows", BOOLOID},
+    [A_VIA_GATE] = {"via_gate", BOOLOID},
+    [A_IS_AGENT_ROLE] = {"is_agent_role", BOOLOID},
+    [A_IS_PROVISIONAL] = {"is_provisional", BOOLOID},
+    [A_IS_UNDO] = {"is_undo", BOOLOID},
+    [A_IS_ERASED] = {"is_erased", BOOLOID},
+    [A_ACTOR] = {"actor", TEXTOID},
+    [A_DB_USER] = {"db_user", TEXTOID},
+    [A_TIER] = {"tier", TEXTOID},
+    [A_STATEMENT] = {"statement", TEXTOID},
+    [A_ROLE] = {"role", TEXTOID},
+    [A_END_USER] = {"end_user", TEXTOID},
+    [A_APPLICATION] = {"application", TEXTOID},
+};
+
+enum { C_ACTION, C_ID, C_LAYOUT, C_ROWS, C_OP, C_BEFORE, C_AFTER, CHANGE_COLUMNS };
+
+static const ColumnName change_columns[CHANGE_COLUMNS] = {
+    [C_ACTION] = {"action", INT8OID},    [C_ID] = {"id", INT8OID}, [C_LAYOUT] = {"layout", INT8OID},
+    [C_ROWS] = {"rows", INT4OID},        [C_OP] = {"op", TEXTOID}, [C_BEFORE] = {"before", TEXTARRAYOID},
+    [C_AFTER] = {"after", TEXTARRAYOID},
+};
+
+typedef struct {
+    const char *name;
+    const ColumnName *columns;
+    int column_count;
+    Oid relid;
+    bool is_checked;
+    bool is_as_expected;
+    int places[ACTION_COLUMNS];
+} LogTable;
+
+static LogTable actions = {.name = "actions", .columns = action_columns, .column_count = ACTION_COLUMNS};
+static LogTable changes = {.name = "changes", .columns = change_columns, .column_count = CHANGE_COLUMNS};
+static Oid pauses;
+
+static void forget_log_table(Datum argument pg_attribute_unused(), Oid relid)
+{
+    if (!OidIsValid(relid) || relid == actions.relid)
+        actions.is_checked = false;
+    if (!OidIsValid(relid) || relid == changes.relid)
+        changes.is_checked = false;
+    if (!OidIsValid(relid) || relid == pauses)
+        pauses = InvalidOid;
+}
+
+void init_log_tables(void)
+{
+    CacheRegisterRelcacheCallback(forget_log_table, 0);
+}
+
+/* Any other column is left NULL, so it must allow that and have no default. */
+static bool find_columns(LogTable *table, TupleDesc attributes)
+{
+    int found = 0;
+
+    for (int place = 0; place < attributes->natts; place++) {
+        Form_pg_attribute attribute = TupleDescAttr(attributes, place);
+        int known = 0;
+
+        while (known < table->column_count &&
+               strcmp(NameStr(attribute->attname), table->columns[known].name) != 0)
+            known++;
+        if (known == table->column_count ? attribute->attnotnull || attribute->atthasdef
+                                         : attribute->atttypid != table->columns[known].type)
+            return false;
+        if (known < table->column_count) {
+            table->places[known] = place;
+            found++;
+        }
+    }
+    return found == table->column_count;
+}
+
+static bool has_only_plain_indexes(Relation relation)
+{
+    bool are_plain = true;
+    ListCell *each;
+
+    foreach (each, RelationGetIndexList(relation)) {
+        Relation index = index_open(lfirst_oid(each), RowExclusiveLock);
+
+        are_plain &= index->rd_rel->relam == BTREE_AM_OID && index->rd_index->indimmediate &&
+                     !index->rd_index->indisexclusion && RelationGetIndexExpressions(index) == NIL &&
+                     RelationGetIndexPredicate(index) == NIL;
+        index_close(index, RowExclusiveLock);
+    }
+    return are_plain;
+}
+
+static void check(LogTable *table, Relation relation)
+{
+    while (!table->is_checked) {
+        table->is_as_expected = false;
+        table->is_checked = true;
+        table->is_as_expected = relation->rd_rel->relkind == RELKIND_RELATION &&
+                                find_columns(table, RelationGetDescr(relation)) &&
+                                has_only_plain_indexes(relation);
+    }
+}
+
+static bool is_as_expected(LogTable *table)
+{
+    if (!table->is_checked || !table->is_as_expected) {
+        table->relid = engine_table(table->name);
+        table->is_checked = false;
+
+        Relation relation = try_table_open(table->relid, AccessShareLock);
+
+        if (relation == NULL)
+            return false;
+        check(table, relation);
+        table_close(relation, NoLock);
+    }
+    return table->is_as_expected;
+}
+
+bool log_is_as_expected(void)
+{
+    return is_as_expected(&actions) && is_as_expected(&changes);
+}
+
+bool reads_log(List *relids)
+{
+    return list_member_oid(relids, actions.relid) || list_member_oid(relids, changes.relid);
+}
+
+/* A transaction keeps the lock under which it wrote one. Unlike the setting, no client can clear that. */
+bool may_have_stored_action(void)
+{
+    LOCKTAG tag;
+
+    SET_LOCKTAG_RELATION(tag, MyDatabaseId, actions.relid);
+#if PG_VERSION_NUM >= 170000
+    return LockHeldByMe(&tag, RowExclusiveLock, false);
+#else
+    return LockHeldByMe(&tag, RowExclusiveLock);
+#endif
+}
+
+static Datum action_value(TupleTableSlot *row, int column)
+{
+    bool is_null;
+    Datum value = slot_getattr(row, actions.places[column] + 1, &is_null);
+
+    return is_null ? Int64GetDatum(0) : value;
+}
+
+/* The action that the setting points at, if it is this transaction's. See sql/log/actions.sql. */
+bool find_stored_action(StoredAction *action)
+{
+    const char *setting = action_setting();
+    unsigned int block;
+    unsigned short offset;
+
+    if (setting == NULL || sscanf(setting, "(%9u,%4hu)", &block, &offset) != 2 || offset == 0 ||
+        !is_as_expected(&actions) || !may_have_stored_action())
+        return false;
+
+    Relation relation = table_open(actions.relid, NoLock);
+    TupleTableSlot *row = table_slot_create(relation, NULL);
+    ItemPointerData address;
+
+    ItemPointerSet(&address, block, offset);
+
+    bool is_own = block < RelationGetNumberOfBlocks(relation) &&
+                  table_tuple_fetch_row_version(relation, &address, SnapshotSelf, row) &&
+                  FullTransactionIdEquals(DatumGetFullTransactionId(action_value(row, A_XID)),
+                                          GetTopFullTransactionId());
+
+    if (is_own)
+        *action = (StoredAction){.id = DatumGetInt64(action_value(row, A_ID)),
+                                 .takes_writes = DatumGetBool(action_value(row, A_IS_OPEN)) &&
+                                                 DatumGetTimestampTz(action_value(row, A_CREATED_AT)) >=
+                                                     GetCurrentTransactionStartTimestamp(),
+                                 .counts_rows = DatumGetBool(action_value(row, A_COUNTS_ROWS)),
+                                 .via_gate = DatumGetBool(action_value(row, A_VIA_GATE))};
+    ExecDropSingleTupleTableSlot(row);
+    table_close(relation, NoLock);
+    return is_own;
+}
+
+/* Looked up in every transaction, so that a pause acts at once. */
+bool has_pauses(void)
+{
+    Oid relid = OidIsValid(pauses) ? pauses : (pauses = engine_table("pauses"));
+    Relation relation = try_table_open(relid, AccessShareLock);
+
+    if (relation == NULL)
+        return true;
+
+    bool has_rows = relation->rd_rel->relkind != RELKIND_RELATION;
+
+    if (!has_rows && RelationGetNumberOfBlocks(relation) > 0) {
+        TupleTableSlot *row = table_slot_create(relation, NULL);
+        TableScanDesc scan = table_beginscan(relation, SnapshotSelf, 0, NULL);
+
+        has_rows = table_scan_getnextslot(scan, ForwardScanDirection, row);
+        table_endscan(scan);
+        ExecDropSingleTupleTableSlot(row);
+    }
+    table_close(relation, NoLock);
+    return has_rows;
+}
+
+static TupleTableSlot *make_row(const LogTable *table, Relation relation, const NullableDatum *values)
+{
+    TupleTableSlot *row = MakeSingleTupleTableSlot(RelationGetDescr(relation), &TTSOpsHeapTuple);
+
+    memset(row->tts_isnull, true, RelationGetDescr(relation)->natts * sizeof(bool));
+    for (int i = 0; i < table->column_count; i++) {
+        row->tts_values[table->places[i]] = values[i].value;
+        row->tts_isnull[table->places[i]] = values[i].isnull;
+    }
+    return ExecStoreVirtualTuple(row);
+}
+
+static TupleTableSlot *action_row(Relation relation, const NewAction *action)
+{
+    NullableDatum no = given(BoolGetDatum(false));
+    NullableDatum values[ACTION_COLUMNS] = {
+        [A_ID] = given(Int64GetDatum(action->id)),
+        [A_CREATED_AT] = given(TimestampTzGetDatum(action->created_at)),
+        [A_UNDO_UNTIL] = given(TimestampTzGetDatum(action->undo_until)),
+        [A_XID] = given(FullTransactionIdGetDatum(GetTopFullTransactionId())),
+        [A_OVERWRITTEN] = given(Int64GetDatum(0)),
+        [A_HANDLE] = given_or_null(action->handle),
+        [A_TRANSACTION] = given_or_null(action->transaction),
+        [A_ORDINAL] = given(Int32GetDatum(1)),
+        [A_IS_OPEN] = given(BoolGetDatum(true)),
+        [A_COUNTS_ROWS] = no,
+        [A_VIA_GATE] = no,
+        [A_IS_AGENT_ROLE] = no,
+        [A_IS_PROVISIONAL] = no,
+        [A_IS_UNDO] = no,
+        [A_IS_ERASED] = no,
+        [A_ACTOR] = given_or_null(action->login),
+        [A_DB_USER] = given_or_null(action->login),
+        [A_TIER] = given(CStringGetTextDatum("reversible")),
+        [A_STATEMENT] = given_or_null(action->statement),
+        [A_ROLE] = given_or_null(action->role),
+        [A_END_USER] = given_or_null(action->end_user),
+        [A_APPLICATION] = given_or_null(action->application),
+    };
+
+    return make_row(&actions, relation, values);
+}
+
+static TupleTableSlot *change_row(Relation relation, Batch *batch)
+{
+    NullableDatum values[CHANGE_COLUMNS] = {
+        [C_ACTION] = given(Int64GetDatum(batch->action)),
+        [C_ID] = given(Int64GetDatum(batch->id)),
+        [C_LAYOUT] = given(Int64GetDatum(batch->layout)),
+        [C_ROWS] = given(Int32GetDatum(Max(batch->before.count, batch->after.count))),
+        [C_OP] = given(CStringGetTextDatum(operation_name(batch->operation))),
+        [C_BEFORE] = given_or_null(images_as_array(&batch->before)),
+        [C_AFTER] = given_or_null(images_as_array(&batch->after)),
+    };
+
+    return make_row(&changes, relation, values);
+}
+
+static void index_rows(Relation relation, Relation index, TupleTableSlot **rows, int count)
+{
+    IndexUniqueCheck uniqueness = index->rd_index->indisunique ? UNIQUE_CHECK_YES : UNIQUE_CHECK_NO;
+    Datum keys[INDEX_MAX_KEYS];
+    bool nulls[INDEX_MAX_KEYS];
+
+    for (int i = 0; i < count; i++) {
+        for (int key = 0; key < index->rd_index->indnatts; key++)
+            keys[key] = slot_getattr(rows[i], index->rd_index->indkey.values[key], &nulls[key]);
+        index_insert(index, keys, nulls, &rows[i]->tts_tid, relation, uniqueness, false, NULL);
+    }
+}
+
+/*
+ * The rows take the command id of the write that they record. A query whose snapshot was taken before they
+ * were inserted therefore sees them, as it would if they had never been buffered.
+ */
+static ItemPointerData insert_rows(Relation relation, TupleTableSlot **rows, int count, CommandId command)
+{
+    ListCell *each;
+
+    if (count == 1)
+        table_tuple_insert(relation, rows[0], command, 0, NULL);
+    else
+        table_multi_insert(relation, rows, count, command, 0, NULL);
+    foreach (each, RelationGetIndexList(relation)) {
+        Relation index = index_open(lfirst_oid(each), RowExclusiveLock);
+
+        if (index->rd_index->indisready)
+            index_rows(relation, index, rows, count);
+        index_close(index, NoLock);
+    }
+
+    ItemPointerData first = rows[0]->tts_tid;
+
+    for (int i = 0; i < count; i++)
+        ExecDropSingleTupleTableSlot(rows[i]);
+    table_close(relation, NoLock);
+    return first;
+}
+
+/* NULL if undodb has been removed since the rows were captured. */
+static Relation open_for_writing(LogTable *table)
+{
+    Relation relation = try_table_open(table->relid, RowExclusiveLock);
+
+    if (relation == NULL)
+        return NULL;
+    check(table, relation);
+    if (!table->is_as_expected)
+        ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+                errmsg("undodb.%s was altered during this transaction. Try again.", table->name));
+    return relation;
+}
+
+void write_to_log(NewAction *action, Batch **batches, int count, bool goes_on)
+{
+    Relation relation = action ? open_for_writing(&actions) : NULL;
+
+    if (relation) {
+        TupleTableSlot *row = action_row(relation, action);
+        ItemPointerData address = insert_rows(relation, &row, 1, action->scope.command);
+
+        if (goes_on)
+            set_config_option("undodb.action",
+                              DatumGetCString(DirectFunctionCall1(tidout, PointerGetDatum(&address))),
+                              PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+    }
+    relation = open_for_writing(&changes);
+    if (relation) {
+        TupleTableSlot **rows = palloc(count * sizeof(TupleTableSlot *));
+
+        for (int i = 0; i < count; i++)
+            rows[i] = change_row(relation, batches[i]);
+        insert_rows(relation, rows, count, batches[0]->scope.command);
+    }
+}

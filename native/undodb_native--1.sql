@@ -1,0 +1,13 @@
+\echo Use "undodb policy recorder native" to load this file. \quit
+
+CREATE FUNCTION undodb._record_natively() RETURNS trigger AS 'MODULE_PATHNAME', 'undodb_record' LANGUAGE c;
+CREATE FUNCTION undodb._native_protocol() RETURNS int AS 'MODULE_PATHNAME', 'undodb_protocol' LANGUAGE c;
+
+-- Whoever could attach the recorder could write history in another table's name.
+REVOKE ALL ON FUNCTION undodb._record_natively(), undodb._native_protocol() FROM PUBLIC;
+DO $$
+BEGIN
+  EXECUTE (SELECT pg_catalog.format('ALTER FUNCTION undodb._record_natively() OWNER TO %1$s;
+                                     ALTER FUNCTION undodb._native_protocol() OWNER TO %1$s', nspowner::pg_catalog.regrole)
+           FROM pg_catalog.pg_namespace WHERE nspname OPERATOR(pg_catalog.=) 'undodb');
+END $$;

@@ -1,0 +1,50 @@
+"""Which recorder the tests' databases get. UNDODB_TEST_RECORDER=native runs any test against the C one."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.support.paths import ROOT
+from undodb.admin.binaries import find_binaries
+from undodb.admin.native import BuildError, install_module
+
+RECORDER = os.environ.get("UNDODB_TEST_RECORDER", "sql")
+CHOOSE_RECORDER = "SELECT undodb.set_policy('recorder', 'native')"
+
+
+def sql_recorder_only(reason):
+    return pytest.mark.skipif(RECORDER == "native", reason=reason)
+
+
+def pg_config():
+    version = os.environ.get("UNDODB_TEST_POSTGRES")
+    return str(find_binaries(int(version) if version else None) / "pg_config")
+
+
+@cache
+def why_no_module():
+    """Put today's module into the tests' Postgres, once for all test processes. None if that worked.
+
+    UNDODB_TEST_CFLAGS adds to the compiler's flags.
+    """
+    flags = shlex.join(["-Werror", *shlex.split(os.environ.get("UNDODB_TEST_CFLAGS", ""))])
+    sources = sorted(path for path in (ROOT / "native").rglob("*") if path.is_file())
+    digest = hashlib.sha256(b"".join([flags.encode(), *map(Path.read_bytes, sources)])).hexdigest()
+    try:
+        libraries = Path(subprocess.check_output([pg_config(), "--pkglibdir"], text=True).strip())
+        with (libraries / ".undodb_native.built").open("a+") as stamp:
+            fcntl.flock(stamp, fcntl.LOCK_EX)
+            stamp.seek(0)
+            if stamp.read() != digest or not any(libraries.glob("undodb_native.*")):
+                install_module(pg_config(), [f"COPT={flags}"])
+                stamp.truncate(0)
+                stamp.write(digest)
+    except (BuildError, OSError) as error:
+        return f"the C recorder cannot be installed: {error}"
+    return None
