@@ -5,7 +5,7 @@ EXTENSION = undodb_native
 DATA = undodb_native--1.sql
 
 # Postgres's own headers are not written for -Wextra, so they count as the system's.
-PG_CFLAGS = -Wall -Wextra -Wno-declaration-after-statement -fvisibility=hidden \
+PG_CFLAGS = -Wall -Wextra -Wno-declaration-after-statement \
 	-isystem $(shell $(PG_CONFIG) --includedir-server) -idirafter missing
 
 PG_CONFIG ?= pg_config

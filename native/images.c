@@ -72,8 +72,13 @@ static bool may_print_names_or_money(Oid type)
         return may_print_names_or_money(get_element_type(type));
     if (type_is_enum(type))
         return false;
+
+    Oid output;
+    bool is_varlena;
+
+    getTypeOutputInfo(type, &output, &is_varlena);
     return type >= FirstGenbkiObjectId || type_is_rowtype(type) || type == MONEYOID ||
-           strncmp(format_type_be(type), "reg", 3) == 0;
+           strncmp(get_func_name(output), "reg", 3) == 0;
 }
 
 static Way way_for(Oid type)

@@ -15,11 +15,8 @@
 #include "utils/timestamp.h"
 #include "utils/uuid.h"
 
-/* Before Postgres 16, PGDLLEXPORT does not undo -fvisibility=hidden. */
-#if PG_VERSION_NUM < 160000 && defined(__GNUC__)
-#undef PGDLLEXPORT
-#define PGDLLEXPORT __attribute__((visibility("default")))
-#endif
+/* Postgres puts all modules' symbols in one namespace. */
+#pragma GCC visibility push(hidden)
 
 /* Goes up when this module and the SQL no longer fit each other. See undodb._wanted_protocol. */
 #define PROTOCOL 1
@@ -182,5 +179,7 @@ extern void init_tables(void);
 extern Table *find_table(Relation relation, const char *id);
 extern int64 table_layout(Table *table, Operation operation);
 extern void forget_uncommitted_layouts(void);
+
+#pragma GCC visibility pop
 
 #endif

@@ -108,7 +108,7 @@ def _cover(conn: _Connection, progress: _Progress | None) -> None:
 
 
 def switch_recorder(conn: _Connection, recorder: str, *, progress: _Progress | None = None) -> None:
-    """Change the tables over to "sql" or "native", in short transactions. Every write is recorded meanwhile."""
+    """Change the tables over to "sql" or "native", in short transactions. No write is missed."""
     _commit(conn, "SELECT undodb._choose_recorder(%s)", recorder)
     _cover(conn, progress)
 

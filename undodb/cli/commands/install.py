@@ -186,7 +186,7 @@ def extension(
     as_json: Json = False,
     native: Annotated[
         bool,
-        typer.Option("--native", help="Build and install the C recorder instead, for pg_config's server."),
+        typer.Option("--native", help="Build and install the C recorder instead."),
     ] = False,
 ) -> None:
     """Write the files that CREATE EXTENSION undodb needs."""
