@@ -14,6 +14,7 @@ from undodb.admin.server import Server
 NAMES = (
     "tpcb",
     "bulk",
+    "loading",
     "million",
     "long_history",
     "past",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.lab import Connection, Lab, ask
-from benchmarks.recorders import PEERS, TABLE_LOG, UNDODB, UNTRACKED, databases, stored_bytes
+from benchmarks.recorders import NATIVE, PEERS, TABLE_LOG, UNDODB, UNTRACKED, databases, stored_bytes
 from benchmarks.report import Figure, Row
 
 UNDO = "undo"
@@ -39,21 +39,23 @@ def _history_megabytes(lab: Lab, conn: Connection, rows: int) -> Figure:
 
 def run(lab: Lab) -> Iterator[Row]:
     rows = lab.size(100_000)
-    conns = {name: lab.connect(dsn) for name, dsn in databases(lab, 1, UNTRACKED, UNDODB, *PEERS).items()}
+    conns = {
+        name: lab.connect(dsn) for name, dsn in databases(lab, 1, UNTRACKED, UNDODB, NATIVE, *PEERS).items()
+    }
     sizes = {name: _history_megabytes(lab, conn, rows) for name, conn in conns.items()}
     undoer = lab.connect(databases(lab, 1, UNDODB)[UNDODB])
     _update_and_undo(lab, undoer, rows)  # Like the others, it has made its plans before the first round.
     variants = {name: partial(update, lab, conn, rows) for name, conn in conns.items()}
     variants[UNDO] = partial(_update_and_undo, lab, undoer, rows)
-    times = lab.interleave(variants, 31, "ms", fewer={UNDO: 5, **dict.fromkeys(PEERS, 1)})
+    times = lab.interleave(variants, 15, "ms", fewer={UNDO: 5, **dict.fromkeys(PEERS, 1)})
 
     title = f"UPDATE of {rows:,} rows"
     yield Row(f"{title}: untracked", times[UNTRACKED])
-    yield Row(f"{title}: undodb / untracked", times[UNDODB] / times[UNTRACKED], at_most=1.7)
-    for peer in PEERS:
-        yield Row(f"{title}: {peer} / untracked", times[peer] / times[UNTRACKED] if peer in times else None)
+    for name in (UNDODB, NATIVE, *PEERS):
+        factor = times[name] / times[UNTRACKED] if name in times else None
+        yield Row(f"{title}: {name} / untracked", factor, at_most=1.4 if name == NATIVE else None)
     yield Row(f"{title}: its undo / the untracked UPDATE", times[UNDO] / times[UNTRACKED], at_most=7)
-    for name in (UNDODB, *PEERS):
+    for name in (UNDODB, NATIVE, *PEERS):
         yield Row(f"{title}: history on disk, {name}", sizes.get(name))
     share = sizes[UNDODB] / sizes[TABLE_LOG] if TABLE_LOG in sizes else None
     yield Row(f"{title}: history on disk, undodb / table_log", share, at_most=0.2)

@@ -5,7 +5,8 @@ import platform
 import random
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, LiteralString
 
 import psycopg
@@ -70,9 +71,24 @@ class Lab:
             raise ServerError(f"pgbench failed: {result.stderr.strip()}")
         return result.stdout
 
+    def _postmaster(self) -> int:
+        return int((self.server.directory / "data/postmaster.pid").read_text().split()[0])
+
+    @contextmanager
+    def on_one_core(self) -> Iterator[None]:
+        """Pin the clients and backends that start meanwhile, so that a ratio of times is one of CPU time."""
+        cores = os.sched_getaffinity(0)
+        try:
+            for pid in (0, self._postmaster()):
+                os.sched_setaffinity(pid, {max(cores)})
+            yield
+        finally:
+            for pid in (0, self._postmaster()):
+                os.sched_setaffinity(pid, cores)
+
     def cpu_milliseconds(self, work: Callable[[], object], *others: int) -> float:
         """The CPU time that the work takes here, in the server, and in the processes with these ids."""
-        postmaster = int((self.server.directory / "data/postmaster.pid").read_text().split()[0])
+        postmaster = self._postmaster()
         start = cpu.seconds(postmaster, *others)
         work()
         return (cpu.seconds(postmaster, *others) - start) * 1000

@@ -3,35 +3,33 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import psycopg
 
 from benchmarks.lab import Connection, Lab, ask
-from undodb.admin.install import install
+from undodb.admin.install import install, switch_recorder
 
 UNTRACKED, UNDODB, TABLE_LOG, AUDIT = "untracked", "undodb", "table_log", "postgresql-audit"
 PEERS = (TABLE_LOG, AUDIT)
 EXEMPT = "undodb, exempt role"
-# What Postgres itself charges for this kind of recording, before any safeguard.
-BARE, BARE_EXEMPT = "bare triggers", "bare triggers, exempt role"
+NATIVE, NATIVE_EXEMPT = "undodb, native", "undodb, native, exempt role"
 
 _TABLES = ["pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers"]
 
 
 class Absent(Exception):
-    """A peer is not installed. The message says how to get it."""
+    """A recorder is not installed. The message says how to get it."""
 
 
-def _add_exempting_undodb(conn: Connection) -> None:
+def _add_undodb(conn: Connection, *, native: bool = False, exempt: bool = False) -> None:
     install(conn)
-    conn.execute("SELECT undodb.exempt(session_user)")
-
-
-def _add_bare_triggers(conn: Connection, *, exempt: bool) -> None:
-    conn.execute(Path(__file__).with_name("bare.sql").read_bytes())
-    role = conn.info.user if exempt else None
-    conn.execute("SELECT bare_track(name::regclass, %s) FROM unnest(%s::text[]) name", [role, _TABLES])
+    if native:
+        try:
+            switch_recorder(conn, "native")
+        except psycopg.errors.ObjectNotInPrerequisiteState as error:
+            raise Absent("Run `undodb extension --native`, with PG_CONFIG naming this Postgres.") from error
+    if exempt:
+        conn.execute("SELECT undodb.exempt(session_user)")
 
 
 def _add_table_log(conn: Connection) -> None:
@@ -63,10 +61,10 @@ def _add_audit(conn: Connection) -> None:
 
 _SET_UP: dict[str, Callable[[Connection], object]] = {
     UNTRACKED: lambda _: None,
-    UNDODB: install,
-    EXEMPT: _add_exempting_undodb,
-    BARE: partial(_add_bare_triggers, exempt=False),
-    BARE_EXEMPT: partial(_add_bare_triggers, exempt=True),
+    UNDODB: _add_undodb,
+    EXEMPT: partial(_add_undodb, exempt=True),
+    NATIVE: partial(_add_undodb, native=True),
+    NATIVE_EXEMPT: partial(_add_undodb, native=True, exempt=True),
     TABLE_LOG: _add_table_log,
     AUDIT: _add_audit,
 }

@@ -92,7 +92,7 @@ NewAction *make_action(const Session *session, MemoryContext memory)
         call_engine(ENGINE_REQUIRE_UNPAUSED, NULL);
 
     NewAction *action = MemoryContextAllocZero(memory, sizeof(NewAction));
-    float8 start = (GetCurrentTransactionStartTimestamp() - SetEpochTimestamp()) / 1000000.0;
+    float8 start = (GetCurrentTransactionStartTimestamp() - UNIX_EPOCH) / 1000000.0;
     int64 xid = U64FromFullTransactionId(GetTopFullTransactionId());
 
     /* As undodb._action_id(1). */

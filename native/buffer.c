@@ -185,9 +185,31 @@ static bool assign_action(Batch *batch, const Session *session)
 /* In nanoseconds, as the default of undodb.changes.id. */
 static int64 next_change_id(void)
 {
-    int64 now = (GetCurrentTimestamp() - SetEpochTimestamp()) * 1000;
+    int64 now = (GetCurrentTimestamp() - UNIX_EPOCH) * 1000;
 
     return last_id = Max(now, last_id + 1);
+}
+
+static bool has_short_images(const Batch *batch)
+{
+    return batch->before.bytes.len + batch->after.bytes.len <= SHORT_IMAGE_BYTES * batch_rows(batch);
+}
+
+/*
+ * The batch that this one can be packed into, or NULL. An ORM often inserts or deletes many rows, one to a
+ * statement. Updates stay apart, since two of them may be of one row.
+ */
+static Batch *batch_to_join(const Batch *batch)
+{
+    Batch *last = unwritten_batches > 0 ? dlist_tail_element(Batch, node, &kept_batches) : NULL;
+
+    return last && batch->operation != OP_UPDATE && last->operation == batch->operation &&
+                   last->layout == batch->layout && last->action == batch->action &&
+                   last->scope.level == batch->scope.level && last->scope.written_level == 0 &&
+                   batch_rows(last) + batch_rows(batch) <= BATCH_ROWS && has_short_images(last) &&
+                   has_short_images(batch)
+               ? last
+               : NULL;
 }
 
 /* Takes an open batch into the buffer. False, with nothing done, if the SQL must store it. */
@@ -196,11 +218,24 @@ bool keep_batch(Batch *batch, const Session *session)
     batch->scope.command = GetCurrentCommandId(true);
     if (!log_is_as_expected() || !assign_action(batch, session))
         return false;
-    batch->id = next_change_id();
-    dlist_delete(&batch->node);
-    dlist_push_tail(&kept_batches, &batch->node);
-    kept_bytes += batch_bytes(batch);
-    unwritten_batches++;
+
+    Batch *kept = batch_to_join(batch);
+
+    if (kept) {
+        Size earlier_bytes = batch_bytes(kept);
+
+        append_images(&kept->before, &batch->before);
+        append_images(&kept->after, &batch->after);
+        kept_bytes += batch_bytes(kept) - earlier_bytes;
+        free_batch(batch);
+    } else {
+        kept = batch;
+        dlist_delete(&kept->node);
+        dlist_push_tail(&kept_batches, &kept->node);
+        kept_bytes += batch_bytes(kept);
+        unwritten_batches++;
+    }
+    kept->id = next_change_id();
     if (kept_bytes > BUFFER_BYTES || is_ending)
         flush();
     return true;

@@ -346,6 +346,14 @@ int add_image(Images *images, MemoryContext memory, Printer *printer, TupleTable
     return -1;
 }
 
+void append_images(Images *to, const Images *from)
+{
+    if (from->count > 0)
+        appendBinaryStringInfo(&to->bytes, from->bytes.data + ARRAY_HEADER_BYTES,
+                               from->bytes.len - ARRAY_HEADER_BYTES);
+    to->count += from->count;
+}
+
 void drop_last_image(Images *images, int length)
 {
     images->bytes.len -= INTALIGN(VARHDRSZ + length);

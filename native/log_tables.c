@@ -317,7 +317,7 @@ static TupleTableSlot *change_row(Relation relation, Batch *batch)
         [C_ACTION] = given(Int64GetDatum(batch->action)),
         [C_ID] = given(Int64GetDatum(batch->id)),
         [C_LAYOUT] = given(Int64GetDatum(batch->layout)),
-        [C_ROWS] = given(Int32GetDatum(Max(batch->before.count, batch->after.count))),
+        [C_ROWS] = given(Int32GetDatum(batch_rows(batch))),
         [C_OP] = given(CStringGetTextDatum(operation_name(batch->operation))),
         [C_BEFORE] = given_or_null(images_as_array(&batch->before)),
         [C_AFTER] = given_or_null(images_as_array(&batch->after)),

@@ -27,6 +27,8 @@
 #define LARGE_VALUE_BYTES 4000
 #define MAX_IMAGE_BYTES (256 * 1024 * 1024)
 
+#define UNIX_EPOCH ((UNIX_EPOCH_JDATE - POSTGRES_EPOCH_JDATE) * USECS_PER_DAY)
+
 typedef enum { OP_INSERT, OP_UPDATE, OP_DELETE } Operation;
 
 /* Images, laid out as the text[] that they become. */
@@ -56,6 +58,11 @@ typedef struct {
     int64 id;
     int64 layout;
 } Batch;
+
+static inline int batch_rows(const Batch *batch)
+{
+    return Max(batch->before.count, batch->after.count);
+}
 
 /* The action of a write that nothing announced. It becomes a row of undodb.actions. */
 typedef struct {
@@ -153,6 +160,7 @@ static inline NullableDatum given_or_null(const void *pointer)
 extern Printer *make_printer(TupleDesc columns);
 extern int add_image(Images *images, MemoryContext memory, Printer *printer, TupleTableSlot *row);
 extern void move_last_image(Images *from, int length, Images *to, MemoryContext memory);
+extern void append_images(Images *to, const Images *from);
 extern void drop_last_image(Images *images, int length);
 extern ArrayType *images_as_array(Images *images);
 extern MemoryContext batch_memory;

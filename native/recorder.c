@@ -59,7 +59,7 @@ static bool may_share_large_values(const Batch *batch)
 static void close_batch(Batch *batch, Table *table)
 {
     batch->is_full = true;
-    if (batch->before.count == 0 && batch->after.count == 0) {
+    if (batch_rows(batch) == 0) {
         free_batch(batch);
         return;
     }
@@ -89,7 +89,7 @@ static void add_row(Batch *batch, Table *table, TupleTableSlot *old_row, TupleTa
         return;
     }
 
-    int rows = Max(batch->before.count, batch->after.count);
+    int rows = batch_rows(batch);
     bool is_long = Max(old_length, new_length) > SHORT_IMAGE_BYTES;
 
     if (is_long && rows > 1) {
