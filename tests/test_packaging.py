@@ -76,6 +76,7 @@ def test_the_installed_command(requirement, tmp_path, server, new_role, new_data
     outside = {"cwd": tmp_path, "env": environment}
     assert call(python, "-c", "import undodb; print(undodb.__file__)", **outside).startswith(str(packages))
     undodb = home / "bin" / "undodb"
+    assert (packages / "undodb/_native/Makefile").exists()
     assert "6 rows, undone" in call(undodb, "demo", **outside)
 
     owner = new_role()

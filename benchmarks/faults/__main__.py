@@ -17,6 +17,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, help="how often each fault strikes at each moment; default: 3")
     parser.add_argument("--seed", type=int, default=1, help="for the work and the order of the faults")
     parser.add_argument("--postgres", type=int, metavar="VERSION", help="the major version to run on")
+    parser.add_argument("--recorder", choices=("sql", "native"), default="sql")
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -27,6 +28,7 @@ def main() -> int:
         arguments.rounds or (1 if arguments.short else 3),
         short=arguments.short,
         say=partial(print, file=sys.stderr),
+        recorder=arguments.recorder,
     )
     print(report(trial))
     return 1 if any(trial.findings.values()) else 0

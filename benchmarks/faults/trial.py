@@ -17,7 +17,7 @@ from benchmarks.faults.ledger import Ledger, Strike
 from benchmarks.faults.receipts import valid_receipts
 from benchmarks.faults.strikes import Aim, Fault, Striker, casualties, plan
 from benchmarks.faults.waiting import wait_for
-from undodb.admin.install import install
+from undodb.admin.install import install, switch_recorder
 from undodb.admin.server import Server
 
 _OTHER_SESSIONS = """
@@ -39,18 +39,26 @@ class Trial:
     beside_undodb: upkeep.Tally
 
 
-def _upkeep(binaries: Path, seed: int, rounds: int) -> Iterator[upkeep.Tally]:
+def _upkeep(binaries: Path, seed: int, rounds: int, recorder: str) -> Iterator[upkeep.Tally]:
     """The control's tally, and then undodb's."""
     with Server(binaries, {"fsync": "off"}) as server:
         for name in ("control", "beside_undodb"):
             with psycopg.connect(server.dsn(), autocommit=True) as conn:
                 conn.execute(f"CREATE DATABASE {name}")
-            yield upkeep.run(server.dsn(name), seed, rounds, with_undodb=name != "control")
+            yield upkeep.run(server.dsn(name), seed, rounds, with_undodb=name != "control", recorder=recorder)
 
 
-def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[str], object]) -> Trial:
+def run(
+    binaries: Path,
+    seed: int,
+    rounds: int,
+    *,
+    short: bool,
+    say: Callable[[str], object],
+    recorder: str = "sql",
+) -> Trial:
     say("Migrating beside an application, without undodb and with it.")
-    control, beside_undodb = _upkeep(binaries, seed, rounds)
+    control, beside_undodb = _upkeep(binaries, seed, rounds, recorder)
     strikes = plan(at_random=not short)
     order = random.Random(seed)
     with ExitStack() as cleanup:
@@ -60,6 +68,7 @@ def run(binaries: Path, seed: int, rounds: int, *, short: bool, say: Callable[[s
         with cluster.administer() as conn:
             conn.execute(bank.SCHEMA)
             install(conn, exclude=bank.UNRECORDED)
+            switch_recorder(conn, recorder)
             conn.execute(bank.ALLOWANCE)
             conn.execute("SELECT undodb.set_policy('lease', '2 seconds')")
             conn.execute(bank.ROLES)

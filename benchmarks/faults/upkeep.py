@@ -14,7 +14,7 @@ import psycopg
 from benchmarks.faults.bank import Connection
 from benchmarks.faults.waiting import wait_for
 from undodb import errors
-from undodb.admin.install import install, uninstall
+from undodb.admin.install import install, switch_recorder, uninstall
 
 Job = Callable[[Connection], object]
 
@@ -119,9 +119,12 @@ CHORES: dict[str, Job] = {
 }
 
 
-def run(dsn: str, seed: int, rounds: int, *, with_undodb: bool) -> Tally:
+def run(dsn: str, seed: int, rounds: int, *, with_undodb: bool, recorder: str = "sql") -> Tally:
     """Migrate for that many rounds, and with undodb until each of its chores has been done as often."""
     tally, ended, chores_ended = Tally(), threading.Event(), threading.Event()
+
+    def choose_recorder(conn: Connection) -> None:
+        switch_recorder(conn, recorder)
 
     def serve(kind: str, job: Job) -> None:
         with psycopg.connect(dsn, autocommit=True) as conn:
@@ -140,6 +143,8 @@ def run(dsn: str, seed: int, rounds: int, *, with_undodb: bool) -> Tally:
                     "undo",
                 ] * rounds:
                     tally.attempt(kind, conn, CHORES[kind])
+                    if kind == "uninstall and install":
+                        tally.attempt("choose the recorder", conn, choose_recorder)
         finally:
             chores_ended.set()
 
@@ -150,6 +155,7 @@ def run(dsn: str, seed: int, rounds: int, *, with_undodb: bool) -> Tally:
         try:
             if with_undodb:
                 install(conn)
+                choose_recorder(conn)
                 workers.append(pool.submit(do_chores))
             order = random.Random(seed)
             while rounds > 0 or (with_undodb and not chores_ended.is_set()):

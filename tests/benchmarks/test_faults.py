@@ -16,6 +16,7 @@ from benchmarks.faults.receipts import issue_receipt, valid_receipts
 from benchmarks.faults.report import report
 from benchmarks.faults.strikes import Aim, Fault
 from tests.support.harness import connect, lacks, run, snapshot
+from tests.support.recorders import RECORDER
 from undodb.admin.server import SUPERUSER, ServerError
 
 pytestmark = pytest.mark.any_postgres
@@ -31,7 +32,7 @@ def pgbouncer():
 
 @pytest.mark.usefixtures("pgbouncer")
 def test_the_history_survives_every_fault(server):
-    result = trial.run(server.binaries, seed=1, rounds=1, short=True, say=print)
+    result = trial.run(server.binaries, seed=1, rounds=1, short=True, say=print, recorder=RECORDER)
 
     assert not {check: found for check, found in result.findings.items() if found}, report(result)
     assert result.audit.undone > 0

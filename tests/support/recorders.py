@@ -8,18 +8,12 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-import pytest
-
 from tests.support.paths import ROOT
 from undodb.admin.binaries import find_binaries
 from undodb.admin.native import BuildError, install_module
 
 RECORDER = os.environ.get("UNDODB_TEST_RECORDER", "sql")
-CHOOSE_RECORDER = "SELECT undodb.set_policy('recorder', 'native')"
-
-
-def sql_recorder_only(reason):
-    return pytest.mark.skipif(RECORDER == "native", reason=reason)
+DELETE_TRIGGER = "undodb_row" if RECORDER == "native" else "undodb_delete"
 
 
 def pg_config():

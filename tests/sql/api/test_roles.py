@@ -121,7 +121,7 @@ def test_an_agent_role_fails_at_all_else_that_it_must_not_do(shop, agent, agent_
         "INSERT INTO ledger_view VALUES ('x')",
         "SELECT setval('products_id_seq', 1)",
         "ALTER TABLE products DISABLE TRIGGER ALL",
-        "DROP TRIGGER undodb_delete ON products",
+        "DROP TRIGGER undodb_truncate ON products",
         "DROP TABLE products",
         "SET session_replication_role = replica",
         f"SET ROLE {installer}",

@@ -149,7 +149,7 @@ def test_a_spoiled_setting_loses_nothing(dsn, opening):
 
 def test_the_address_of_an_action_that_was_rolled_back_loses_nothing(dsn):
     with psycopg.connect(dsn) as conn:
-        conn.execute("SAVEPOINT s; INSERT INTO t VALUES (4)")
+        conn.execute("SAVEPOINT s; INSERT INTO t VALUES (4); SELECT undodb.current_handle()")
         [address] = conn.execute("SHOW undodb.action").fetchone()
         conn.execute(f"ROLLBACK TO s; SET undodb.action = '{address}'; INSERT INTO t VALUES (5)")
     assert history(dsn, "rows") == [(1,)]

@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.recorders import RECORDER
 
 SETUP = """
     CREATE TYPE mood AS ENUM ('sad', 'ok');
@@ -79,7 +80,7 @@ def test_a_plan_made_before_its_layout_was_stored_does_not_stay_slow(new_databas
         conn.execute("UPDATE t SET v = 'x' WHERE id = 1")
         conn.execute("BEGIN; SET track_functions = pl; UPDATE t SET v = 'y' WHERE id = 1")
         called = {name for (name,) in conn.execute("SELECT funcname FROM pg_stat_xact_user_functions")}
-    assert "_record_update" in called
+    assert ("_record_update" in called) == (RECORDER == "sql")
     assert "_signature" not in called
 
 
