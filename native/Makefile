@@ -1,6 +1,6 @@
 # The C recorder. `undodb extension --native` runs this on a copy of the folder.
 MODULE_big = undodb_native
-OBJS = actions.o buffer.o engine.o images.o literals.o log_tables.o recorder.o session.o tables.o
+OBJS = actions.o buffer.o engine.o images.o literals.o log_tables.o log_writing.o recorder.o session.o tables.o
 EXTENSION = undodb_native
 DATA = undodb_native--1.sql
 
@@ -12,4 +12,4 @@ PG_CONFIG ?= pg_config
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
 
-$(OBJS): native.h
+$(OBJS): native.h log_tables.h

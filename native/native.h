@@ -175,6 +175,8 @@ extern bool reads_log(List *relids);
 extern bool may_have_stored_action(void);
 extern bool find_stored_action(StoredAction *action);
 extern bool has_pauses(void);
+
+/* log_writing.c */
 extern void write_to_log(NewAction *action, Batch **batches, int count, bool goes_on);
 
 /* session.c */
