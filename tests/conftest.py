@@ -14,7 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.databases import create_database, drop_database
 from tests.support.harness import lacks, rows, run
-from tests.support.recorders import RECORDER, why_no_module
+from tests.support.recorders import RECORDER, server_environment, why_no_module
 from tests.support.sessions import sessions
 from tests.support.templates import Templates
 from tests.support.undo_fixtures import _labs, either_lab, lab  # noqa: F401
@@ -66,6 +66,8 @@ def server() -> Iterator[Server]:
     running = Server(binaries, SETTINGS, trust=True, parent=_folder_in_memory())
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLIBC_TUNABLES", _KEEP_FREED_MEMORY)
+        for name, setting in server_environment().items():
+            patch.setenv(name, setting)
         running.start()
     with running, sessions.kept_for(running):
         yield running

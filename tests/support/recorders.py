@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import os
-import shlex
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,15 @@ from undodb.admin.native import BuildError, install_module
 
 RECORDER = os.environ.get("UNDODB_TEST_RECORDER", "sql")
 DELETE_TRIGGER = "undodb_row" if RECORDER == "native" else "undodb_delete"
+_SANITIZES = bool(os.environ.get("UNDODB_TEST_SANITIZE"))
+
+
+def server_environment():
+    """A module that was built with the sanitizers needs their runtime in the server."""
+    if not _SANITIZES:
+        return {}
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    return {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}  # Postgres frees nothing at exit.
 
 
 def pg_config():
@@ -23,11 +31,8 @@ def pg_config():
 
 @cache
 def why_no_module():
-    """Put today's module into the tests' Postgres, once for all test processes. None if that worked.
-
-    UNDODB_TEST_CFLAGS adds to the compiler's flags.
-    """
-    flags = shlex.join(["-Werror", *shlex.split(os.environ.get("UNDODB_TEST_CFLAGS", ""))])
+    """Put today's module into the tests' Postgres, once for all test processes. None if that worked."""
+    flags = "-Werror -fsanitize=address,undefined -fno-sanitize-recover=all" if _SANITIZES else "-Werror"
     sources = sorted(path for path in (ROOT / "native").rglob("*") if path.is_file())
     digest = hashlib.sha256(b"".join([flags.encode(), *map(Path.read_bytes, sources)])).hexdigest()
     try:

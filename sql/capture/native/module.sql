@@ -24,7 +24,7 @@ BEGIN
     END IF;
     PERFORM undodb._own_ddl('CREATE EXTENSION undodb_native');
   END IF;
-  EXECUTE 'SELECT undodb._native_protocol()' INTO protocol;
+  EXECUTE format('SELECT %s()', to_regproc('undodb._native_protocol')) INTO protocol;
   IF protocol <> undodb._wanted_protocol() THEN
     RAISE undefined_function USING MESSAGE = 'it is from another release';
   END IF;
