@@ -27,6 +27,7 @@ NAMES = (
     "production",
     "console",
     "notifications",
+    "cluster",
 )
 
 

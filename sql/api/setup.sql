@@ -14,7 +14,7 @@ LANGUAGE sql IMMUTABLE AS $$
     '_close_concurrent_change', '_close_schema_change', '_open_client_change', '_open_schema_change', '_suspend_concurrent_change',
     '_fetch_all', '_open_past', '_parsed_images', '_require_same_files', '_extend_row_index', '_single_changes',
     -- called by the console and the history command
-    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_newest_handles', '_outlines',
+    '_activity', '_answer_as', '_diff_page', '_handles_reshaping', '_history_of', '_newest_handles', '_outlines',
     '_resolve_effect_as', '_resolve_task_as', '_search_start',
     '_answer_review_as', '_final_calls', '_partial_undos', '_pause_as', '_shown_pauses', '_shown_troubles', '_why_not_recorded',
     -- called by the worker, for its notifications

@@ -11,6 +11,12 @@ FROM undodb.reachable_actions a
 WHERE a.is_undo OR a.tier <> 'reversible' OR EXISTS (SELECT FROM undodb.all_changes c WHERE c.action = a.id)
 ORDER BY a.created_at DESC;
 
+-- The history of some actions or transactions. On a cluster, this spares reading the whole view.
+CREATE OR REPLACE FUNCTION undodb._history_of(handles text[]) RETURNS SETOF undodb.history
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb.history WHERE handle OPERATOR(pg_catalog.=) ANY (handles) OR transaction OPERATOR(pg_catalog.=) ANY (handles)
+$$;
+
 CREATE OR REPLACE VIEW undodb.requests WITH (security_barrier) AS
 SELECT r.id, undodb._request_status(r.status, r.expires_at) AS status, r.actor, r.db_user,
        shown.statement, shown.parameters,

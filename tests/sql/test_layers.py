@@ -28,7 +28,7 @@ def called(source):
 
 
 def test_every_folder_is_a_layer():
-    assert {path.name for path in (ROOT / "sql").iterdir()} == {*LAYERS, "install"}
+    assert {path.name for path in (ROOT / "sql").iterdir()} == {*LAYERS, "install", "cluster"}
 
 
 def test_no_private_function_is_defined_twice():

@@ -10,8 +10,7 @@ _FILTERS = """ROW(%(actor)s::text, %(table)s::oid, %(handles)s::text[], %(since)
     %(until)s::timestamptz, %(not_actors)s::text[], %(column)s::text, %(min_rows)s::bigint, %(text)s::text
 )::undodb.search_filter"""
 _NEWEST = f"""
-    SELECT * FROM undodb.history
-    WHERE handle = ANY ((SELECT undodb._newest_handles({_FILTERS}, %(until_handle)s, %(limit)s))::text[])
+    SELECT * FROM undodb._history_of((SELECT undodb._newest_handles({_FILTERS}, %(until_handle)s, %(limit)s)))
     ORDER BY created_at DESC, handle DESC
 """
 _COUNT = f"SELECT cardinality(undodb._newest_handles({_FILTERS}, %(until_handle)s, NULL)) AS actions"

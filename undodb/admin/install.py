@@ -10,7 +10,8 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.rows import scalar_row
 
-from undodb.admin.scripts import format_version, install_script
+from undodb.admin import cluster
+from undodb.admin.scripts import coordinator_script, format_version, install_script
 from undodb.errors import NotInstalled
 
 _Connection = psycopg.Connection[Any]
@@ -92,9 +93,16 @@ def install(
     again. Inside the caller's transaction it is all one statement, which holds its locks until that ends.
     """
     in_steps = _is_idle(conn)
+    is_cluster = in_steps and cluster.is_cluster(conn)
+    if is_cluster:
+        script = coordinator_script(schemas, exclude, cluster.install_on_workers(conn))
+    else:
+        script = install_script(schemas, exclude, cover=not in_steps)
     with _transaction(conn):
-        conn.execute(install_script(schemas, exclude, cover=not in_steps), prepare=False)
+        conn.execute(script, prepare=False)
         found = int(_ask(conn, "SELECT pg_catalog.current_setting('undodb.found_format')"))
+    if is_cluster:
+        cluster.link_workers(conn)
     if in_steps:
         _cover(conn, progress)
     return 0 < found < format_version()

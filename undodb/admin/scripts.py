@@ -7,11 +7,15 @@ from pathlib import Path
 
 from psycopg import sql
 
+from undodb.admin.overlay import overlaid
+
 VERSION = version("undodb")
 # The releases from which ALTER EXTENSION can update, with their formats.
 _RELEASES = {"0.1.0": 1}
 # The folders of `sql/`. Each calls only itself and those before it.
 LAYERS = ("catalog", "log", "capture", "read", "revert", "gate", "tasks", "api")
+# The same within `sql/cluster/`, which is installed only beside Citus.
+CLUSTER_LAYERS = ("node", "coordinator")
 
 # Every setting that changes a value's text form. The others are pinned where they matter.
 _PINNED_SETTINGS = (
@@ -24,6 +28,7 @@ _PAUSE_EVENTS = (
     "IF to_regproc('undodb._drop_event_triggers') IS NOT NULL THEN "
     "PERFORM undodb._drop_event_triggers(); END IF;"
 )
+_ON_THIS_NODE = "SET LOCAL citus.enable_ddl_propagation = off;"
 _FINISH = (
     "DO $$ BEGIN PERFORM undodb._set_privileges(), undodb._guard_own_tables(); "
     "PERFORM undodb._create_event_triggers() WHERE undodb._event_triggers_are_wanted(); END $$;"
@@ -38,6 +43,10 @@ def packaged_folder(name: str) -> Path:
 
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
+
+
+def _read_pinned(path: Path) -> str:
+    return _read(path).replace("/* pinned settings */", _PINNED_SETTINGS)
 
 
 def _step(name: str) -> str:
@@ -68,10 +77,7 @@ def _definitions() -> list[str]:
     return [
         constant.format("_format_version", "int", format_version()),
         constant.format("_version", "text", f"'{VERSION}'"),
-        *(
-            _read(path).replace("/* pinned settings */", _PINNED_SETTINGS)
-            for path in sorted(paths, key=lambda path: path.name == "views.sql")
-        ),
+        *map(_read_pinned, sorted(paths, key=lambda path: path.name == "views.sql")),
     ]
 
 
@@ -94,15 +100,24 @@ def _as_one_statement(parts: Sequence[str]) -> str:
     return "DO " + _dollar_quoted("\n\n".join([" BEGIN", *parts, "END "]), "install") + ";\n"
 
 
-def _defining() -> str:
+def _upgrade(definitions: Sequence[str]) -> list[str]:
     migrations = [
         _only_if(f"current_setting('undodb.found_format')::int < {_format_of(path)}", [_read(path)])
         for path in _migrations()
     ]
+    return [_PAUSE_EVENTS, *migrations, *map(_executed, definitions), _step("prune")]
+
+
+def _defining() -> str:
     return _only_if(
         "NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'undodb')",
-        [_PAUSE_EVENTS, *migrations, *map(_executed, _definitions()), _step("prune"), _FINISH],
+        [_step("no_cluster"), *_upgrade(_definitions()), _FINISH],
     )
+
+
+def _set_up(schemas: Sequence[str], exclude: Sequence[str]) -> str:
+    call = sql.SQL("PERFORM undodb._set_up({}, {}, current_setting('undodb.path')::name[]);")
+    return call.format(sql.Literal(list(schemas)), sql.Literal(list(exclude))).as_string()
 
 
 def install_script(
@@ -114,17 +129,54 @@ def install_script(
     where undodb is an extension, it only brings the tracked tables up to date. Without `cover` it leaves the
     tables' triggers to `install`, which adds them in short transactions.
     """
-    set_up = sql.SQL("PERFORM undodb._set_up({}, {}, current_setting('undodb.path')::name[]);").format(
-        sql.Literal(list(schemas)), sql.Literal(list(exclude))
-    )
     covering = "PERFORM undodb._cover_all();" if cover else ""
     return _as_one_statement(
         [
             _step("begin"),
             _step("no_old_extension"),
             _defining() if define else "",
-            set_up.as_string(),
+            _set_up(schemas, exclude),
             covering,
+            _step("end"),
+        ]
+    )
+
+
+def _cluster_definitions() -> list[str]:
+    folder = packaged_folder("sql") / "cluster"
+    paths = [
+        folder / "tables.sql",
+        *(path for layer in CLUSTER_LAYERS for path in sorted((folder / layer).glob("*.sql"))),
+        folder / "views.sql",
+    ]
+    return overlaid(_definitions(), [*map(_read_pinned, paths)], _read(folder / "recorder_start.sql"))
+
+
+def coordinator_script(schemas: Sequence[str], exclude: Sequence[str], bare_workers: Sequence[int]) -> str:
+    """`install_script` for a Citus coordinator, whose workers have been installed. It covers no table."""
+    register = sql.SQL("PERFORM undodb._register_workers({});").format(sql.Literal(list(bare_workers)))
+    return _as_one_statement(
+        [
+            _ON_THIS_NODE,
+            _step("begin"),
+            *_upgrade(_cluster_definitions()),
+            _FINISH,
+            register.as_string(),
+            _set_up(schemas, exclude),
+            _step("end"),
+        ]
+    )
+
+
+def worker_script() -> str:
+    """The same for a worker, which tracks no table of its own and follows no schema change."""
+    return _as_one_statement(
+        [
+            _ON_THIS_NODE,
+            _step("worker"),
+            _step("begin"),
+            *_upgrade(_cluster_definitions()),
+            "PERFORM undodb._set_privileges();",
             _step("end"),
         ]
     )

@@ -61,6 +61,16 @@ BEGIN
      AND (undodb._trigger_form(rel) = 'native rows') = (undodb._fitting_form(rel, mode) = 'native rows');
 END $$;
 
+-- A dump that is being loaded may go on to create triggers under the usual names.
+CREATE OR REPLACE FUNCTION undodb._leaves_names_free() RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT undodb._is_restoring() $$;
+
+CREATE OR REPLACE FUNCTION undodb._create_triggers(rel oid, creations text[], enablings text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._own_ddl(format('%s; ALTER TABLE ONLY %s %s', array_to_string(creations, '; '), rel::regclass, array_to_string(enablings, ', ')));
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._attach(rel oid, mode text, table_id uuid, known_path text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -70,21 +80,20 @@ DECLARE
   form text := undodb._fitting_form(rel, mode);
   kind text := CASE form WHEN 'native rows' THEN form ELSE mode END;
   suffix text;
-  creations text;
-  enablings text;
+  creations text[];
+  enablings text[];
 BEGIN
   IF undodb._keeps_trigger_names(rel, mode) THEN
     SELECT substr(tgname, length('undodb_truncate') + 1) INTO suffix
     FROM pg_trigger WHERE tgrelid = rel AND tgfoid = 'undodb._record_truncate'::regproc;
   ELSE
     PERFORM undodb._detach(rel);
-    -- A dump that is being loaded may go on to create triggers under the usual names.
-    suffix := CASE WHEN undodb._is_restoring() THEN '_' || left(table_id::text, 8) ELSE '' END;
+    suffix := CASE WHEN undodb._leaves_names_free() THEN '_' || left(table_id::text, 8) ELSE '' END;
   END IF;
-  SELECT string_agg(format('CREATE OR REPLACE TRIGGER %I %s ON %s %s %s EXECUTE FUNCTION undodb.%I(%L, %L);',
-                           name || suffix, event, rel::regclass, scope, CASE WHEN NOT is_native THEN condition END,
-                           CASE WHEN is_native THEN '_record_natively' ELSE recorder END, table_id, path), ' '),
-         string_agg(format('ENABLE ALWAYS TRIGGER %I', name || suffix), ', ')
+  SELECT array_agg(format('CREATE OR REPLACE TRIGGER %I %s ON %s %s %s EXECUTE FUNCTION undodb.%I(%L, %L)',
+                          name || suffix, event, rel::regclass, scope, CASE WHEN NOT is_native THEN condition END,
+                          CASE WHEN is_native THEN '_record_natively' ELSE recorder END, table_id, path)),
+         array_agg(format('ENABLE ALWAYS TRIGGER %I', name || suffix))
   INTO creations, enablings
   FROM (VALUES
     ('statement', 'undodb_insert', 'AFTER INSERT', 'REFERENCING NEW TABLE AS new_rows', '_record_insert'),
@@ -100,7 +109,7 @@ BEGIN
   ) triggers (of_kind, name, event, scope, recorder),
   LATERAL (SELECT form <> 'sql' AND recorder NOT IN ('_watch_moves', '_record_truncate')) chosen (is_native)
   WHERE of_kind = kind;
-  PERFORM undodb._own_ddl(format('%s ALTER TABLE ONLY %s %s', creations, rel::regclass, enablings));
+  PERFORM undodb._create_triggers(rel, creations, enablings);
   -- A partition keeps its clause when it is detached, and so needs its own entry.
   IF undodb._is_agents_only(rel) THEN
     INSERT INTO undodb.agents_only VALUES (_attach.table_id) ON CONFLICT DO NOTHING;

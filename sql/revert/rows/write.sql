@@ -79,7 +79,14 @@ BEGIN
   RETURN array_to_string(ctes, ', ');
 END $$;
 
--- One statement for each owner's tables, so that foreign keys and their cycles are checked once, at its end.
+-- One statement, so that foreign keys and their cycles are checked once, at its end.
+CREATE OR REPLACE FUNCTION undodb._write_owners_tables(roots oid[], path text, pairing boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._as_owner(roots[1], format(
+    'WITH %s SELECT', (SELECT string_agg(undodb._inverse_ctes(root, pairing), ', ') FROM unnest(roots) root)), false, path);
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._write_inverse(pairing boolean, parents_first boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -92,9 +99,7 @@ BEGIN
                   WHERE f.conrelid = t.relid AND parent.owner <> t.owner)) * CASE WHEN parents_first THEN 1 ELSE -1 END,
              t.owner::bigint * CASE WHEN parents_first THEN 1 ELSE -1 END
   LOOP
-    PERFORM undodb._as_owner(owned.roots[1], format(
-      'WITH %s SELECT', (SELECT string_agg(undodb._inverse_ctes(root, pairing), ', ') FROM unnest(owned.roots) root)),
-      false, owned.path);
+    PERFORM undodb._write_owners_tables(owned.roots, owned.path, pairing);
   END LOOP;
 END $$;
 

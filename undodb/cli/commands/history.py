@@ -35,8 +35,8 @@ _DROPS_OF_TABLE = """
                                  ELSE name[:1] END) schema)
 """
 _ACTIONS = """
-    SELECT * FROM undodb.history WHERE %(handle)s IN (handle, transaction)
-       OR handle = ANY (ARRAY(SELECT unnest(actions) FROM undodb.tasks WHERE handle = %(handle)s))
+    SELECT * FROM undodb._history_of(
+        %(handle)s::text || ARRAY(SELECT unnest(actions) FROM undodb.tasks WHERE handle = %(handle)s))
     ORDER BY created_at
 """
 _EFFECTS = "SELECT * FROM undodb.effects WHERE handle = ANY (%s) ORDER BY created_at"

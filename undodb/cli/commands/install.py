@@ -122,6 +122,9 @@ def _report(found: Row, database: str) -> None:
         say(("Waiting", "bold yellow"), f": {waiting}, the oldest for {age}. See: undodb pending")
     if "workers" in found:
         _work(found["workers"], found["work"])
+    for node in found.get("nodes") or []:
+        size = f", with {decimal(node['history_bytes'])} of history" if node["history_bytes"] else ""
+        say(f"Node: {node['node']}{size}.", *([(f" {node['problem']}", "yellow")] if node["problem"] else []))
     _coverage(found)
 
 

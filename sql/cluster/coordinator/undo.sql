@@ -1,0 +1,103 @@
+-- An undo on a cluster. It adopts its actions, and then works as on one server, with its queries sent to the shards.
+
+CREATE OR REPLACE FUNCTION undodb._undoable_under(handle text, task undodb.task_runs) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+  handles text[];
+BEGIN
+  PERFORM undodb._require_newest_history(), undodb._keep_to_one_connection();
+  PERFORM undodb._enter_actions(ARRAY(SELECT a FROM undodb._actions_under(handle) a));
+  handles := undodb._core_undoable_under(handle, task);
+  PERFORM undodb._adopt(handles);
+  -- A node that was still committing may have had another action of the transaction.
+  IF EXISTS (SELECT FROM undodb._actions_under(handle) a WHERE a.handle <> ALL (handles)) THEN
+    RETURN undodb._undoable_under(handle, task);
+  END IF;
+  RETURN handles;
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._undo_period(actor_name text, since timestamptz, until timestamptz, on_conflict text,
+                                               dry_run boolean) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF actor_name IS NOT NULL AND since IS NOT NULL THEN
+    PERFORM undodb._require_newest_history(), undodb._keep_to_one_connection();
+    PERFORM undodb._enter_actions(ARRAY(SELECT a FROM undodb._reachable_on_shards(undodb._find_actions(since, until, actor_name)) a));
+  END IF;
+  RETURN undodb._core_undo_period(actor_name, since, until, on_conflict, dry_run);
+END $$;
+
+-- Every action that an undo takes back comes through here first.
+CREATE OR REPLACE FUNCTION undodb._lock_actions(handles text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._core_lock_actions(handles);
+  PERFORM undodb._adopt(undodb._with_reversed(handles));
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._has_shards(roots oid[]) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = ANY (roots::regclass[]))
+$$;
+
+-- Only the net effect is written in statements that can be sent to the shards.
+CREATE OR REPLACE FUNCTION undodb._may_replay(plan undodb.plan) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._core_may_replay(plan) AND NOT undodb._has_shards(undodb._partition_roots(plan.span))
+$$;
+
+-- The setting would not reach the workers. Citus does pass on the commands that switch triggers off by name.
+CREATE OR REPLACE FUNCTION undodb._suits_replica_mode(span undodb.span, roots oid[], silencing jsonb) RETURNS boolean
+LANGUAGE sql AS $$
+  SELECT NOT undodb._has_shards(roots) AND undodb._core_suits_replica_mode(span, roots, silencing)
+$$;
+
+-- A merge must know of each later action that gave one of the keys to another row.
+CREATE OR REPLACE FUNCTION undodb._reverse_net_effect(plan undodb.plan, expects_conflicts boolean) RETURNS jsonb
+LANGUAGE plpgsql SET citus.enable_unsafe_triggers = on AS $$
+BEGIN
+  PERFORM undodb._adopt_later_writers(plan.span) WHERE undodb._merges(plan);
+  RETURN undodb._core_reverse_net_effect(plan, expects_conflicts);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._conflict_list(plan undodb.plan) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._adopt_later_writers(plan.span) WHERE undodb._has_conflicts();
+  RETURN undodb._core_conflict_list(plan);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb._dependants(plan undodb.plan, conflicts jsonb) RETURNS text[]
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM undodb._adopt_later_writers(plan.span);
+  RETURN undodb._core_dependants(plan, conflicts);
+END $$;
+
+-- The coordinator's log alone cannot show that nobody wrote a value.
+CREATE OR REPLACE FUNCTION undodb._is_recorded_since(span undodb.span, root oid, column_names text[]) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT NOT undodb._is_sharded(root) AND undodb._core_is_recorded_since(span, root, column_names)
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._write_without_constraints(span undodb.span) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  obstacle pg_constraint;
+BEGIN
+  SELECT * INTO obstacle FROM (SELECT * FROM undodb._keys_in_the_way() UNION ALL SELECT * FROM undodb._checks_in_the_way(span)) c
+  WHERE undodb._is_sharded(c.conrelid);
+  IF FOUND THEN
+    RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the constraint %I of %s would have to be dropped and added again, '
+                                                  'which undodb does not do on a cluster', obstacle.conname, obstacle.conrelid::regclass);
+  END IF;
+  PERFORM undodb._core_write_without_constraints(span);
+END $$;
+
+CREATE OR REPLACE FUNCTION undodb.salvage(handle text, schema text) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM undodb._require_operator('salvage rows');
+  PERFORM undodb._undoable_under(handle, NULL);
+  RETURN undodb._core_salvage(handle, schema);
+END $$;

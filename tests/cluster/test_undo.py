@@ -1,0 +1,170 @@
+"""Undos that span shards."""
+
+import threading
+
+import psycopg
+import pytest
+
+from tests.cluster.support import copies, history, kept, newest, port_of
+from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
+from tests.support.undo_support import refused
+
+
+def test_parents_and_children_of_both_kinds_come_back_together(shop):
+    before = snapshot(shop)
+    handle = act(
+        shop,
+        """DELETE FROM country WHERE code = 'de'; INSERT INTO country VALUES ('it', 'Italy');
+           UPDATE customer SET country = 'it' WHERE id < 8; DELETE FROM note""",
+    )
+    after = snapshot(shop)
+    result = undo(shop, handle)
+    assert snapshot(shop) == before
+    assert len(set(copies(shop, "country"))) == 1
+    undo(shop, result["handle"])
+    assert snapshot(shop) == after
+
+
+def test_a_conflict_on_one_shard_changes_none(cluster, shop):
+    handle = act(shop, "UPDATE country SET name = ''; UPDATE orders SET total = 0; DELETE FROM note")
+    run(as_role(shop, "app"), "UPDATE orders SET total = 5 WHERE (customer, id) = (7, 2)")
+    before, places = snapshot(shop), kept(cluster, shop)
+    with refused("UD001", "total was 14, became 0, and is 5 now"):
+        undo(shop, handle)
+    assert rows(shop, "SELECT key, changed_by FROM undodb.conflicts(%s)", [handle]) == [
+        ({"id": 2, "customer": 7}, "app")
+    ]
+    assert (snapshot(shop), kept(cluster, shop)) == (before, places)
+    assert undo(shop, handle, "skip")["rows"] == 62
+
+
+def test_a_later_child_on_a_worker_holds_its_parent(shop):
+    handle = act(shop, "INSERT INTO country VALUES ('it', 'Italy')")
+    run(shop, "INSERT INTO customer VALUES (99, 'late', NULL, 'it')")
+    later = newest(shop)
+    with refused("UD001", "a row of public.customer refers to it"):
+        undo(shop, handle)
+    assert [each["handle"] for each in undo(shop, handle, "cascade")["dependants"]] == [later]
+    assert rows(shop, "SELECT id FROM customer WHERE id = 99") == []
+
+
+def test_a_merge_leaves_a_key_that_has_passed_to_another_row(shop):
+    handle = act(shop, "UPDATE customer SET name = 'x' WHERE id = 1")
+    run(shop, "DELETE FROM customer WHERE id = 1")
+    run(shop, "INSERT INTO customer VALUES (1, 'x', 'another card', 'de')")
+    with refused("UD001", "passed to another row"):
+        undo(shop, handle, "merge")
+
+
+def test_undo_since_finds_what_only_workers_have_recorded(shop):
+    app, before, since = as_role(shop, "app"), snapshot(shop), value(shop, "SELECT clock_timestamp()")
+    for key in range(1, 9):
+        run(app, "DELETE FROM customer WHERE id = %s", [key])
+    run(app, "UPDATE orders SET total = 0")
+    assert value(shop, "SELECT undodb.undo_since('app', %s)", [since])["status"] == "undone"
+    assert snapshot(shop) == before
+
+
+def test_a_dry_run_changes_nothing(shop):
+    run(shop, "DELETE FROM customer")
+    before = snapshot(shop)
+    assert value(shop, "SELECT undodb.undo(%s, 'fail', true)", [newest(shop)])["rows"] == 80
+    assert (snapshot(shop), history(shop, "rows, state")) == (before, [(80, "in_effect")])
+
+
+def test_writes_after_an_undo_are_no_part_of_it(shop):
+    handle = act(shop, "UPDATE orders SET total = 0 WHERE customer = 1")
+    with connect(shop) as conn, conn.transaction():
+        conn.execute("UPDATE customer SET name = 'first' WHERE id = 2")
+        conn.execute("SELECT undodb.undo(%s)", [handle])
+        conn.execute("UPDATE customer SET name = 'last' WHERE id IN (3, 4)")
+    assert history(shop, "rows, undoes") == [(3, None), (1, None), (3, handle), (2, None)]
+
+
+def test_an_action_is_not_undone_before_another_roles_connection_commits_it(shop):
+    with connect(as_role(shop, "app")) as conn, conn.transaction(force_rollback=True):
+        conn.execute("DELETE FROM orders")
+        with refused("UD005", "have not been committed"):
+            conn.execute("SELECT undodb.undo(undodb.current_handle())")
+
+
+def test_an_undo_gives_way_to_a_writer_on_a_worker(shop):
+    handle = act(shop, "UPDATE customer SET name = 'x'")
+    run(shop, "SELECT undodb.set_policy('lock_wait', '300 ms')")
+    with psycopg.connect(shop) as writer:
+        writer.execute("SELECT FROM customer WHERE id = 5 FOR UPDATE")
+        with refused("55P03"):
+            undo(shop, handle)
+        writer.execute("UPDATE customer SET card = card WHERE id = 6")
+    assert undo(shop, handle)["rows"] == 20
+
+
+def test_two_undos_at_once_take_the_action_back_once(shop):
+    run(shop, "INSERT INTO orders SELECT id, 9, 0 FROM customer")
+    handle, results = newest(shop), []
+    threads = [
+        threading.Thread(target=lambda: results.append(undo(shop, handle)["status"])) for _ in range(2)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(results) == ["already_undone", "undone"]
+
+
+def test_the_owners_code_runs_as_the_owner_on_the_workers(empty):
+    for statement in (
+        """CREATE FUNCTION is_plain(int) RETURNS boolean LANGUAGE sql
+           AS $$ SELECT current_user = 'keeper' OR current_setting('undodb.ordinal', true) IS NULL $$""",
+        "CREATE TABLE t (id int PRIMARY KEY, n int CHECK (public.is_plain(n)))",
+        "INSERT INTO t VALUES (1, 0)",
+        "SELECT create_distributed_table('t', 'id')",
+        "ALTER TABLE t OWNER TO keeper",
+    ):
+        run(empty, statement)
+    assert undo(empty, act(empty, "DELETE FROM t"))["rows"] == 1
+
+
+def test_a_cascade_into_an_untracked_table_is_irreversible(shop):
+    run(shop, "SELECT undodb.untrack('orders')")
+    run(shop, "DELETE FROM customer WHERE id = 1")
+    handle = newest(shop)
+    run(shop, "SELECT undodb.track('orders')")
+    assert history(shop, "tier") == [("irreversible",)]
+    with refused("UD007", "rows of public.orders"):
+        undo(shop, handle)
+
+
+def test_an_undo_does_not_cascade_into_an_untracked_table(shop):
+    run(shop, "SELECT undodb.untrack('orders')")
+    handle = act(shop, "INSERT INTO customer VALUES (99)")
+    run(shop, "INSERT INTO orders VALUES (99, 1, 1)")
+    with refused("UD001"):
+        undo(shop, handle)
+    assert value(shop, "SELECT count(*) FROM orders WHERE customer = 99") == 1
+
+
+def test_salvage_copies_the_shards_old_rows(shop):
+    run(shop, "DELETE FROM orders")
+    run(shop, "SELECT undodb.salvage(%s, 'rescued')", [newest(shop)])
+    assert value(shop, "SELECT count(*) FROM rescued.orders") == 60
+
+
+@pytest.mark.parametrize("mode", ["block_writes", "force_logical"])
+def test_a_handle_survives_a_shards_move_which_is_no_action(cluster, shop, mode):
+    before = snapshot(shop)
+    run(shop, "DELETE FROM customer WHERE id < 10")
+    handle, source = newest(shop), port_of(shop, "customer", 1)
+    [target] = [worker.port for worker in cluster.workers if worker.port != source]
+    run(
+        shop,
+        """SELECT citus_move_shard_placement(get_shard_id_for_distribution_column('customer', 1),
+                                             '127.0.0.1', %s, '127.0.0.1', %s, %s)""",
+        [source, target, mode],
+    )
+    assert port_of(shop, "customer", 1) == target
+    assert history(shop) == [(36,)]
+    result = undo(shop, handle)
+    assert (result["rows"], snapshot(shop)) == (36, before)
+    assert value(shop, "SELECT undodb.status() -> 'needs_person'") == []
+    run(shop, "CALL citus_cleanup_orphaned_resources()")
