@@ -11,7 +11,7 @@ from benchmarks.report import Row
 _WRITE = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = 1"
 
 # Copies of one real action, since a million real transactions would take minutes.
-MULTIPLY = """
+COPIES = """
     WITH copies AS (
       INSERT INTO undodb.actions (id, created_at, undo_until, transaction, ordinal, counts_rows,
                                   is_agent_role, actor, db_user, statement)
@@ -19,6 +19,8 @@ MULTIPLY = """
              a.actor, a.db_user, a.statement
       FROM undodb.actions a, generate_series(%s::int, 1, -1) n
       RETURNING id)
+"""
+MULTIPLY = f"""{COPIES}
     INSERT INTO undodb.changes (action, id, layout, rows, op, before, after)
     SELECT copies.id, c.id - (c.action - copies.id), c.layout, c.rows, c.op, c.before, c.after
     FROM copies, undodb.changes c

@@ -7,6 +7,7 @@ from functools import partial
 from psycopg import sql
 
 from benchmarks.lab import Connection, Lab, ask
+from benchmarks.long_history import COPIES
 from benchmarks.recorders import UNDODB, databases
 from benchmarks.report import Figure, Row
 
@@ -16,15 +17,8 @@ _SCANS = {"every row fetched": "SELECT * FROM {}", "summed": "SELECT sum(abalanc
 _PASS_THROUGH = """CREATE FUNCTION pg_temp.accounts() RETURNS SETOF pgbench_accounts LANGUAGE plpgsql STABLE
                    AS 'BEGIN RETURN QUERY SELECT * FROM pgbench_accounts; END'"""
 
-# Copies of one real action, each on another account, since a million real transactions would take minutes.
-_MULTIPLY = r"""
-    WITH copies AS (
-      INSERT INTO undodb.actions (id, created_at, undo_until, transaction, ordinal, counts_rows,
-                                  is_agent_role, actor, db_user, statement)
-      SELECT a.id - n, a.created_at - n * interval '0.1 s', a.undo_until, gen_random_uuid(), 1, false, false,
-             a.actor, a.db_user, a.statement
-      FROM undodb.actions a, generate_series(%s::int, 1, -1) n
-      RETURNING id)
+# Each copy is on another account.
+_MULTIPLY = f"""{COPIES}
     INSERT INTO undodb.changes (action, id, layout, rows, op, before, after)
     SELECT copies.id, c.id - n * 100000000, c.layout, c.rows, c.op,
            ARRAY['(' || n + 1 || substr(c.before[1], 3)], ARRAY['(' || n + 1 || substr(c.after[1], 3)]
