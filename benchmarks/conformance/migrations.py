@@ -84,20 +84,18 @@ def run(lab: Lab, folder: Path, dsn: str, found: Findings) -> None:
         psycopg.connect(dsn, autocommit=True) as plain,
         undodb.connect(dsn, actor="migration", autocommit=True, on_approval=approve) as gated,
     ):
-        after = _schema(lab, dsn)
         for path in files(folder):
             where, script = str(path.relative_to(folder.parent)), path.read_text(encoding="utf-8-sig")
-            before, since = after, ask(plain, "SELECT clock_timestamp()")
+            before, since = _schema(lab, dsn), ask(plain, "SELECT clock_timestamp()")
             try:
                 _send(plain, script)
-                after = _schema(lab, dsn)
                 found.counts["files"] += 1
                 if not _undo(plain, since, where, found):
                     continue
-                if after != before and not plain.execute(_SINCE, [since]).fetchall():
-                    found.fault("changed with no handle", where, "")
-                    continue
-                if after != before and (undone := _schema(lab, dsn)) != before:
+                if (undone := _schema(lab, dsn)) != before:
+                    if not plain.execute(_SINCE, [since]).fetchall():
+                        found.fault("changed with no handle", where, "")
+                        continue
                     found.fault("undone, but different", where, differing(before, undone))
                 _send(gated, script)
             except undodb.Refused as error:

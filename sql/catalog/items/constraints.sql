@@ -1,6 +1,18 @@
 -- The items of a table's constraints and indexes. A partition is made as a table of its own, with its own indexes, which
 -- attaching it then joins to the parent's.
 
+-- Postgres lets a table's columns change under an expression that builds one of its rows, which then parses differently.
+CREATE OR REPLACE FUNCTION undodb._why_tied_to_a_row_type(tree text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF strpos(tree, ':row_typeid') = 0 THEN
+    RETURN NULL;
+  END IF;
+  RETURN (SELECT format('it casts a row to the type of the table %s, whose columns may have changed', c.oid::regclass)
+          FROM regexp_matches(tree, ':row_typeid ([0-9]+)', 'g') m
+          JOIN pg_class c ON c.oid = (SELECT typrelid FROM pg_type WHERE oid = m[1]::oid) AND relkind IN ('r', 'p') LIMIT 1);
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._constraint_items(c pg_class, index_rank int) RETURNS SETOF jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -20,7 +32,8 @@ BEGIN
         'is_inherited', coninhcount > 0 AND contype IN ('c', 'n'), 'is_local', CASE WHEN contype IN ('c', 'n') THEN conislocal END,
         -- Postgres copies a foreign key to each partition, and chooses the copy's name.
         'copy_of', CASE WHEN contype = 'f' AND conparentid <> 0 THEN rule END,
-        'caveat', CASE WHEN c.relkind = 'p' AND contype <> 'f'
+        'caveat', CASE WHEN contype = 'c' THEN undodb._why_tied_to_a_row_type(conbin::text)
+                       WHEN c.relkind = 'p' AND contype <> 'f'
                        THEN (SELECT 'its index is invalid' FROM pg_index WHERE indexrelid = conindid AND NOT indisvalid) END,
         'writer', k.xmin, 'own_name', conname, 'rename', format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', name, conname)))
     UNION ALL

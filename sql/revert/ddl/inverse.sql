@@ -151,7 +151,9 @@ BEGIN
     WHERE item ->> 'kind' NOT IN ('table', 'column', 'sequence', 'owner of') AND item ? 'make'
       AND (NOT is_there ? (item ->> 'name')
            OR (item ->> 'kind' = 'privileges on' AND has_rebuilt OR item ->> 'kind' = 'replica identity of')
-              AND undodb._is_redefined(item, is_there -> (item ->> 'name')))
+              AND undodb._is_redefined(item, is_there -> (item ->> 'name'))
+           -- Attaching a partition makes its NOT NULL the parent's alone. Adding it again makes it its own too.
+           OR item @> '{"rank": 41, "is_local": true}' AND is_there -> (item ->> 'name') @> '{"is_local": false}')
   ), extra AS MATERIALIZED (
     SELECT item FROM jsonb_array_elements(now) item
     WHERE NOT taken ? (item ->> 'name') AND (made ? (item ->> 'name') OR NOT was_there ? (item ->> 'name'))

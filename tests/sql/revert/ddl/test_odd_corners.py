@@ -19,6 +19,11 @@ LEAKPROOF = OWNED.format("STRICT LEAKPROOF RETURN 1")
 EXACT = {
     "concurrent detach": (PARTITIONED, "ALTER TABLE log DETACH PARTITION log_1 CONCURRENTLY"),
     "adopted key": (PARTITIONED, "CREATE UNIQUE INDEX ON log (day)"),
+    "partition's own NOT NULL": (
+        "CREATE TABLE t (n int NOT NULL) PARTITION BY LIST (n);"
+        "CREATE TABLE part PARTITION OF t (n NOT NULL) DEFAULT",
+        "DROP TABLE t",
+    ),
     "child's own NOT NULL": (
         "CREATE TABLE t (n int); CREATE TABLE child (n int NOT NULL) INHERITS (t)",
         "ALTER TABLE t ALTER n SET NOT NULL",
@@ -61,6 +66,10 @@ IRREVERSIBLE = {
     ),
     "b_a_fkey": (KEYED, "INSERT INTO b VALUES (1); DROP TABLE a CASCADE"),
     "by position": (ALIASED, "DROP VIEW v; ALTER TABLE t DROP b"),
+    "casts a row": (
+        "CREATE TABLE t (n int); CREATE TABLE u (n int CHECK (ROW(n)::t IS NOT NULL))",
+        "DROP TABLE u",
+    ),
     "use its language": (OWNED.format("LANGUAGE internal AS 'int4abs'"), "DROP FUNCTION f"),
 }
 
