@@ -350,7 +350,8 @@ class TestRights:
     def test_row_security_judges_the_old_rows(self, dsn, reader):
         run(
             dsn,
-            f"""CREATE TABLE member (who name, item int);
+            f"""REVOKE CREATE ON SCHEMA public FROM PUBLIC;  -- or a policy could not search it
+                CREATE TABLE member (who name, item int);
                 INSERT INTO member VALUES ('{reader}', 1), ('{reader}', 3);
                 CREATE FUNCTION mine(int) RETURNS boolean LANGUAGE sql STABLE
                   AS 'SELECT EXISTS (SELECT FROM member WHERE who = current_user AND item = $1)';
