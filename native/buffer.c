@@ -29,7 +29,7 @@ static bool is_ending;
 
 static ExecutorStart_hook_type next_executor_start;
 
-static int trigger_depth(void)
+int trigger_depth(void)
 {
     return DatumGetInt32(pg_trigger_depth(NULL));
 }
@@ -160,13 +160,15 @@ static void flush(void)
     revise(stays_after_writing);
 }
 
-/* Finds or starts the action that the batch belongs to. False if it is one whose writes the SQL must count.
- */
+/* Finds or starts the action that the batch belongs to. False if the SQL must store its writes. */
 static bool assign_action(Batch *batch, const Session *session)
 {
+    bool may_be_stored = unwritten_action() == NULL && may_have_stored_action();
     StoredAction stored;
 
-    if (unwritten_action() == NULL && may_have_stored_action()) {
+    if (!lock_log())
+        return false;
+    if (may_be_stored) {
         if (!find_stored_action(&stored) || !stored.takes_writes || stored.counts_rows)
             return false;
         batch->action = stored.id;
@@ -241,9 +243,13 @@ bool keep_batch(Batch *batch, const Session *session)
     return true;
 }
 
+/* A parallel query may call a function that reads the log, and by then nothing can be written. */
 static void flush_before_reading(QueryDesc *query, int flags)
 {
-    if (unwritten_batches > 0 && !IsInParallelMode() && reads_log(query->plannedstmt->relationOids))
+    PlannedStmt *plan = query->plannedstmt;
+
+    if (unwritten_batches > 0 && !IsInParallelMode() &&
+        (plan->parallelModeNeeded || reads_log(plan->relationOids)))
         flush();
     (next_executor_start ? next_executor_start : standard_ExecutorStart)(query, flags);
 }
@@ -262,6 +268,19 @@ static void give_up_open_batches(void)
     }
 }
 
+static void flush_at_end(void)
+{
+#ifdef USE_ASSERT_CHECKING
+    /* Such a build demands a snapshot of whoever inserts into a table with TOAST, though none is used. */
+    if (unwritten_batches > 0) {
+        PushActiveSnapshot(GetTransactionSnapshot());
+        flush();
+        PopActiveSnapshot();
+    }
+#endif
+    flush();
+}
+
 static void follow_transaction(XactEvent event, void *argument pg_attribute_unused())
 {
     switch (event) {
@@ -269,7 +288,7 @@ static void follow_transaction(XactEvent event, void *argument pg_attribute_unus
     case XACT_EVENT_PRE_PREPARE:
         give_up_open_batches();
         is_ending = true;
-        flush();
+        flush_at_end();
         break;
     case XACT_EVENT_COMMIT:
     case XACT_EVENT_PREPARE:

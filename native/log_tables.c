@@ -12,6 +12,7 @@
 #include "access/tableam.h"
 #include "access/xact.h"
 #include "catalog/pg_am.h"
+#include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
@@ -93,7 +94,7 @@ static bool find_columns(LogTable *table, TupleDesc attributes)
     return found == table->column_count;
 }
 
-static bool has_only_plain_indexes(Relation relation)
+static bool has_only_plain_indexes(Relation relation, bool counts_unready)
 {
     bool are_plain = true;
     ListCell *each;
@@ -101,12 +102,29 @@ static bool has_only_plain_indexes(Relation relation)
     foreach (each, RelationGetIndexList(relation)) {
         Relation index = index_open(lfirst_oid(each), RowExclusiveLock);
 
-        are_plain &= index->rd_rel->relam == BTREE_AM_OID && index->rd_index->indimmediate &&
-                     !index->rd_index->indisexclusion && RelationGetIndexExpressions(index) == NIL &&
-                     RelationGetIndexPredicate(index) == NIL;
+        if (counts_unready || index->rd_index->indisready)
+            are_plain &= index->rd_rel->relam == BTREE_AM_OID && index->rd_index->indimmediate &&
+                         !index->rd_index->indisexclusion && RelationGetIndexExpressions(index) == NIL &&
+                         RelationGetIndexPredicate(index) == NIL;
         index_close(index, RowExclusiveLock);
     }
     return are_plain;
+}
+
+/* Such as pg_repack's, whose copy of the table would lack each row that passed it by. */
+static bool has_insert_triggers(Relation relation)
+{
+    for (int i = 0; relation->trigdesc && i < relation->trigdesc->numtriggers; i++)
+        if (TRIGGER_FOR_INSERT(relation->trigdesc->triggers[i].tgtype))
+            return true;
+    return false;
+}
+
+static bool fits(LogTable *table, Relation relation, bool counts_unready_indexes)
+{
+    return relation->rd_rel->relkind == RELKIND_RELATION && relation->rd_rules == NULL &&
+           !has_insert_triggers(relation) && find_columns(table, RelationGetDescr(relation)) &&
+           has_only_plain_indexes(relation, counts_unready_indexes);
 }
 
 static void check(LogTable *table, Relation relation)
@@ -114,9 +132,7 @@ static void check(LogTable *table, Relation relation)
     while (!table->is_checked) {
         table->is_as_expected = false;
         table->is_checked = true;
-        table->is_as_expected = relation->rd_rel->relkind == RELKIND_RELATION &&
-                                find_columns(table, RelationGetDescr(relation)) &&
-                                has_only_plain_indexes(relation);
+        table->is_as_expected = fits(table, relation, true);
     }
 }
 
@@ -141,12 +157,21 @@ bool log_is_as_expected(void)
     return is_as_expected(&actions) && is_as_expected(&changes);
 }
 
+/* Taken at the write, so that the commit neither waits for the log nor finds it altered. False if it has
+ * been. */
+bool lock_log(void)
+{
+    LockRelationOid(actions.relid, RowExclusiveLock);
+    LockRelationOid(changes.relid, RowExclusiveLock);
+    return log_is_as_expected();
+}
+
 bool reads_log(List *relids)
 {
     return list_member_oid(relids, actions.relid) || list_member_oid(relids, changes.relid);
 }
 
-/* A transaction keeps the lock under which it wrote one. Unlike the setting, no client can clear that. */
+/* A transaction keeps the lock under which it started one. Unlike the setting, no client can clear that. */
 bool may_have_stored_action(void)
 {
     LOCKTAG tag;
@@ -232,7 +257,8 @@ Relation open_for_writing(LogTable *table)
     if (relation == NULL)
         return NULL;
     check(table, relation);
-    if (!table->is_as_expected)
+    /* CREATE INDEX CONCURRENTLY can start under the lock, but waits for it before the index takes rows. */
+    if (!table->is_as_expected && !fits(table, relation, false))
         ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
                 errmsg("undodb.%s was altered during this transaction. Try again.", table->name));
     return relation;

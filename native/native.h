@@ -131,6 +131,7 @@ extern void free_action(NewAction *action);
 
 /* buffer.c */
 extern void init_buffer(void);
+extern int trigger_depth(void);
 extern Batch *find_open_batch(Oid relid, Operation operation);
 extern Batch *open_batch(Oid relid, Operation operation);
 extern void free_batch(Batch *batch);
@@ -171,6 +172,7 @@ extern text *without_literals(const char *statement);
 /* log_tables.c */
 extern void init_log_tables(void);
 extern bool log_is_as_expected(void);
+extern bool lock_log(void);
 extern bool reads_log(List *relids);
 extern bool may_have_stored_action(void);
 extern bool find_stored_action(StoredAction *action);

@@ -15,6 +15,7 @@
 #include "replication/logicalworker.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
+#include "utils/memutils.h"
 #include "utils/tuplestore.h"
 
 PG_MODULE_MAGIC;
@@ -43,7 +44,8 @@ static bool is_recorded(const Table *table, const Session *session)
 {
     StoredAction action;
 
-    if (IsLogicalWorker())
+    /* A subscription fires no statement trigger, but the statements of a user's trigger do. */
+    if (IsLogicalWorker() && trigger_depth() == 1)
         return false;
     if (table->is_agents_only)
         return session->is_agent || (find_stored_action(&action) && (action.counts_rows || action.via_gate));
@@ -181,14 +183,21 @@ static void record_rows(const TriggerData *trigger, Operation operation, Tuplest
     Relation relation = trigger->tg_relation;
     TupleTableSlot *old_row = start_reading(old_rows, relation);
     TupleTableSlot *new_row = start_reading(new_rows, relation);
+    /* Postgres frees a trigger's memory only when it returns, and every call into the SQL leaves some. */
+    MemoryContext per_row = AllocSetContextCreate(CurrentMemoryContext, "undodb row", ALLOCSET_SMALL_SIZES);
 
     while ((old_rows == NULL || tuplestore_gettupleslot(old_rows, true, false, old_row)) &&
            (new_rows == NULL || tuplestore_gettupleslot(new_rows, true, false, new_row))) {
         CHECK_FOR_INTERRUPTS();
+
+        MemoryContext outer = MemoryContextSwitchTo(per_row);
         Table *table = table_of(trigger);
 
         add_row(batch_for(RelationGetRelid(relation), operation), table, old_row, new_row);
+        MemoryContextSwitchTo(outer);
+        MemoryContextReset(per_row);
     }
+    MemoryContextDelete(per_row);
     close_open_batch(trigger, operation);
     if (old_row)
         ExecDropSingleTupleTableSlot(old_row);

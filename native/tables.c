@@ -45,6 +45,14 @@ static void forget_all(Datum argument pg_attribute_unused(), int cache pg_attrib
     forget_tables(NULL);
 }
 
+/* A layout names the types of a composite's attributes. */
+static void forget_type(Datum argument pg_attribute_unused(), int cache pg_attribute_unused(),
+                        uint32 hash pg_attribute_unused())
+{
+    if (has_mutable_types)
+        forget_tables(prints_mutable_types);
+}
+
 /* A composite type is a relation too. */
 static void forget_relation(Datum argument pg_attribute_unused(), Oid relid)
 {
@@ -71,20 +79,28 @@ void init_tables(void)
 
     tables = hash_create("undodb tables", 16, &sizes, HASH_ELEM | HASH_BLOBS);
     CacheRegisterRelcacheCallback(forget_relation, 0);
+    CacheRegisterSyscacheCallback(TYPEOID, forget_type, 0);
     CacheRegisterSyscacheCallback(ENUMOID, forget_all, 0);
     CacheRegisterSyscacheCallback(NAMESPACEOID, forget_all, 0);
     CacheRegisterSyscacheCallback(PROCOID, forget_all, 0); /* as by undodb._forget_planned_layouts */
 }
 
-/* Whether a composite is among the types, or may be. Enums have a callback of their own. */
-static bool may_hold_composite(TupleDesc columns)
+static bool is_or_holds_composite(Oid type)
 {
-    for (int i = 0; i < columns->natts; i++) {
-        Oid type = TupleDescAttr(columns, i)->atttypid;
+    if (type < FirstNormalObjectId)
+        return false;
+    type = getBaseType(type);
+    return type_is_rowtype(type) || is_or_holds_composite(get_element_type(type)) ||
+           is_or_holds_composite(get_range_subtype(type)) ||
+           is_or_holds_composite(get_multirange_range(type));
+}
 
-        if (type >= FirstNormalObjectId && !type_is_enum(type))
+/* Such a table is read again after a change to any relation or type. Enums have a callback of their own. */
+static bool holds_composite(TupleDesc columns)
+{
+    for (int i = 0; i < columns->natts; i++)
+        if (is_or_holds_composite(TupleDescAttr(columns, i)->atttypid))
             return true;
-    }
     return false;
 }
 
@@ -92,7 +108,7 @@ static void read_table(Table *table, Relation relation, const char *id)
 {
     table->id = *DatumGetUUIDP(DirectFunctionCall1(uuid_in, CStringGetDatum(id)));
     table->layout_life = LAYOUT_UNKNOWN;
-    table->has_mutable_types = may_hold_composite(RelationGetDescr(relation));
+    table->has_mutable_types = holds_composite(RelationGetDescr(relation));
     has_mutable_types |= table->has_mutable_types;
 
     NullableDatum argument = given(UUIDPGetDatum(&table->id));

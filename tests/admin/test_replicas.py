@@ -1,5 +1,7 @@
 """What docs/operating.md says of standbys and logical replication."""
 
+from contextlib import contextmanager
+
 import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -27,14 +29,22 @@ def test_a_standby_shows_the_history_and_takes_no_undo(server, agent):
                     write()
 
 
-def test_a_subscriber_follows_an_undo_and_records_no_replicated_row(server, installed):
-    source, target = installed(TABLE), installed(TABLE)
+@contextmanager
+def subscription(source, target):
     run(source, "CREATE PUBLICATION p FOR TABLE t")
     slot = conninfo_to_dict(source)["dbname"]
     run(source, "SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
     options = f"create_slot = false, copy_data = false, slot_name = {slot}"
     run(target, f"CREATE SUBSCRIPTION s CONNECTION '{source}' PUBLICATION p WITH ({options})")
     try:
+        yield
+    finally:
+        run(target, "DROP SUBSCRIPTION s")
+
+
+def test_a_subscriber_follows_an_undo_and_records_no_replicated_row(server, installed):
+    source, target = installed(TABLE), installed(TABLE)
+    with subscription(source, target):
         [(subscribing, statement)] = rows(target, "SELECT handle, statement FROM undodb.history")
         assert statement.startswith("CREATE SUBSCRIPTION s CONNECTION ? ")
         handle = act(source, "INSERT INTO t VALUES (1, 1)")
@@ -44,5 +54,17 @@ def test_a_subscriber_follows_an_undo_and_records_no_replicated_row(server, inst
         undo(source, handle)
         wait_until(lambda: rows(target, "TABLE t") == [])
         assert rows(target, "SELECT handle FROM undodb.history") == [(subscribing,)]
-    finally:
-        run(target, "DROP SUBSCRIPTION s")
+
+
+def test_what_a_trigger_writes_on_a_subscriber_is_recorded(installed):
+    copying = """; CREATE TABLE copies (LIKE t);
+        CREATE FUNCTION copy() RETURNS trigger LANGUAGE plpgsql AS $$
+          BEGIN INSERT INTO public.copies SELECT NEW.*; RETURN NULL; END $$;
+        CREATE TRIGGER copy AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION copy();
+        ALTER TABLE t ENABLE ALWAYS TRIGGER copy"""
+    source, target = installed(TABLE), installed(TABLE + copying)
+    with subscription(source, target):
+        run(source, "INSERT INTO t VALUES (1, 1)")
+        wait_until(lambda: rows(target, "TABLE copies") == [(1, 1)])
+        undo(target, value(target, "SELECT handle FROM undodb.history WHERE rows > 0"))
+        assert (rows(target, "TABLE t"), rows(target, "TABLE copies")) == ([(1, 1)], [])

@@ -93,6 +93,61 @@ def test_a_log_that_has_been_altered_is_left_to_the_sql(dsn):
         assert ask(conn, "SELECT count(*) FROM undodb.actions WHERE upper(actor) = 'POSTGRES'") == 1
 
 
+def test_a_trigger_on_the_log_sees_every_change(dsn):
+    run(
+        dsn,
+        """CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql AS $$
+             BEGIN RAISE WARNING '% rows', NEW.rows; RETURN NULL; END $$;
+           CREATE TRIGGER tell AFTER INSERT ON undodb.changes FOR EACH ROW EXECUTE FUNCTION tell()""",
+    )
+    told = []
+    with connect(dsn) as conn:
+        conn.add_notice_handler(lambda notice: told.append(notice.message_primary))
+        conn.execute("DELETE FROM t")
+    assert told == ["2 rows"]
+
+
+@pytest.mark.parametrize(
+    "maintenance",
+    ["LOCK undodb.changes IN SHARE MODE", "CREATE INDEX CONCURRENTLY ON undodb.actions (upper(actor))"],
+)
+def test_work_on_the_log_waits_for_a_writer_and_does_not_fail_its_commit(dsn, maintenance):
+    with psycopg.connect(dsn) as writer, connect(dsn) as other:
+        writer.execute("DELETE FROM t")
+        other.execute("SET lock_timeout = 50")
+        with pytest.raises(psycopg.errors.LockNotAvailable):
+            other.execute(f"BEGIN; {maintenance}" if maintenance.startswith("LOCK") else maintenance)
+        writer.execute("SELECT FROM undodb.history")
+    assert value(dsn, "SELECT sum(rows) FROM undodb.history") == 2
+
+
+def test_a_function_in_a_parallel_query_sees_the_buffered_history(dsn):
+    run(
+        dsn,
+        """CREATE FUNCTION recorded() RETURNS bigint LANGUAGE plpgsql STABLE PARALLEL SAFE
+           AS 'BEGIN RETURN (SELECT sum(rows) FROM undodb.changes); END'""",
+    )
+    with psycopg.connect(dsn) as conn:
+        forcing = "debug_parallel_query" if conn.info.server_version >= 160000 else "force_parallel_mode"
+        conn.execute(f"DELETE FROM t; SET {forcing} = on")
+        assert ask(conn, "SELECT recorded()") == 2
+
+
+def test_a_session_hears_that_a_type_inside_a_composite_was_renamed(recorded_by):
+    dsn = recorded_by(
+        "native",
+        """CREATE DOMAIN code AS int; CREATE TYPE pair AS (a code); CREATE DOMAIN pairs AS pair[];
+           CREATE TABLE t (id int PRIMARY KEY, p pairs)""",
+    )
+    with connect(dsn) as conn:
+        conn.execute("INSERT INTO t VALUES (1, '{(1)}')")
+        run(dsn, "ALTER DOMAIN code RENAME TO label")
+        before = snapshot(dsn)
+        conn.execute("UPDATE t SET p = '{(2)}'")
+    undo(dsn, value(dsn, "SELECT handle FROM undodb.history LIMIT 1"))
+    assert snapshot(dsn) == before
+
+
 def test_a_transaction_can_write_and_then_uninstall(dsn):
     with psycopg.connect(dsn) as conn:
         conn.execute("DELETE FROM t WHERE id = 1")
