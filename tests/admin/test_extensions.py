@@ -95,6 +95,20 @@ def test_pg_repack_is_not_recorded_or_blocked_and_misses_no_undo(server_with):
     assert snapshot(dsn) == before
 
 
+def test_pg_repack_can_rebuild_the_history(server_with):
+    server = server_with("pg_repack")
+    dsn = database(server, "log_repacked", "CREATE EXTENSION pg_repack; CREATE TABLE items (id int)")
+    handle = act(dsn, "INSERT INTO items VALUES (1)")
+    command = [server.binaries / "pg_repack", "-h", HOST, "-p", str(server.port), "-U", SUPERUSER]
+    for options in ([], ["--only-indexes"]):
+        tables = ["-t", "undodb.actions", "-t", "undodb.changes", "log_repacked"]
+        done = subprocess.run(
+            [*command, *options, *tables], capture_output=True, text=True, timeout=60, check=True
+        )
+        assert "ERROR" not in done.stderr
+    assert undo(dsn, handle)["status"] == "undone"
+
+
 def test_pg_partman_makes_and_drops_partitions(server_with):
     dsn = database(
         server_with("pg_partman"),

@@ -9,7 +9,8 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._keep_own_objects() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' THEN
+  -- pg_repack drops only its trigger and the indexes that it has rebuilt, and if it is refused it tries again for ever.
+  IF current_setting('undodb.own_ddl', true) IS DISTINCT FROM 'on' AND current_setting('application_name') <> 'pg_repack' THEN
     PERFORM undodb._refuse_own_objects() FROM pg_event_trigger_dropped_objects()
     WHERE original AND (schema_name = 'undodb' OR (object_type, object_name) = ('extension', 'undodb_native'));
   END IF;
