@@ -218,7 +218,7 @@ static Batch *batch_to_join(const Batch *batch)
 bool keep_batch(Batch *batch, const Session *session)
 {
     batch->scope.command = GetCurrentCommandId(true);
-    if (!log_is_as_expected() || !assign_action(batch, session))
+    if (!session->fits_protocol || !log_is_as_expected() || !assign_action(batch, session))
         return false;
 
     Batch *kept = batch_to_join(batch);

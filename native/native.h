@@ -93,6 +93,7 @@ typedef struct {
     NameData login;
     bool is_agent;
     bool is_exempt;
+    bool fits_protocol; /* A backend keeps the module that it loaded, through any upgrade. */
     int32 database_hash;
     Interval undo_window;
     char *end_user_setting;

@@ -41,6 +41,7 @@ const Session *current_session(void)
     namestrcpy(&read.login, array_text(answer, 1));
     read.is_agent = strcmp(array_text(answer, 2), "true") == 0;
     read.is_exempt = strcmp(array_text(answer, 3), "true") == 0;
+    read.fits_protocol = pg_strtoint32(array_text(answer, 7)) == PROTOCOL;
     read.database_hash = pg_strtoint32(array_text(answer, 4));
     read.undo_window =
         *DatumGetIntervalP(DirectFunctionCall3(interval_in, CStringGetDatum(array_text(answer, 5)),

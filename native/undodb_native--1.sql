@@ -10,4 +10,8 @@ BEGIN
   EXECUTE (SELECT pg_catalog.format('ALTER FUNCTION undodb._record_natively() OWNER TO %1$s;
                                      ALTER FUNCTION undodb._native_protocol() OWNER TO %1$s', nspowner::pg_catalog.regrole)
            FROM pg_catalog.pg_namespace WHERE nspname OPERATOR(pg_catalog.=) 'undodb');
+  -- Or DROP EXTENSION undodb CASCADE would leave triggers that fail every write.
+  IF EXISTS (SELECT FROM pg_catalog.pg_extension WHERE extname OPERATOR(pg_catalog.=) 'undodb') THEN
+    ALTER FUNCTION undodb._record_natively() DEPENDS ON EXTENSION undodb;
+  END IF;
 END $$;

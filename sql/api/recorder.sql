@@ -18,6 +18,9 @@ LANGUAGE sql STABLE AS $$
   SELECT 'The policy names the native recorder, but this database lacks its extension. Run: undodb install'
   WHERE undodb._policy('recorder') = 'native' AND NOT undodb._wants_native()
   UNION ALL
+  SELECT format('The native recorder is in use, but %s. Or, to return to the SQL recorder, run: undodb install', fault)
+  FROM (SELECT CASE WHEN undodb._wants_native() THEN undodb._module_fault() END OFFSET 0) tried (fault) WHERE fault IS NOT NULL
+  UNION ALL
   SELECT format('%s of the tables still have the other recorder. Run: undodb install', count(*))
   FROM pg_trigger WHERE undodb._native_recorder() <> 0 AND starts_with(tgname, 'undodb_') AND split_part(tgname, '_', 2) IN ('insert', 'end')
     AND tgfoid = CASE WHEN undodb._wants_native() THEN 'undodb._record_insert'::regproc ELSE undodb._native_recorder() END

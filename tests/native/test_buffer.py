@@ -93,6 +93,20 @@ def test_a_log_that_has_been_altered_is_left_to_the_sql(dsn):
         assert ask(conn, "SELECT count(*) FROM undodb.actions WHERE upper(actor) = 'POSTGRES'") == 1
 
 
+def test_a_module_of_another_release_leaves_the_storing_to_the_sql(dsn):
+    with psycopg.connect(dsn) as conn:
+        conn.execute("DELETE FROM t WHERE id = 1")
+        conn.commit()
+        run(
+            dsn, "CREATE OR REPLACE FUNCTION undodb._wanted_protocol() RETURNS int LANGUAGE sql AS 'SELECT 0'"
+        )
+        earlier = ask(conn, WRITTEN)
+        conn.execute("DELETE FROM t")
+        assert ask(conn, WRITTEN) == earlier + 1
+    [warning] = value(dsn, "SELECT undodb.status()")["warnings"]
+    assert "another release" in warning
+
+
 def test_a_trigger_on_the_log_sees_every_change(dsn):
     run(
         dsn,

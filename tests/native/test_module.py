@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import undodb
+from tests.admin.test_restore import private_installation
 from tests.support.cli_harness import NAME, RENAME, SHOP, cli
 from tests.support.harness import act, connect, rows, run, snapshot, undo, value
 from tests.support.recorders import pg_config
@@ -78,6 +79,7 @@ def test_a_dump_is_restored_where_the_module_is_missing(recorded_by, server, lib
         undo(dsn, act(dsn, RENAME))
 
         module.unlink()  # As after a failover to a standby that was forgotten.
+        assert "does not load" in status(dsn)["warnings"][0]
         assert "does not load" in cli("install", "--dsn", dsn).err
         with connect(dsn) as conn:
             conn.execute(RENAME)
@@ -149,3 +151,18 @@ def test_the_extension_is_guarded_as_undodbs_other_objects_are(recorded_by, agen
     for client in (connect(dsn), agent(dsn)):
         with client, pytest.raises(undodb.Refused):
             client.execute("DROP EXTENSION undodb_native CASCADE")
+
+
+@pytest.mark.usefixtures("recorded_by")
+def test_dropping_the_extension_undodb_takes_the_c_recorder_with_it(server):
+    with tempfile.TemporaryDirectory(dir=temporary_root()) as root:
+        programs = private_installation(server.binaries, Path(root))
+        for folder in (folder_of("--pkglibdir"), folder_of("--sharedir") / "extension"):
+            for path in folder.glob("undodb_native*"):
+                (root / path.relative_to("/")).symlink_to(path)
+        with Server(programs, {"fsync": "off"}, trust=True) as own, connect(own.dsn()) as conn:
+            conn.execute("CREATE TABLE t (id int); CREATE EXTENSION undodb")
+            conn.execute("SELECT undodb.set_policy('recorder', 'native')")
+            conn.execute("INSERT INTO t VALUES (1); DROP EXTENSION undodb CASCADE")
+            conn.execute("DELETE FROM t")
+            assert conn.execute("SELECT extname FROM pg_extension").fetchall() == [("plpgsql",)]

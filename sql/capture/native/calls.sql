@@ -1,12 +1,12 @@
 -- What the C recorder asks of the SQL. native/engine.c lists these with their types.
 
--- {login, is an agent, is exempt, the database's hash, undo_window, end_user_setting}
+-- {login, is an agent, is exempt, the database's hash, undo_window, end_user_setting, protocol}
 CREATE OR REPLACE FUNCTION undodb._native_session() RETURNS text[]
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
 BEGIN
   RETURN ARRAY[session_user::text, undodb._has_kind(session_user, 'agent')::text, undodb._has_kind(session_user, 'exempt')::text,
                hashtext(undodb._database_identity())::text, undodb._policy('undo_window')::interval::text,
-               undodb._policy('end_user_setting')];
+               undodb._policy('end_user_setting'), undodb._wanted_protocol()::text];
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._native_is_agents_only(id uuid) RETURNS boolean

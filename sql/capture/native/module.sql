@@ -10,11 +10,26 @@ LANGUAGE sql STABLE AS $$
   SELECT undodb._native_recorder() <> 0 AND undodb._policy('recorder') = 'native'
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._does_not_load(cause text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT 'its module does not load (' || cause || '). On the server, run: undodb extension --native'
+$$;
+
+-- Tries the module of a database that has the extension. Returns what is wrong with it, or NULL.
+CREATE OR REPLACE FUNCTION undodb._module_fault() RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  protocol int;
+BEGIN
+  EXECUTE format('SELECT %s()', to_regproc('undodb._native_protocol')) INTO protocol;
+  RETURN CASE WHEN protocol <> undodb._wanted_protocol() THEN undodb._does_not_load('it is from another release') END;
+EXCEPTION WHEN undefined_file OR undefined_function OR internal_error THEN
+  RETURN undodb._does_not_load(SQLERRM);
+END $$;
+
 -- Adds the extension and tries it. Returns why it cannot be used, or NULL.
 CREATE OR REPLACE FUNCTION undodb._load_native() RETURNS text
 LANGUAGE plpgsql AS $$
-DECLARE
-  protocol int;
 BEGIN
   IF EXISTS (SELECT FROM pg_extension WHERE extname = 'citus') THEN
     RETURN 'it does not work on a Citus cluster';
@@ -24,14 +39,10 @@ BEGIN
     END IF;
     PERFORM undodb._own_ddl('CREATE EXTENSION undodb_native');
   END IF;
-  EXECUTE format('SELECT %s()', to_regproc('undodb._native_protocol')) INTO protocol;
-  IF protocol <> undodb._wanted_protocol() THEN
-    RAISE undefined_function USING MESSAGE = 'it is from another release';
-  END IF;
-  RETURN NULL;
+  RETURN undodb._module_fault();
 EXCEPTION
   WHEN undefined_file OR undefined_function OR internal_error THEN
-    RETURN format('its module does not load (%s). On the server, run: undodb extension --native', SQLERRM);
+    RETURN undodb._does_not_load(SQLERRM);
   WHEN insufficient_privilege THEN
     RETURN format('%s, who installed undodb, may not add its extension. As a superuser, run: CREATE EXTENSION undodb_native',
                   undodb._installer()::regrole);
