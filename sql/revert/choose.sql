@@ -107,9 +107,12 @@ BEGIN
     RETURN;
   END IF;
   chosen := '{}';
-  left_out := ARRAY(SELECT jsonb_build_object('handle', handle, 'reason', 'it also took back earlier work; undo it by its own handle')
-                    FROM undodb._straddling_undos(plan.handles) handle
-                    WHERE named IS NULL OR cardinality(plan.handles) > 1 AND NOT EXISTS (SELECT FROM undodb.task_runs t WHERE t.handle = named));
+  left_out := '{}';
+  IF undodb._has_an_undo(plan.handles) THEN
+    left_out := ARRAY(SELECT jsonb_build_object('handle', handle, 'reason', 'it also took back earlier work; undo it by its own handle')
+                      FROM undodb._straddling_undos(plan.handles) handle
+                      WHERE named IS NULL OR cardinality(plan.handles) > 1 AND NOT EXISTS (SELECT FROM undodb.task_runs t WHERE t.handle = named));
+  END IF;
   FOR action IN SELECT * FROM undodb._in_effect(plan.handles) LOOP
     obstacle := undodb._why_not_undoable(action, is_operator);
     IF obstacle.code IS NULL OR (undodb._skips(plan) AND is_operator AND undodb._is_rescuable(action)) THEN

@@ -17,6 +17,12 @@ BEGIN
   RETURN QUERY SELECT c.action, c.id, c.layout, c.op, c.rows FROM undodb._changes_in(span) c;
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._has_an_undo(handles text[]) RETURNS boolean
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+BEGIN
+  RETURN EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo);
+END $$;
+
 -- Keeps a schema change, or the rest of one, for a later undo.
 CREATE OR REPLACE FUNCTION undodb._leave_schema_change(plan undodb.plan, change undodb.schema_changes, is_whole boolean)
 RETURNS void LANGUAGE sql AS $$

@@ -100,9 +100,11 @@ BEGIN
     DELETE FROM undodb.remainders WHERE action = ANY (untouched) AND left_by = undo.id;
     DELETE FROM undodb.remaining_schema_changes WHERE action = ANY (untouched) AND left_by = undo.id;
   END IF;
-  FOREACH earlier IN ARRAY ARRAY(SELECT a FROM undodb.actions a WHERE handle = ANY (taken) AND is_undo ORDER BY created_at DESC) LOOP
-    PERFORM undodb._put_back_states(undo, earlier, earlier.id <> ALL (unfinished_ids), taken);
-  END LOOP;
+  IF undodb._has_an_undo(taken) THEN
+    FOREACH earlier IN ARRAY ARRAY(SELECT a FROM undodb.actions a WHERE handle = ANY (taken) AND is_undo ORDER BY created_at DESC) LOOP
+      PERFORM undodb._put_back_states(undo, earlier, earlier.id <> ALL (unfinished_ids), taken);
+    END LOOP;
+  END IF;
   -- A rewind of a part leaves the rest of each whole action. That is what remains of it only if no other undo has a share in it.
   PERFORM undodb._set_states(undo, array_agg(handle), array_agg(is_whole), array_agg(CASE WHEN NOT is_whole THEN undo.id END), is_direct)
   FROM undodb.actions a, LATERAL (SELECT a.id NOT IN (SELECT unnest(unfinished_ids))) w (is_whole), LATERAL (

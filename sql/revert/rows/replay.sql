@@ -32,7 +32,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._suits_replay(span undodb.span, handles text[], maps jsonb) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  is_redo boolean := EXISTS (SELECT FROM undodb.actions WHERE handle = ANY (handles) AND is_undo);
+  is_redo boolean := undodb._has_an_undo(handles);
 BEGIN
   RETURN (
     SELECT bool_and((kinds = 1 AND NOT is_redo) OR undodb._children(ARRAY[root]) = '{}')
