@@ -8,8 +8,9 @@ import pytest
 
 from tests.support.clients import catalog, dump, psql
 from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.recorders import RECORDER
 from undodb import errors
-from undodb.admin.install import check_format, install, installed_format, uninstall
+from undodb.admin.install import check_format, install, installed_format, switch_recorder, uninstall
 from undodb.admin.scripts import format_version, install_script
 
 SHOP = """
@@ -263,6 +264,7 @@ def test_a_sessions_odd_settings_do_not_reach_the_install(shop, new_database):
     settings = "standard_conforming_strings=off quote_all_identifiers=on array_nulls=off DateStyle=German"
     with connect(shop, options=" ".join(f"-c {setting}" for setting in settings.split())) as conn:
         install(conn, exclude=["logs"])
+        switch_recorder(conn, RECORDER)
     assert catalog(shop) == catalog(prepare(new_database(), SHOP, exclude=["logs"]))
     assert_undoes(shop)
 

@@ -10,6 +10,7 @@ import pytest
 from tests.conftest import SETTINGS
 from tests.support.clients import catalog, client, dump, psql
 from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
+from tests.support.recorders import RECORDER
 from undodb import errors
 from undodb.admin.install import install, uninstall
 from undodb.admin.scripts import extension_files, install_script
@@ -36,7 +37,7 @@ def private_installation(binaries, root):
         copy = root / folder.relative_to("/")
         copy.mkdir(parents=True, exist_ok=True)
         for entry in folder.iterdir():
-            is_ours = entry.name.startswith("undodb") or entry == sharedir / "extension"
+            is_ours = entry.name.startswith(("undodb.", "undodb--")) or entry == sharedir / "extension"
             if not is_ours and not (copy / entry.name).exists():
                 (copy / entry.name).symlink_to(entry)
         return copy
@@ -89,6 +90,8 @@ def installed(cluster, form, owner="postgres", name="shop"):
     if form == "plain":
         return prepare(dsn, SHOP)
     run(dsn, f"{SHOP}; CREATE EXTENSION undodb")
+    if RECORDER == "native":
+        run(dsn, "SELECT undodb.set_policy('recorder', 'native')")
     return dsn
 
 

@@ -109,7 +109,7 @@ def test_untrusted_code_is_held(agent, dsn):
     }.items():
         assert f"untrusted {what}" in held(conn.execute, statement).reasons[0]
     conn.undo(agent(dsn, on_approval=lambda _: True).execute("CREATE EXTENSION dblink").action.handle)
-    assert rows(dsn, "SELECT extname FROM pg_extension") == [("plpgsql",)]
+    assert rows(dsn, "SELECT extname FROM pg_extension WHERE extname <> 'undodb_native'") == [("plpgsql",)]
 
 
 @pytest.mark.parametrize("installer", ["superuser", "owner"])

@@ -237,7 +237,7 @@ def test_undodb_cannot_be_operated_by_a_detour(agent, dsn):
         with pytest.raises(undodb.Refused):
             conn.execute(statement)
     assert conn.undo(handle).rows == 6
-    assert value(dsn, "SELECT count(*) FROM undodb.settings") == 0
+    assert value(dsn, "SELECT count(*) FROM undodb.settings WHERE name <> 'recorder'") == 0
 
 
 def test_a_setting_named_by_a_parameter_is_checked(agent, dsn):
