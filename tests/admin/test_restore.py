@@ -203,7 +203,7 @@ def test_a_data_only_restore_loads_into_a_separate_install(old, new):
     source = installed(old, "plain")
     handle = act(source, "DELETE FROM people WHERE id = 1")
     target = installed(new, "plain")
-    run(target, "TRUNCATE people CASCADE")
+    run(target, "TRUNCATE people CASCADE; DELETE FROM undodb.settings")  # The dump brings the policy.
     psql(new, target, dump(old, source, "--data-only"))
     assert snapshot(target) == snapshot(source)
     assert undo(target, act(target, "DELETE FROM people"))["rows"] == 2
@@ -234,11 +234,13 @@ def test_a_dropped_table_restored_from_its_own_dump_has_its_history_back(old):
     dsn = installed(old, "plain")
     handle = act(dsn, "INSERT INTO logs VALUES ('kept')")
     saved = dump(old, dsn, "--table=logs")
+    count = "SELECT count(*) FROM pg_trigger WHERE tgrelid = 'logs'::regclass"
+    triggers = value(dsn, count)
     run(dsn, "DROP TABLE logs")
     with pytest.raises(errors.Conflict):
         undo(dsn, handle)
     psql(old, dsn, saved)
-    assert value(dsn, "SELECT count(*) FROM pg_trigger WHERE tgrelid = 'logs'::regclass") == 4
+    assert value(dsn, count) == triggers > 0
     assert undo(dsn, handle)["rows"] == 1
 
 

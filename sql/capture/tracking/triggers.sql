@@ -47,10 +47,11 @@ BEGIN
 END $$;
 
 -- See undodb._trigger_form. A partition tree needs transition tables, which show a row that moves as one update.
+-- A dump creates its partitions as plain tables, and attaches them later.
 CREATE OR REPLACE FUNCTION undodb._fitting_form(rel oid, mode text) RETURNS text
 LANGUAGE sql STABLE AS $$
   SELECT CASE WHEN mode <> 'statement' OR NOT undodb._wants_native() THEN 'sql'
-              WHEN pg_partition_root(rel) IS NULL THEN 'native rows' ELSE 'native statements' END
+              WHEN pg_partition_root(rel) IS NULL AND NOT undodb._is_restoring() THEN 'native rows' ELSE 'native statements' END
 $$;
 
 -- Dropping a trigger locks out readers, so triggers are replaced in place wherever the new ones have the same names.
