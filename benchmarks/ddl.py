@@ -94,9 +94,8 @@ def _restore(lab: Lab, archive: str, *, installed: bool) -> float:
     dsn = lab.database()
     if installed:
         install(lab.connect(dsn))
-    start = time.perf_counter()
-    subprocess.run([lab.server.binaries / "pg_restore", f"--dbname={dsn}", archive], check=True)
-    return time.perf_counter() - start
+    command = [str(lab.server.binaries / "pg_restore"), f"--dbname={dsn}", archive]
+    return lab.cpu_milliseconds(lambda: subprocess.run(command, check=True))
 
 
 def restore(lab: Lab) -> Iterator[Row]:
@@ -115,9 +114,7 @@ def restore(lab: Lab) -> Iterator[Row]:
         }
         times = lab.interleave(variants, 3)
     subject = f"pg_restore of {count} tables of 500 rows"
-    yield Row(
-        f"{subject}: an installed database over a plain one", times["undodb"] / times["plain"], at_most=3
-    )
+    yield Row(f"{subject}: CPU time, installed over plain", times["undodb"] / times["plain"], at_most=3)
 
 
 def run(lab: Lab) -> Iterator[Row]:

@@ -2,14 +2,13 @@
 
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import LiteralString
 
 from benchmarks import memory
-from benchmarks.lab import Connection, Lab, ask, milliseconds
+from benchmarks.lab import Connection, Lab, ask
 from benchmarks.recorders import UNDODB, UNTRACKED, databases, stored_bytes
 from benchmarks.report import Figure, Row
 
@@ -29,14 +28,13 @@ _ADDITIONS: dict[str, LiteralString] = {
 def _measure(lab: Lab, dsn: str, query: LiteralString) -> tuple[Figure, Figure | None]:
     """The time and peak memory, in a new backend, since one keeps the memory that it has once used."""
     with lab.connect(dsn) as conn, memory.sampling(conn.info.backend_pid) as megabytes:
-        seconds = milliseconds(conn, query) / 1000
+        seconds = lab.cost(conn, query) / 1000
     return Figure([seconds], "s"), Figure([max(megabytes)], "MB") if megabytes else None
 
 
 def _client(lab: Lab, program: str, *arguments: str) -> Figure:
-    start = time.perf_counter()
-    subprocess.run([lab.server.binaries / program, *arguments], check=True)
-    return Figure([time.perf_counter() - start], "s")
+    command = [str(lab.server.binaries / program), *arguments]
+    return Figure([lab.cpu_milliseconds(lambda: subprocess.run(command, check=True)) / 1000], "s")
 
 
 def _dump_and_restore(lab: Lab, dsn: str) -> tuple[Figure, Figure]:
@@ -46,9 +44,9 @@ def _dump_and_restore(lab: Lab, dsn: str) -> tuple[Figure, Figure]:
         return dump, _client(lab, "pg_restore", "--single-transaction", f"--dbname={lab.database()}", archive)
 
 
-def _in_a_migration(conn: Connection, statement: LiteralString) -> float:
+def _in_a_migration(lab: Lab, conn: Connection, statement: LiteralString) -> float:
     with conn.transaction(force_rollback=True):
-        return milliseconds(conn, statement)
+        return lab.cost(conn, statement)
 
 
 def _rows_read(conn: Connection, statement: LiteralString) -> int:
@@ -64,7 +62,7 @@ def _additions(lab: Lab, dsns: dict[str, str]) -> Iterator[Row]:
     for title, statement in _ADDITIONS.items():
         copied = _rows_read(conns[UNDODB], statement) - _rows_read(conns[UNTRACKED], statement)
         yield Row(f"{title} in a migration: rows that undodb reads", Figure([copied]), at_most=0)
-        variants = {name: partial(_in_a_migration, conn, statement) for name, conn in conns.items()}
+        variants = {name: partial(_in_a_migration, lab, conn, statement) for name, conn in conns.items()}
         times = lab.interleave(variants, 15)
         pairs = zip(times[UNDODB].samples, times[UNTRACKED].samples, strict=True)
         yield Row(f"{title} in a migration: time added", Figure([ours - bare for ours, bare in pairs], "ms"))

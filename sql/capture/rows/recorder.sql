@@ -49,16 +49,16 @@ BEGIN
       undodb._unplanned_layout(TG_RELID, TG_ARGV[0]::uuid, 'insert'));
   END IF;
   -- An undo's settings are pinned already, so its huge row can be printed here, with no cursor to copy it.
-  IF new_image IS NULL AND undodb._is_replaying_huge_row() THEN
-    DECLARE
-      printed record;
-    BEGIN
-      SELECT record_out(n.*) AS image INTO STRICT printed FROM new_rows n;  -- textin here would be one copy more
-      new_image := textin(printed.image);
-      printed := NULL;
-    END;
-  END IF;
-  IF new_image IS NOT NULL THEN
+  IF new_image IS NOT NULL OR undodb._is_replaying_huge_row() THEN
+    IF new_image IS NULL THEN
+      DECLARE
+        printed record;
+      BEGIN
+        SELECT record_out(n.*) AS image INTO STRICT printed FROM new_rows n;  -- textin here would be one copy more
+        new_image := textin(printed.image);
+        printed := NULL;
+      END;
+    END IF;
     PERFORM undodb._store(TG_RELID, layout, 'insert', NULL, ARRAY[new_image]);
     RETURN NULL;
   END IF;
@@ -71,7 +71,7 @@ BEGIN
     PERFORM undodb._store_all(TG_RELID, layout, 'insert', NULL, new_source);
     CLOSE new_source;
   END IF;
-  RETURN NULL;
+  RETURN NEW;
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._record_update() RETURNS trigger
