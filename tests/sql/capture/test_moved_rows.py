@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.harness import act, rows, undo, value
+import undodb
+from tests.support.harness import act, as_role, rows, run, undo, value
 
 SETUP = """
     CREATE TABLE log (day int, n int) PARTITION BY LIST (day);
@@ -45,3 +46,11 @@ def test_other_updates_of_a_partitioned_table_are_undone(dsn):
     ):
         undo(dsn, act(dsn, script))
         assert rows(dsn, "SELECT * FROM log ORDER BY n") == [(1, 1), (1, 2)], script
+
+
+def test_an_agent_role_needs_approval_for_a_hidden_move(dsn, new_role):
+    role = new_role()
+    run(dsn, "SELECT undodb.add_agent(%s)", [role])
+    assert undo(dsn, act(as_role(dsn, role), "UPDATE log SET day = 2"))["rows"] == 2
+    with pytest.raises(undodb.ApprovalRequired, match="MERGE moved rows"):
+        run(as_role(dsn, role), MOVE)
