@@ -8,6 +8,7 @@ import pytest
 from benchmarks.citus import running, why_no_citus
 from tests.cluster.support import SHOP, wipe, wipeable
 from tests.support.harness import prepare, run
+from tests.support.sessions import sessions
 from undodb.admin.binaries import find_binaries
 
 
@@ -20,7 +21,7 @@ def cluster():
     if reason := why_no_citus(binaries):
         pytest.skip(reason)
     settings = {"fsync": "off", "citus.shard_count": "4", "citus.recover_2pc_interval": "-1"}
-    with running(binaries, settings) as started:
+    with running(binaries, settings) as started, sessions.kept_for(started.coordinator):
         yield started
 
 

@@ -3,7 +3,8 @@
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
-from tests.support.harness import connect, rows, run, value
+from tests.support.harness import rows, run, value
+from tests.support.sessions import sessions
 
 SHOP = [
     "CREATE TABLE country (code text PRIMARY KEY, name text)",
@@ -42,7 +43,7 @@ def wipeable(cluster, name):
 
 def wipe(dsn, *, tables=True):
     """Remove the history, and the application's schemas too."""
-    with connect(dsn) as conn:
+    with sessions.borrow(dsn) as conn:
         conn.execute("SET undodb.own_ddl = on")
         if tables:
             for (name,) in conn.execute(_SCHEMAS).fetchall():

@@ -9,7 +9,8 @@ from pglast import split
 
 from tests.cluster.support import copies, wipe, wipeable
 from tests.sql.revert.rows import test_undo_cases, test_undo_schemas
-from tests.support.harness import act, connect, rows, run, snapshot, undo
+from tests.support.harness import act, rows, run, snapshot, undo
+from tests.support.sessions import sessions
 from undodb import errors
 
 _TABLES = """
@@ -45,14 +46,14 @@ def statements(case, part):
 
 
 def run_part(dsn, case, part):
-    with connect(dsn) as conn:
+    with sessions.borrow(dsn) as conn:
         for statement in statements(case, part):
             conn.execute(statement)
 
 
 def build(dsn, case, way):
     run_part(wipe(dsn), case, "setup")
-    with connect(dsn) as conn:
+    with sessions.borrow(dsn) as conn:
         for table, column in conn.execute(_TABLES).fetchall():
             conn.execute(way, {"table": table, "column": column})
     run_part(dsn, case, "first")
@@ -62,7 +63,7 @@ def way_that_citus_allows(twin, case):
     for way in WAYS:
         try:
             build(twin, case, way)
-            with connect(twin) as conn, conn.transaction(force_rollback=True):
+            with sessions.borrow(twin) as conn, conn.transaction(force_rollback=True):
                 for statement in statements(case, "action") + statements(case, "later"):
                     conn.execute(statement)
         except psycopg.Error as error:
@@ -78,7 +79,7 @@ def test_case(name, twin, shared):
     if case.get("since", 0) * 10000 > int(rows(dsn, "SHOW server_version_num")[0][0]):
         pytest.skip(f"needs Postgres {case['since']}")
     build(dsn, case, way_that_citus_allows(twin, case))
-    with connect(dsn) as conn, conn.transaction():
+    with sessions.borrow(dsn) as conn, conn.transaction():
         for statement in statements(case, "action"):
             conn.execute(statement)
         [(handle,)] = conn.execute("SELECT undodb.current_handle()")

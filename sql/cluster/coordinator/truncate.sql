@@ -5,6 +5,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
   total bigint;
 BEGIN
+  -- A table that becomes one of Citus's local tables loses this trigger. Here, adding it waits for no other connection.
+  PERFORM undodb._fit_truncate_triggers(rel);
   SELECT CASE WHEN count(*) = count(bytes) THEN sum(bytes) + coalesce(undodb._statement_count('undodb.truncated_bytes'), 0) END INTO total
   FROM undodb._on_nodes(format('undodb._bytes_to_save(%L)', undodb._table_name(rel))) node (bytes bigint);
   IF total IS NULL THEN
@@ -12,7 +14,7 @@ BEGIN
   END IF;
   PERFORM undodb._set_statement_count('undodb.truncated_bytes', total);
   RETURN undodb._why_past_saved_size(total);
-EXCEPTION WHEN SQLSTATE 'UD008' THEN
+EXCEPTION WHEN SQLSTATE 'UD008' OR object_in_use THEN
   RETURN SQLERRM;
 END $$;
 

@@ -80,18 +80,37 @@ LANGUAGE sql STABLE AS $$
   SELECT NOT undodb._is_sharded(root) AND undodb._core_is_recorded_since(span, root, column_names)
 $$;
 
+-- Foreign keys are not dropped from shards. The nodes silence them all instead, so the tables at the other end of each
+-- are locked too, and the rows checked beforehand, as for a key that is NOT VALID.
+CREATE OR REPLACE FUNCTION undodb._keys_in_the_way() RETURNS SETOF pg_constraint
+LANGUAGE plpgsql ROWS 3 AS $$
+DECLARE
+  keys oid[] := ARRAY(SELECT oid FROM undodb._core_keys_in_the_way());
+  roots oid[] := ARRAY(SELECT relid FROM pg_temp.undodb_targets WHERE undodb._is_sharded(relid));
+BEGIN
+  IF EXISTS (SELECT FROM pg_constraint WHERE oid = ANY (keys) AND undodb._is_sharded(conrelid)) THEN
+    keys := keys || ARRAY(SELECT oid FROM pg_constraint WHERE contype = 'f' AND (conrelid = ANY (roots) OR confrelid = ANY (roots)));
+  END IF;
+  RETURN QUERY SELECT * FROM pg_constraint WHERE oid = ANY (keys) ORDER BY oid;
+END $$;
+
 CREATE OR REPLACE FUNCTION undodb._write_without_constraints(span undodb.span) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+  in_the_way pg_constraint[] := ARRAY(SELECT k FROM undodb._keys_in_the_way() k) || ARRAY(SELECT c FROM undodb._checks_in_the_way(span) c);
   obstacle pg_constraint;
 BEGIN
-  SELECT * INTO obstacle FROM (SELECT * FROM undodb._keys_in_the_way() UNION ALL SELECT * FROM undodb._checks_in_the_way(span)) c
-  WHERE undodb._is_sharded(c.conrelid);
+  IF NOT undodb._has_shards(ARRAY(SELECT conrelid FROM unnest(in_the_way))) THEN
+    PERFORM undodb._core_write_without_constraints(span);
+    RETURN;
+  END IF;
+  SELECT * INTO obstacle FROM unnest(in_the_way) c
+  WHERE c.contype <> 'f' OR NOT undodb._is_sharded(c.conrelid) OR EXISTS (SELECT FROM pg_temp.undodb_targets WHERE has_unfinished_check);
   IF FOUND THEN
     RAISE SQLSTATE 'UDX01' USING MESSAGE = format('the constraint %I of %s would have to be dropped and added again, '
                                                   'which undodb does not do on a cluster', obstacle.conname, obstacle.conrelid::regclass);
   END IF;
-  PERFORM undodb._core_write_without_constraints(span);
+  PERFORM undodb._write_inverse(false, true);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb.salvage(handle text, schema text) RETURNS jsonb
