@@ -172,6 +172,27 @@ def test_a_purge_takes_whole_transactions_from_every_node(cluster, shop):
     assert (history(shop), kept(cluster, shop)) == ([], [0, 0, 0])
 
 
+def test_a_paused_role_cannot_write_to_shards(shop):
+    app, write = as_role(shop, "app"), "DELETE FROM orders WHERE customer = 1"
+    run(shop, "SELECT undodb.pause('app')")
+    with refused("UD005", "app is paused"):
+        run(app, write)
+    run(shop, "SELECT undodb.resume('app')")
+    run(app, write)
+
+
+def test_the_consoles_summaries_count_the_shards(shop):
+    one = act(shop, "UPDATE customer SET name = 'x' WHERE id = 1")
+    run(shop, "DELETE FROM customer WHERE id = 2")
+    handles = [one, newest(shop)]
+    outlines = dict(rows(shop, "SELECT handle, tables FROM undodb._outlines(%s)", [handles]))
+    assert {each["table"]: each["deleted"] for each in outlines[handles[1]]} == {
+        "public.customer": 1,
+        "public.orders": 3,
+    }
+    assert rows(shop, "SELECT handle, key FROM undodb._single_changes(%s)", [handles]) == [(one, {"id": 1})]
+
+
 def test_the_undo_window_counts_from_the_write(shop):
     run(shop, "DELETE FROM orders")
     assert history(shop, "undo_until - created_at") == [(timedelta(hours=24),)]

@@ -77,5 +77,6 @@ def link_workers(conn: _Connection) -> None:
     while _row(conn, "SELECT undodb._empty_drained_workers()") == (True,):
         pass
     _row(conn, "SELECT undodb._link_workers(undodb._workers_to_link(false))")
+    _row(conn, "SELECT undodb._copy_pauses()")
     for table in _row(conn, "SELECT ARRAY(SELECT logicalrelid::oid FROM pg_catalog.pg_dist_partition)")[0]:
         _row(conn, "SELECT undodb._fit_shards(%s::oid)", table)

@@ -111,19 +111,14 @@ DECLARE
   related oid[] := roots || undodb._children(roots) || ARRAY(SELECT confrelid FROM pg_constraint WHERE conrelid = ANY (roots) AND contype = 'f');
   by_value oid[] := ARRAY(SELECT rel FROM unnest(related) rel WHERE undodb._distribution_column(rel) IS NOT NULL
                           EXCEPT SELECT unnest(undodb._children(ARRAY[root])) FROM unnest(roots) root WHERE undodb._distribution_column(root) IS NULL);
-  fields text[] := ARRAY(
-    SELECT DISTINCT undodb._unquote((undodb._fields(image))[place])
-    FROM (SELECT l.id, (undodb._positions(l, undodb._layout_table(l)))[(undodb._key_positions(root, ARRAY[name]))[1]]
-          FROM unnest(roots) root, undodb._distribution_column(root) name, undodb._layouts_of(root) l WHERE name IS NOT NULL OFFSET 0) l (layout, place)
-    JOIN undodb._changes_in(span) c USING (layout), unnest(c.before || c.after) image);
+  places jsonb := (SELECT coalesce(jsonb_object_agg(l.id, ARRAY[old_position]), '{}')
+                   FROM unnest(by_value) rel, undodb._layouts_of(rel) l, undodb._column_pairs(l, rel)
+                   WHERE new ->> 'name' = undodb._distribution_column(rel));
+  fields text[] := ARRAY(SELECT DISTINCT undodb._unquote((undodb._fields(image))[(places -> c.layout::text -> 0)::int])
+                         FROM undodb._changes_in(span) c, unnest(c.before || c.after) image WHERE places ? c.layout::text);
 BEGIN
   IF roots <> '{}' THEN
-    PERFORM undodb._adopt_found(undodb._find_actions(since, NULL, NULL, undodb._shapes_of_tables(by_value), fields) || undodb._find_actions(
-      since, NULL, NULL, undodb._shapes_of_tables(ARRAY(SELECT unnest(related) EXCEPT SELECT unnest(by_value)))));
+    PERFORM undodb._adopt_found(undodb._find_actions(since, NULL, fields => fields, searched => undodb._by_shape(places)) || undodb._find_actions(
+      since, NULL, shapes => undodb._shapes_of_tables(ARRAY(SELECT unnest(related) EXCEPT SELECT unnest(by_value)))));
   END IF;
 END $$;
-
-CREATE OR REPLACE FUNCTION undodb._shapes_of_tables(tables oid[]) RETURNS bigint[]
-LANGUAGE sql STABLE AS $$
-  SELECT undodb._shapes_of(ARRAY(SELECT l.id FROM unnest(tables) rel, undodb._layouts_holding(rel) l))
-$$;

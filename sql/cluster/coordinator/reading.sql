@@ -5,6 +5,18 @@ LANGUAGE sql STABLE STRICT AS $$
   SELECT ARRAY(SELECT DISTINCT undodb._shape(table_id, columns) FROM undodb.layouts WHERE id = ANY (layout_ids))
 $$;
 
+CREATE OR REPLACE FUNCTION undodb._shapes_of_tables(tables oid[]) RETURNS bigint[]
+LANGUAGE sql STABLE AS $$
+  SELECT undodb._shapes_of(ARRAY(SELECT l.id FROM unnest(tables) rel, undodb._layouts_holding(rel) l))
+$$;
+
+-- Turns an object whose keys are layouts into one whose keys are their shapes.
+CREATE OR REPLACE FUNCTION undodb._by_shape(by_layout jsonb) RETURNS jsonb
+LANGUAGE sql STABLE STRICT AS $$
+  SELECT coalesce(jsonb_object_agg(undodb._shape(table_id, columns), value ORDER BY id), '{}')
+  FROM jsonb_each(by_layout) JOIN undodb.layouts ON id = key::bigint
+$$;
+
 -- The layout that each shape stood for, between two ids.
 CREATE OR REPLACE FUNCTION undodb._shape_layouts() RETURNS TABLE (shape bigint, layout bigint, since bigint, until bigint)
 LANGUAGE sql STABLE AS $$

@@ -54,9 +54,8 @@ BEGIN
   -- An action's writes come after its start, so they are looked for up to now.
   ids := ARRAY(SELECT id FROM undodb._core_matching_actions(f, layout_ids, searched)) || CASE
     WHEN f.handles IS NOT NULL AND layout_ids IS NULL AND searched IS NULL THEN undodb._ids_under(f.handles)
-    ELSE undodb._find_actions(f.since, NULL, NULL, undodb._shapes_of(layout_ids), NULL, CASE WHEN searched IS NOT NULL THEN (
-           SELECT coalesce(jsonb_object_agg(undodb._shape(table_id, columns), searched -> id::text ORDER BY id), '{}')
-           FROM undodb.layouts WHERE searched ? id::text) END, f.column_name IS NOT NULL, f.text) END;
+    ELSE undodb._find_actions(f.since, NULL, NULL, undodb._shapes_of(layout_ids), NULL, undodb._by_shape(searched),
+                              f.column_name IS NOT NULL, f.text) END;
   RETURN QUERY
   SELECT a.* FROM undodb._cluster_actions(ids) found, LATERAL (SELECT (found.action).*) a
   WHERE a.created_at BETWEEN coalesce(f.since, '-infinity') AND coalesce(f.until, 'infinity')
@@ -99,4 +98,47 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     ROW(search.actor, tbl, NULL, since, until, CASE WHEN not_actor IS NOT NULL THEN ARRAY[not_actor] END, column_name, min_rows,
         search.text)::undodb.search_filter, NULL, max_actions)) h
   ORDER BY h.created_at DESC, h.handle DESC
+$$;
+
+-- The rows that the shards hold of these actions, by table, with those that only the coordinator has.
+CREATE OR REPLACE FUNCTION undodb._cluster_outlines(action_ids bigint[]) RETURNS TABLE (action bigint, tables jsonb)
+LANGUAGE sql STABLE AS $$
+  WITH on_nodes AS MATERIALIZED (
+    SELECT n.action, l.layout, n.op, n.rows, n.first_id
+    FROM undodb._on_nodes(format('undodb._counts_on_node(%L)', action_ids)) n (action bigint, shape bigint, op text, rows bigint, first_id bigint)
+    JOIN undodb._shape_layouts() l ON l.shape = n.shape AND n.first_id BETWEEN l.since AND l.until
+  ), by_table AS (
+    SELECT c.action, min(c.first_id) AS first_id, jsonb_build_object(
+             'table', name, 'inserted', coalesce(sum(c.rows) FILTER (WHERE shown = 'insert'), 0),
+             'updated', coalesce(sum(c.rows) FILTER (WHERE shown = 'update'), 0),
+             'deleted', coalesce(sum(c.rows) FILTER (WHERE shown = 'delete'), 0)) AS counts
+    FROM (TABLE on_nodes
+          UNION ALL
+          SELECT action, layout, op, rows, id FROM undodb.all_changes
+          WHERE action = ANY (ARRAY(SELECT action FROM on_nodes)) AND NOT undodb._is_from_shard(action, id)) c
+    JOIN undodb.layouts l ON l.id = c.layout, coalesce(undodb._table_name(undodb._layout_table(l)), l.table_name) name, undodb._shown_op(c.op) shown
+    GROUP BY c.action, name
+  )
+  SELECT action, jsonb_agg(counts ORDER BY first_id) FROM by_table GROUP BY action
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._outlines(handles text[])
+RETURNS TABLE (handle text, tables jsonb, schema_changes jsonb, is_undo boolean, took_back bigint, put_back bigint, in_part boolean)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  WITH wanted AS MATERIALIZED (
+    SELECT (action).id, (action).handle FROM undodb._cluster_actions(undodb._ids_under(handles)) WHERE (action).handle = ANY (handles)
+  )
+  SELECT handle, coalesce(s.tables, here.tables, '[]'), coalesce(here.schema_changes, '[]'), here.is_undo IS TRUE,
+         coalesce(here.took_back, 0), coalesce(here.put_back, 0), here.in_part IS TRUE
+  FROM wanted w FULL JOIN undodb._core_outlines(handles) here USING (handle)
+  LEFT JOIN undodb._cluster_outlines(ARRAY(SELECT id FROM wanted)) s ON s.action = w.id
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._single_changes(handles text[])
+RETURNS TABLE (handle text, table_name text, op text, key jsonb, before jsonb, after jsonb, columns jsonb)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  SELECT (a.action).handle, shown.*, jsonb_path_query_array(r.display, '$.columns[*] ? (@.shown != "hidden").name')
+  FROM undodb._cluster_actions(undodb._ids_under(handles)) a, undodb._changed_rows(ARRAY[(a.action).id], 1, 0, false) r,
+       undodb._shown_change(r.display, r.op, r.before, r.after) shown
+  WHERE a.rows = 1 AND (a.action).handle = ANY (handles)
 $$;

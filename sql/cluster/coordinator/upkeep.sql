@@ -1,10 +1,11 @@
 -- Erasing and purging on every node.
 
--- Adopts the actions that hold the row, or that hold one of its key's values in any column.
+-- Adopts the actions that may hold the row. It goes by one column of the key, the one with the longest value.
 CREATE OR REPLACE FUNCTION undodb._adopt_row(rel oid, printed_key jsonb) RETURNS void
 LANGUAGE sql AS $$
-  SELECT undodb._adopt_found(undodb._find_actions(NULL, NULL, NULL, undodb._shapes_of_tables(ARRAY[rel]), (
-    SELECT ARRAY[value] FROM jsonb_each_text(printed_key) WHERE value IS NOT NULL ORDER BY length(value) DESC LIMIT 1)))
+  SELECT undodb._adopt_found(undodb._find_actions(NULL, NULL, NULL, undodb._shapes_of_tables(ARRAY[rel]), ARRAY[value], undodb._by_shape((
+    SELECT jsonb_object_agg((k.layout).id, k.positions) FROM undodb._key_in_layouts(rel, jsonb_build_object(key, value)) k WHERE value IS NOT NULL))))
+  FROM (SELECT * FROM jsonb_each_text(printed_key) ORDER BY length(value) DESC NULLS LAST LIMIT 1) longest
 $$;
 
 CREATE OR REPLACE FUNCTION undodb._erase_key(rel oid, printed_key jsonb, OUT erased bigint, OUT other_keys jsonb[])

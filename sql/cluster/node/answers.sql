@@ -1,7 +1,7 @@
 -- What the coordinator asks of each node's history. Citus cannot send a call that the planner would inline.
 
--- The actions with a change between two ids, oldest first. The other arguments may be NULL. "searched" is
--- shape -> places, as _batch_matches takes them, and "fields" are values of which an image must hold one.
+-- The actions with a change between two ids, oldest first. The other arguments may be NULL. "searched" is shape -> places.
+-- With "fields", an image must have one of those values at the first place; otherwise it is as for _batch_matches.
 CREATE OR REPLACE FUNCTION undodb._find_on_node(since bigint, until bigint, role_name text, shapes bigint[], fields text[],
                                                 searched jsonb, must_change boolean, needle text, most int)
 RETURNS TABLE (action bigint) LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
@@ -11,11 +11,11 @@ BEGIN
     SELECT c.action FROM undodb.shard_changes c
     WHERE c.id BETWEEN since AND until AND (role_name IS NULL OR c.db_user = role_name)
       AND CASE WHEN c.shape <> ALL (shapes) THEN false
-               WHEN fields IS NOT NULL THEN EXISTS (SELECT FROM unnest(c.before || c.after) image, unnest(undodb._fields(image)) field
-                                                    WHERE undodb._unquote(field) = ANY (fields))
-               WHEN searched IS NOT NULL THEN searched ? c.shape::text
-                                              AND undodb._batch_matches(c.before, c.after, searched -> c.shape::text, must_change, needle)
-               ELSE true END
+               WHEN searched IS NULL THEN true
+               WHEN NOT searched ? c.shape::text THEN false
+               WHEN fields IS NULL THEN undodb._batch_matches(c.before, c.after, searched -> c.shape::text, must_change, needle)
+               ELSE EXISTS (SELECT FROM unnest(c.before || c.after) image, undodb._fields(image) parsed
+                            WHERE undodb._unquote(parsed[(searched -> c.shape::text -> 0)::int]) = ANY (fields)) END
     ORDER BY c.id LIMIT most) oldest;
 END $$;
 
@@ -36,6 +36,11 @@ BEGIN
   FROM undodb.shard_changes c WHERE action_ids IS NULL OR c.action = ANY (action_ids) GROUP BY c.action, c.transaction;
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._counts_on_node(action_ids bigint[])
+RETURNS TABLE (action bigint, shape bigint, op text, rows bigint, first_id bigint) LANGUAGE sql STABLE SET jit = off AS $$
+  SELECT action, shape, op, sum(rows), min(id) FROM undodb.shard_changes WHERE action = ANY (action_ids) AND rows > 0 GROUP BY 1, 2, 3
+$$;
+
 -- Each action's first changes from either end, or all.
 CREATE OR REPLACE FUNCTION undodb._changes_on_node(action_ids bigint[], most_rows bigint, newest_first boolean)
 RETURNS SETOF undodb.shard_changes LANGUAGE sql STABLE SET jit = off AS $$
@@ -53,6 +58,13 @@ $$;
 CREATE OR REPLACE FUNCTION undodb._delete_on_node(action_ids bigint[]) RETURNS bigint
 LANGUAGE sql AS $$
   WITH gone AS (DELETE FROM undodb.shard_changes WHERE action = ANY (action_ids) RETURNING 1) SELECT count(*) FROM gone
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._pause_on_node(paused undodb.pauses[]) RETURNS boolean
+LANGUAGE sql AS $$
+  DELETE FROM undodb.pauses WHERE undodb._own_group() <> 0;
+  INSERT INTO undodb.pauses SELECT * FROM unnest(paused) WHERE undodb._own_group() <> 0;
+  SELECT true;
 $$;
 
 -- The keys of the transactions whose changes here other sessions have yet to commit or roll back.

@@ -73,7 +73,7 @@ BEGIN
   INSERT INTO undodb.shard_changes (action, transaction, shape, rows, op, before, after, db_user, statement, missed)
   SELECT key + undodb._announced_ordinal(), handle, _store_on_node.shape, coalesce(cardinality(old_images), cardinality(new_images), 0),
          operation, old_images, new_images, session_user, undodb._without_literals(current_query()), why_missed
-  FROM pg_advisory_xact_lock_shared(key);
+  FROM pg_advisory_xact_lock_shared(key) WHERE NOT EXISTS (SELECT FROM undodb.pauses) OR undodb._is_unpaused(NULL);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._store(rel oid, layout_id bigint, operation text, old_images text[], new_images text[],
