@@ -29,6 +29,8 @@ _SCHEMAS = (
 )
 _DROP_PUBLIC = """SET citus.enable_ddl_propagation = off; ALTER EXTENSION citus DROP VIEW citus_tables;
                     ALTER EXTENSION citus DROP VIEW citus_schemas; DROP SCHEMA public CASCADE"""
+_SHARDED = """SELECT string_agg(logicalrelid::text, ', ') FROM pg_dist_partition
+              WHERE partmethod = 'h' AND logicalrelid IS DISTINCT FROM to_regclass('undodb.links')"""
 _HISTORY = """SELECT tablename FROM pg_tables
               WHERE schemaname = 'undodb' AND tablename NOT IN ('scopes', 'nodes', 'links')"""
 
@@ -46,6 +48,9 @@ def wipe(dsn, *, tables=True):
     with sessions.borrow(dsn) as conn:
         conn.execute("SET undodb.own_ddl = on")
         if tables:
+            # Citus cannot drop a table along with the type of its distribution column.
+            if sharded := conn.execute(_SHARDED).fetchone()[0]:
+                conn.execute(f"DROP TABLE {sharded} CASCADE")
             for (name,) in conn.execute(_SCHEMAS).fetchall():
                 conn.execute(sql.SQL("DROP SCHEMA {} CASCADE").format(sql.Identifier(name)))
             conn.execute("CREATE SCHEMA public")

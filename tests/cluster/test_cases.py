@@ -32,7 +32,11 @@ CASES = test_undo_cases.CASES | test_undo_schemas.CASES
 # Citus 13.2 itself crashes when it distributes this table.
 del CASES["not-null-domain-and-dropped-column"]
 # The cases that one server undoes and a cluster refuses, with words of the refusal.
-REFUSED = {}
+REFUSED = {"foreign-partition": "not being recorded"}
+# Its conflict on one server is that a foreign key cannot be dropped and added again, and a cluster drops none.
+CASES["swap-under-a-key-that-is-switched-off"] = {
+    part: text for part, text in CASES["swap-under-a-key-that-is-switched-off"].items() if part != "conflict"
+}
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +74,8 @@ def way_that_citus_allows(twin, case):
                 for statement in statements(case, "action") + statements(case, "later"):
                     conn.execute(statement)
         except psycopg.Error as error:
-            assert error.sqlstate, error  # A lost connection is no objection.
+            if not error.sqlstate:  # A lost connection is no objection.
+                raise
             objection = error.diag.message_primary
         else:
             return way
@@ -120,6 +125,7 @@ def test_every_type_comes_back(empty):
     types = test_undo_schemas.TYPES
     columns = ", ".join(f"c{n} {kind}" for n, kind in enumerate(types))
     run_part(empty, {"setup": f"{test_undo_schemas.USER_TYPES}; CREATE TABLE t (id int, {columns})"}, "setup")
+    run(empty, "SELECT create_reference_table('probe')")
     run(empty, "SELECT create_distributed_table('t', 'id')")
     for n in range(max(map(len, types.values())) + 1):
         values = [samples[n] if n < len(samples) else None for samples in types.values()]

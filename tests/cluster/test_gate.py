@@ -71,6 +71,8 @@ def test_max_rows_counts_every_shard(shop, bot, dry_run):
     ("setup", "statement", "reason"),
     [
         ("SELECT undodb.set_policy('max_saved_size', '1 kB')", "TRUNCATE orders", "max_saved_size"),
+        ("SELECT", "SELECT run_command_on_shards('orders', 'DELETE FROM %s')", "run_on_worker"),
+        ("SELECT", "SELECT undistribute_table('orders')", "undistribute_table"),
         ("SELECT undodb.untrack('orders')", "DELETE FROM orders WHERE id = 1", "cannot record"),
         ("SELECT undodb.untrack('orders')", "DELETE FROM customer WHERE id = 1", "orders"),
         (

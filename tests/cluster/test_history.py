@@ -6,7 +6,7 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from tests.cluster.support import history, kept, newest, on, port_of
+from tests.cluster.support import history, kept, newest, on, port_of, wipe
 from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
 from tests.support.undo_support import refused
 
@@ -66,6 +66,17 @@ def test_a_copy_is_recorded(shop, table):
             copy.write_row([key])
     assert undo(shop, newest(shop))["rows"] == 2500
     assert snapshot(shop) == before
+
+
+def test_a_call_that_citus_hands_to_a_worker_is_one_action(shop):
+    run(
+        shop,
+        """CREATE PROCEDURE leave(who int) LANGUAGE plpgsql AS $$ BEGIN
+           DELETE FROM public.customer WHERE id = who; UPDATE public.orders SET total = 0 WHERE id = 1; END $$""",
+    )
+    run(shop, "SELECT create_distributed_function('leave(int)', 'who', colocate_with => 'customer')")
+    run(wipe(shop, tables=False), "CALL leave(1)")
+    assert history(shop) == [(23,)]
 
 
 def test_lone_statements_are_actions_of_their_own(shop):

@@ -125,6 +125,18 @@ def test_the_owners_code_runs_as_the_owner_on_the_workers(empty):
     assert undo(empty, act(empty, "DELETE FROM t"))["rows"] == 1
 
 
+def test_the_applications_triggers_on_shards_stay_silent(shop):
+    for statement in (
+        "CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.total = -1; RETURN NEW; END'",
+        "CREATE TRIGGER mark BEFORE UPDATE ON orders FOR EACH ROW EXECUTE FUNCTION mark()",
+    ):
+        run(shop, statement)
+    before = snapshot(shop)
+    undo(shop, act(shop, "UPDATE orders SET total = 0"))
+    assert snapshot(shop) == before
+    assert value(shop, "UPDATE orders SET total = 0 WHERE (customer, id) = (1, 1) RETURNING total") == -1
+
+
 def test_a_cascade_into_an_untracked_table_is_irreversible(shop):
     run(shop, "SELECT undodb.untrack('orders')")
     run(shop, "DELETE FROM customer WHERE id = 1")

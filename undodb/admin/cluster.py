@@ -66,8 +66,13 @@ def install_on_workers(conn: _Connection) -> list[int]:
         workers = conn.cursor(row_factory=tuple_row).execute(_WORKERS, prepare=False).fetchall()
     bare = [group for group, host, port in workers if _run_on(conn, host, port, _IS_BARE) == "t"]
     script = worker_script()
-    for _, host, port in workers:
+    known = (
+        [] if _row(conn, _IS_BARE)[0] else _row(conn, "SELECT ARRAY(SELECT group_id FROM undodb.nodes)")[0]
+    )
+    for group, host, port in workers:
         _run_on(conn, host, port, script)
+        if group not in known:  # A worker that was cloned from another has a copy of that one's history.
+            _run_on(conn, host, port, "DELETE FROM undodb.shard_changes WHERE true")
     return bare
 
 

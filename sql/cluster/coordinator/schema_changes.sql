@@ -33,6 +33,8 @@ BEGIN
     change.statements := statements;
     change.objects := surveyed.objects;
     change.items := NULL;
+    -- A rewrite that is not listed here counts as recomputing its columns, and only USING can do more than cast.
+    change.retypes := CASE WHEN statements @? '$[*][*] ? (@ == "using")' THEN '[]' ELSE surveyed.retypes END;
   END IF;
   IF change.id IS NOT NULL THEN
     change.obstacles := array_remove(change.obstacles || obstacle, NULL);

@@ -56,13 +56,14 @@ DECLARE
   last_checked timestamptz := (SELECT max(checked_at) FROM undodb.nodes);
 BEGIN
   PERFORM undodb._require_cluster_settings();
-  DELETE FROM undodb.nodes WHERE group_id NOT IN (SELECT group_id FROM undodb._workers());
+  DELETE FROM undodb.nodes WHERE group_id NOT IN (SELECT group_id FROM undodb._workers()) OR group_id = ANY (were_bare);
   IF FOUND THEN
-    INSERT INTO undodb.node_gaps (since, reason) VALUES ('-infinity', 'a worker left the cluster with history that may be part of it');
+    INSERT INTO undodb.node_gaps (since, reason) VALUES ('-infinity', 'a worker left the cluster, or was replaced, with history that may be part of it');
   END IF;
   INSERT INTO undodb.node_gaps (since, reason)
   SELECT coalesce(last_checked, '-infinity'), format('the worker %s had shards before undodb covered it', min(name))
-  FROM undodb._workers() WHERE group_id = ANY (were_bare) AND undodb._has_tracked_shards(group_id) HAVING count(*) > 0;
+  FROM undodb._workers() WHERE group_id NOT IN (SELECT group_id FROM undodb.nodes) AND undodb._has_tracked_shards(group_id)
+  HAVING count(*) > 0;
   INSERT INTO undodb.nodes SELECT unnest(undodb._workers_to_link(true))
   ON CONFLICT (group_id) DO UPDATE SET checked_at = EXCLUDED.checked_at;
   DELETE FROM undodb.row_index_progress WHERE true;

@@ -64,7 +64,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._run_on(node int, owner name, statement text, path text, has_rows boolean, shards text[],
-                                          reference_shards bigint[], silences_keys boolean)
+                                          reference_shards bigint[], kept_triggers text[], silences_keys boolean)
 RETURNS TABLE (id bigint, value text)
 LANGUAGE plpgsql SET citus.log_remote_commands = off SET citus.enable_router_execution = on AS $$
 DECLARE
@@ -77,8 +77,8 @@ BEGIN
       CASE WHEN takes_shards THEN 'Run: undodb install' ELSE 'Remove it from the cluster, or let it have shards and run: undodb install' END))
     FROM undodb._workers() WHERE group_id = node;
   END IF;
-  FOR answer IN EXECUTE undodb._on_node_sql(link.key, format('undodb._run_on_node(%L, %L, %L, %L, %L, %L, %L)', owner, statement, path, has_rows,
-                                                             shards, reference_shards, silences_keys))
+  FOR answer IN EXECUTE undodb._on_node_sql(link.key, format('undodb._run_on_node(%L, %L, %L, %L, %L, %L, %L, %L)', owner, statement, path, has_rows,
+                                                             shards, reference_shards, kept_triggers, silences_keys))
   LOOP
     IF answer.error IS NULL THEN
       RETURN QUERY SELECT answer.id, answer.value;
@@ -111,7 +111,7 @@ BEGIN
     GROUP BY p.groupid ORDER BY p.groupid
   LOOP
     RETURN QUERY SELECT * FROM undodb._run_on(node.groupid, (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = rel), node.query,
-                                              coalesce(path, undodb._search_path(rel)), true, '{}', '{}', false);
+                                              coalesce(path, undodb._search_path(rel)), true, '{}', '{}', '{}', false);
   END LOOP;
 END $$;
 
@@ -119,6 +119,8 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._write_shards(owner name, roots oid[], path text, pairing boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
+  kept_triggers text[] := ARRAY(SELECT format('%s.%I', part::regclass, tgname) FROM unnest(roots) root, undodb._with_partitions(root) part
+                                JOIN pg_trigger t ON tgrelid = part WHERE undodb._is_user_trigger(t.oid) AND undodb._keeps_firing(t.oid));
   silences_keys boolean := NOT pairing AND undodb._has_shards(ARRAY(SELECT conrelid FROM undodb._keys_in_the_way()));
   node record;
 BEGIN
@@ -130,7 +132,7 @@ BEGIN
            coalesce(array_agg(shard) FILTER (WHERE undodb._is_reference_table(root)), '{}') AS reference_shards
     FROM parts JOIN pg_dist_placement p ON p.shardid = shard GROUP BY p.groupid ORDER BY p.groupid
   LOOP
-    PERFORM undodb._run_on(node.groupid, owner, node.statement, path, false, node.names, node.reference_shards, silences_keys);
+    PERFORM undodb._run_on(node.groupid, owner, node.statement, path, false, node.names, node.reference_shards, kept_triggers, silences_keys);
   END LOOP;
 END $$;
 

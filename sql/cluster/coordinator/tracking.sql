@@ -44,8 +44,6 @@ BEGIN
   IF NOT undodb._is_sharded(rel) THEN
     PERFORM undodb._core_create_triggers(rel, creations, enablings);
     RETURN;
-  ELSIF undodb._tree_mode(rel, true) <> 'statement' THEN
-    RAISE feature_not_supported USING MESSAGE = 'a sharded table with a foreign partition cannot be recorded';
   END IF;
   PERFORM undodb._keep_to_one_connection();
   PERFORM undodb._own_ddl(creation) FROM unnest(creations) creation;

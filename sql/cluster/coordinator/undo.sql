@@ -31,7 +31,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._lock_actions(handles text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-  PERFORM undodb._core_lock_actions(handles);
+  PERFORM undodb._core_lock_actions(handles), undodb._allow_triggers_on_shards();
   PERFORM undodb._adopt(undodb._with_reversed(handles));
 END $$;
 
@@ -46,7 +46,14 @@ LANGUAGE sql STABLE AS $$
   SELECT undodb._core_may_replay(plan) AND NOT undodb._has_shards(undodb._partition_roots(plan.span))
 $$;
 
--- The setting would not reach the workers. Citus does pass on the commands that switch triggers off by name.
+-- The nodes switch triggers off themselves, on just the shards that they write.
+CREATE OR REPLACE FUNCTION undodb._user_code(root oid, events int DEFAULT undodb._trigger_event('any'))
+RETURNS TABLE (relid oid, off text, back_on text, lock_mode text)
+LANGUAGE sql STABLE ROWS 3 AS $$
+  SELECT * FROM undodb._core_user_code(root, CASE WHEN undodb._is_sharded(root) THEN 0 ELSE events END)
+$$;
+
+-- The setting would reach the coordinator's shards, and not the workers'.
 CREATE OR REPLACE FUNCTION undodb._suits_replica_mode(span undodb.span, roots oid[], silencing jsonb) RETURNS boolean
 LANGUAGE sql AS $$
   SELECT NOT undodb._has_shards(roots) AND undodb._core_suits_replica_mode(span, roots, silencing)
@@ -54,7 +61,7 @@ $$;
 
 -- A merge must know of each later action that gave one of the keys to another row.
 CREATE OR REPLACE FUNCTION undodb._reverse_net_effect(plan undodb.plan, expects_conflicts boolean) RETURNS jsonb
-LANGUAGE plpgsql SET citus.enable_unsafe_triggers = on AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
   PERFORM undodb._adopt_later_writers(plan.span) WHERE undodb._merges(plan);
   RETURN undodb._core_reverse_net_effect(plan, expects_conflicts);
@@ -74,11 +81,16 @@ BEGIN
   RETURN undodb._core_dependants(plan, conflicts);
 END $$;
 
--- The coordinator's log alone cannot show that nobody wrote a value.
-CREATE OR REPLACE FUNCTION undodb._is_recorded_since(span undodb.span, root oid, column_names text[]) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-  SELECT NOT undodb._is_sharded(root) AND undodb._core_is_recorded_since(span, root, column_names)
-$$;
+-- The coordinator's log shows that nobody wrote a value only once the later actions are in it.
+CREATE OR REPLACE FUNCTION undodb._writes_since(span undodb.span, root oid, columns text[], OUT actions bigint[], OUT maps jsonb)
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF undodb._is_sharded(root) AND EXISTS (SELECT FROM undodb.node_gaps WHERE until > undodb._moment_of(undodb._first_change(span))) THEN
+    RETURN;
+  END IF;
+  PERFORM undodb._adopt_later_writers(span);
+  SELECT * INTO actions, maps FROM undodb._core_writes_since(span, root, columns);
+END $$;
 
 -- Foreign keys are not dropped from shards. The nodes silence them all instead, so the tables at the other end of each
 -- are locked too, and the rows checked beforehand, as for a key that is NOT VALID.

@@ -32,14 +32,21 @@ LANGUAGE sql AS $$ SELECT least(most, 0)::bigint $$;
 CREATE OR REPLACE FUNCTION undodb.purge(batch_size int DEFAULT 1000) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
+  cutoff timestamptz := clock_timestamp() - undodb._policy('retention')::interval;
   oldest bigint[];
+  purged bigint;
 BEGIN
   PERFORM undodb._require_operator('purge history');
   PERFORM undodb._require_newest_history(), undodb._keep_to_one_connection();
-  oldest := undodb._find_actions(NULL, clock_timestamp() - undodb._policy('retention')::interval, most => greatest(batch_size, 1));
-  PERFORM undodb._enter_actions(ARRAY(SELECT action FROM undodb._shard_actions(undodb._find_transactions(ARRAY(
-    SELECT DISTINCT (action).transaction::uuid FROM undodb._shard_actions(oldest))))));
-  RETURN undodb._core_purge(batch_size);
+  LOOP
+    oldest := undodb._find_actions(NULL, cutoff, most => greatest(batch_size, 1));
+    PERFORM undodb._enter_actions(ARRAY(SELECT action FROM undodb._shard_actions(undodb._find_transactions(ARRAY(
+      SELECT DISTINCT (action).transaction::uuid FROM undodb._shard_actions(oldest))))));
+    purged := undodb._core_purge(batch_size);
+    EXIT WHEN purged > 0 OR oldest = '{}';
+    PERFORM undodb._adopt_found(oldest);  -- they have to stay, and would hide those behind them
+  END LOOP;
+  RETURN purged;
 END $$;
 
 -- A transaction goes from all nodes or from none.

@@ -25,13 +25,20 @@ LANGUAGE sql STABLE SET enable_seqscan = off AS $$
   JOIN undodb.shard_changes c ON c.action BETWEEN key AND key + 100000000 AND undodb._transaction_key(c.transaction) = key
 $$;
 
+-- Takes the shards' ids and the spelled-out operators from a statement that Citus has rewritten.
+CREATE OR REPLACE FUNCTION undodb._as_written(statement text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT regexp_replace(regexp_replace(statement, $re$(\w+)_\d{6,} (?:AS )?(?:\1|citus_table_alias)\M$re$, $re$\1$re$, 'g'),
+                        $re$OPERATOR\(pg_catalog\.([^)]+)\)$re$, $re$\1$re$, 'g')
+$$;
+
 -- This node's part of the actions, or of all. "overwritten" are the shapes that had an update or a delete.
 CREATE OR REPLACE FUNCTION undodb._actions_on_node(action_ids bigint[])
 RETURNS TABLE (action bigint, transaction uuid, first_id bigint, rows bigint, db_user text, statement text, overwritten bigint[], missed text)
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 BEGIN
   RETURN QUERY
-  SELECT c.action, c.transaction, min(c.id), sum(c.rows), min(c.db_user), (array_agg(c.statement ORDER BY c.id))[1],
+  SELECT c.action, c.transaction, min(c.id), sum(c.rows), min(c.db_user), undodb._as_written((array_agg(c.statement ORDER BY c.id))[1]),
          array_agg(c.shape) FILTER (WHERE c.op IN ('update', 'delete')), min(c.missed)
   FROM undodb.shard_changes c WHERE action_ids IS NULL OR c.action = ANY (action_ids) GROUP BY c.action, c.transaction;
 END $$;

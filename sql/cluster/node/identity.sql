@@ -5,13 +5,12 @@ CREATE OR REPLACE FUNCTION undodb._transaction_handle() RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   shared record := get_current_transaction_id();
-  written bigint;
 BEGIN
   IF shared.transaction_number = 0 THEN
     IF undodb._serves_another_node() THEN
       RETURN undodb._hashed_handle(txid_current(), now(), hashtext(undodb._database_identity()));
     END IF;
-    written := create_intermediate_result('undodb', 'SELECT');  -- the cheapest call for which Citus gives out that id
+    PERFORM create_intermediate_result('undodb', 'SELECT');  -- the cheapest call for which Citus gives out that id
     shared := get_current_transaction_id();
   END IF;
   RETURN undodb._hashed_handle(shared.transaction_number, shared.transaction_stamp, shared.initiator_node_identifier);

@@ -58,7 +58,9 @@ CREATE OR REPLACE FUNCTION undodb._why_shards_unsupported(rel oid) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   RETURN (SELECT CASE WHEN partmethod NOT IN ('h', 'n') THEN 'Citus distributes it by range or by appending, and not by hash'
-                      WHEN repmodel = 'c' THEN 'its shards were made with a citus.shard_replication_factor above 1' END
+                      WHEN repmodel = 'c' THEN 'its shards were made with a citus.shard_replication_factor above 1'
+                      WHEN EXISTS (SELECT FROM pg_foreign_table WHERE pg_partition_root(ftrelid) = pg_partition_root(rel))
+                        THEN 'Citus keeps it in shards, and one of its partitions is a foreign table' END
           FROM pg_dist_partition WHERE logicalrelid = rel);
 END $$;
 
