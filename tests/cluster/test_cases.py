@@ -33,7 +33,7 @@ CASES = test_undo_cases.CASES | test_undo_schemas.CASES
 del CASES["not-null-domain-and-dropped-column"]
 # The cases that one server undoes and a cluster refuses, with words of the refusal.
 REFUSED = {"foreign-partition": "not being recorded"}
-# Its conflict on one server is that a foreign key cannot be dropped and added again, and a cluster drops none.
+# Its conflict on one server is about dropping a foreign key, and a cluster drops none.
 CASES["swap-under-a-key-that-is-switched-off"] = {
     part: text for part, text in CASES["swap-under-a-key-that-is-switched-off"].items() if part != "conflict"
 }

@@ -72,7 +72,8 @@ def test_a_call_that_citus_hands_to_a_worker_is_one_action(shop):
     run(
         shop,
         """CREATE PROCEDURE leave(who int) LANGUAGE plpgsql AS $$ BEGIN
-           DELETE FROM public.customer WHERE id = who; UPDATE public.orders SET total = 0 WHERE id = 1; END $$""",
+           DELETE FROM public.customer WHERE id = who;
+           UPDATE public.orders SET total = 0 WHERE id = 1; END $$""",
     )
     run(shop, "SELECT create_distributed_function('leave(int)', 'who', colocate_with => 'customer')")
     run(wipe(shop, tables=False), "CALL leave(1)")
