@@ -32,11 +32,12 @@ CASES = test_undo_cases.CASES | test_undo_schemas.CASES
 # Citus 13.2 itself crashes when it distributes this table.
 del CASES["not-null-domain-and-dropped-column"]
 # The cases that one server undoes and a cluster refuses, with words of the refusal.
-REFUSED = {"foreign-partition": "not being recorded"}
-# Its conflict on one server is about dropping a foreign key, and a cluster drops none.
-CASES["swap-under-a-key-that-is-switched-off"] = {
-    part: text for part, text in CASES["swap-under-a-key-that-is-switched-off"].items() if part != "conflict"
+REFUSED = {
+    "foreign-partition": "not being recorded",
+    "old-rows-under-a-check-that-is-not-valid": "constraint positive",
 }
+# The conflicts that a cluster does not have. It drops no foreign key, and a regclass there is just a number.
+EXACT = ("swap-under-a-key-that-is-switched-off", "named-object-dropped-later")
 
 
 @pytest.fixture(scope="session")
@@ -100,7 +101,7 @@ def test_case(name, twin, shared):
     except errors.Error as error:
         result = error
 
-    is_conflict = "conflict" in case or case.get("expect") == "conflict"
+    is_conflict = ("conflict" in case and name not in EXACT) or case.get("expect") == "conflict"
     if isinstance(result, errors.Error):
         assert snapshot(dsn) == before
         if name in REFUSED:

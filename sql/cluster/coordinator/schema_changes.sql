@@ -33,8 +33,7 @@ BEGIN
     change.statements := statements;
     change.objects := surveyed.objects;
     change.items := NULL;
-    -- A rewrite that is not listed here counts as recomputing its columns, and only USING can do more than cast.
-    change.retypes := CASE WHEN statements @? '$[*][*] ? (@ == "using")' THEN '[]' ELSE surveyed.retypes END;
+    change.retypes := surveyed.retypes;
   END IF;
   IF change.id IS NOT NULL THEN
     change.obstacles := array_remove(change.obstacles || obstacle, NULL);
@@ -48,11 +47,21 @@ BEGIN
   IF open.obstacles = '{}' THEN
     open.obstacles := array_remove(ARRAY[undodb._why_beyond_the_coordinator(created)], NULL);
   END IF;
+  -- The shards' values are not compared, so any USING that is more than one cast counts as recomputing them.
+  PERFORM undodb._note_recomputed(rel, r."column")
+  FROM jsonb_to_recordset(open.retypes) r ("column" text, conversion text, tables oid[]), unnest(r.tables) rel
+  WHERE open.items IS NULL AND r.conversion IN ('casts', 'computed');
   -- Shards store no layouts, so one is stored here for each table that a changed type may be part of.
   PERFORM undodb._layout(logicalrelid, id) FROM pg_dist_partition, undodb._table_id(logicalrelid) id
   WHERE id IS NOT NULL AND 'pg_type'::regclass IN (SELECT class FROM unnest(open.objects));
   RETURN undodb._core_compare_harmlessly(open, created);
 END $$;
+
+-- A shard on the coordinator is rewritten after its table, and for the same reason.
+CREATE OR REPLACE FUNCTION undodb._note_recomputed(rel oid, column_name text) RETURNS void
+LANGUAGE sql AS $$
+  SELECT undodb._core_note_recomputed(rel, column_name) WHERE NOT undodb._is_shard(rel)
+$$;
 
 CREATE OR REPLACE FUNCTION undodb._reverse_in_turn(plan undodb.plan, changes undodb.schema_changes[]) RETURNS jsonb
 LANGUAGE plpgsql AS $$

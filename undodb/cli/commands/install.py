@@ -111,10 +111,8 @@ def _report(found: Row, database: str) -> None:
     say(f"Recorder: {found['recorder']}.")
     if history := found.get("history"):
         oldest = history["oldest"] and f", since {times.shown(datetime.fromisoformat(history['oldest']))}"
-        where = " on the coordinator" if found.get("nodes") else ""
-        say(
-            f"History{where}: {counted(history['actions'], 'action')} in {decimal(history['bytes'])}{oldest or ''}."
-        )
+        title = "History on the coordinator" if found.get("nodes") else "History"
+        say(f"{title}: {counted(history['actions'], 'action')} in {decimal(history['bytes'])}{oldest or ''}.")
     lists = {name: found.get(name) for name in _LISTS}
     lists["allowed"] = [f"{allowed['kind']} {allowed['name']}" for allowed in found.get("allowed", [])]
     for name, members in lists.items():
