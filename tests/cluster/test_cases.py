@@ -29,15 +29,15 @@ WAYS = (
     "SELECT citus_add_local_table_to_metadata(%(table)s, true)",
 )
 CASES = test_undo_cases.CASES | test_undo_schemas.CASES
-# Citus 13.2 itself crashes when it distributes this table.
-del CASES["not-null-domain-and-dropped-column"]
+del CASES["not-null-domain-and-dropped-column"]  # Citus 13.2 itself crashes on it.
+del CASES["named-object-dropped-later"]  # Citus copies a regclass to its workers as a bare number.
 # The cases that one server undoes and a cluster refuses, with words of the refusal.
 REFUSED = {
     "foreign-partition": "not being recorded",
     "old-rows-under-a-check-that-is-not-valid": "constraint positive",
 }
-# The conflicts that a cluster does not have. It drops no foreign key, and a regclass there is just a number.
-EXACT = ("swap-under-a-key-that-is-switched-off", "named-object-dropped-later")
+# Its conflict on one server is about dropping a foreign key, and a cluster drops none.
+EXACT = ("swap-under-a-key-that-is-switched-off",)
 
 
 @pytest.fixture(scope="session")

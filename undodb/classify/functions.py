@@ -14,7 +14,9 @@ def _any_of(names: str) -> Callable[[str], object]:
 
 _ESCAPES = {
     "sets a sequence, which a rollback does not take back": _any_of("setval"),
-    "works through another connection, which a rollback does not reach": _any_of("dblink dblink_*"),
+    "works through another connection, which a rollback does not reach": _any_of(
+        "dblink dblink_* master_run_on_worker"
+    ),
     "signals or controls the server's processes": _any_of(
         """pg_terminate_backend pg_cancel_backend pg_reload_conf pg_rotate_logfile* pg_logfile_rotate
         pg_log_backend_memory_contexts pg_promote pg_wal_replay_pause pg_wal_replay_resume autoprewarm_*"""
@@ -128,7 +130,7 @@ def is_escaping(name: str) -> bool:
 
 def escapes_when_planned(name: str) -> bool:
     """Whether it escapes although it is declared stable, so that the planner may run it."""
-    return bool(_STABLE_RUNNER(name))
+    return bool(_STABLE_RUNNER(name)) or name == "master_run_on_worker"  # Citus's
 
 
 def escape_reason(name: str) -> str:
