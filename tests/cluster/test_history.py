@@ -157,6 +157,18 @@ def test_a_search_reaches_the_shards(shop):
     assert rows(shop, versions) == [(zeroed,)]
 
 
+def test_a_search_goes_back_until_its_page_is_full(shop):
+    run(as_role(shop, "app"), "DELETE FROM orders WHERE customer = 1")
+    with connect(shop) as conn:
+        for key in range(40):
+            conn.execute("UPDATE customer SET name = 'x' WHERE id = %s", [key % 20 + 1])
+    everything = rows(shop, "SELECT handle, created_at FROM undodb.history")
+    page = "SELECT handle, created_at FROM undodb.search(actor => %s, until => %s, max_actions => %s)"
+    assert rows(shop, page, [None, None, 3]) == everything[:3]
+    assert rows(shop, page, [None, everything[10][1], 3]) == everything[10:13]
+    assert rows(shop, page, ["app", None, 1]) == everything[-1:]
+
+
 def test_forget_erases_on_every_node(cluster, shop):
     run(shop, "UPDATE customer SET name = 'x'")
     erased = newest(shop)

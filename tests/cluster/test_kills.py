@@ -13,6 +13,7 @@ import pytest
 import undodb
 from tests.cluster.support import copies, history, newest, on
 from tests.support.harness import as_role, connect, run, snapshot, undo, value
+from tests.support.sessions import sessions
 from tests.support.undo_support import refused
 
 WRITE = "DELETE FROM country WHERE code = 'de'"
@@ -51,6 +52,7 @@ def commit_and_kill(cluster, conn, stage, victim):
         with suppress(psycopg.Error):
             commit.result() if stalled else conn.commit()
     conn.close()
+    sessions.close()  # Each would fail once, on its cached connection to the killed worker.
 
 
 def recover(cluster, dsn):

@@ -6,6 +6,7 @@ import pytest
 import undodb
 from tests.cluster.support import SHOP, history, kept, newest, on
 from tests.support.harness import act, connect, prepare, run, snapshot, undo, value
+from tests.support.sessions import sessions
 from tests.support.undo_support import refused
 from undodb.admin.install import install, uninstall
 from undodb.admin.scripts import install_script
@@ -112,6 +113,7 @@ def test_nothing_is_undone_while_a_worker_is_down(cluster, own_database):
     with pytest.raises(psycopg.OperationalError):
         undo(dsn, handle)
     cluster.workers[1].start()
+    sessions.close()  # Citus has cached their connections to that worker.
     assert undo(dsn, handle)["rows"] == 60
 
 

@@ -11,7 +11,7 @@ from undodb.console import diffs
 HISTORY = """
     SELECT handle, transaction, task, actor, db_user, tier, statement, created_at, undo_until, undoes,
            undone_by, approved_by, reasons, state, role, end_user, application
-    FROM undodb.history
+    FROM undodb._history_of(%(handles)s::text[])
 """
 EFFECTS = """
     SELECT e.*,
@@ -52,8 +52,8 @@ def described(conn: Connection, history: Sequence[Row]) -> list[Row]:
 
 
 def named(conn: Connection, handles: Sequence[str]) -> list[Row]:
-    query = f"{HISTORY} WHERE handle = ANY (%s::text[]) ORDER BY created_at"
-    return described(conn, rows(conn, query, [list(handles)]))
+    query = f"{HISTORY} WHERE handle = ANY (%(handles)s::text[]) ORDER BY created_at"
+    return described(conn, rows(conn, query, {"handles": list(handles)}))
 
 
 def _headline(entry: Row) -> str:

@@ -20,7 +20,7 @@ _ROLL_BACK_NEXT = b"SELECT undodb._roll_back_next($1, $2, $3)"
 # A compensation that a worker has tried meanwhile, and that met a conflict, no longer names the undo.
 _COUNT_EFFECTS = b"""SELECT pg_catalog.to_jsonb(pg_catalog.count(*)) FROM undodb.effects
     WHERE (undone_by OPERATOR(pg_catalog.=) $1 OR task OPERATOR(pg_catalog.=) (
-        SELECT undoes FROM undodb.history WHERE handle OPERATOR(pg_catalog.=) $1))
+        SELECT undoes FROM undodb._history_of(ARRAY[$1::pg_catalog.text])))
       AND state OPERATOR(pg_catalog.=) ANY ('{running,unknown,compensating,done}')"""
 _SECONDS_BETWEEN_CLAIMS = 0.25
 

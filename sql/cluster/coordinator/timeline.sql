@@ -51,28 +51,35 @@ DECLARE
   ids bigint[];
 BEGIN
   f.min_rows := NULL;
-  -- An action's writes come after its start, so they are looked for up to now.
-  ids := ARRAY(SELECT id FROM undodb._core_matching_actions(f, layout_ids, searched)) || CASE
-    WHEN f.handles IS NOT NULL AND layout_ids IS NULL AND searched IS NULL THEN undodb._ids_under(f.handles)
-    ELSE undodb._find_actions(f.since, NULL, NULL, undodb._shapes_of(layout_ids), NULL, undodb._by_shape(searched),
-                              f.column_name IS NOT NULL, f.text) END;
+  ids := CASE
+    -- An action's writes come after its start, so they are looked for up to now.
+    WHEN layout_ids IS NOT NULL OR searched IS NOT NULL THEN
+      ARRAY(SELECT id FROM undodb._core_matching_actions(f, layout_ids, searched))
+      || undodb._find_actions(f.since, NULL, NULL, undodb._shapes_of(layout_ids), NULL, undodb._by_shape(searched), f.column_name IS NOT NULL, f.text)
+    WHEN f.handles IS NOT NULL THEN undodb._ids_under(f.handles)
+    ELSE ARRAY(SELECT id FROM undodb.actions WHERE created_at BETWEEN coalesce(f.since, '-infinity') AND coalesce(f.until, 'infinity'))
+         || undodb._find_actions(f.since, f.until + interval '1 ms') END;
   RETURN QUERY
   SELECT a.* FROM undodb._cluster_actions(ids) found, LATERAL (SELECT (found.action).*) a
   WHERE a.created_at BETWEEN coalesce(f.since, '-infinity') AND coalesce(f.until, 'infinity')
     AND (a.actor = f.actor AND a.actor <> ALL (f.not_actors) AND a.handle = ANY (f.handles) AND found.rows >= min_rows) IS NOT FALSE;
 END $$;
 
--- Nodes are asked for a stretch of time, which grows until the page is full.
+-- Nodes are asked for their newest changes, and then for more, until the page is full.
 CREATE OR REPLACE FUNCTION undodb._newest_handles(f undodb.search_filter, until_handle text, max_actions bigint)
 RETURNS text[] LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
   narrower undodb.search_filter := f;
-  stretch interval;
+  depth bigint := least(greatest(max_actions, 1), 1000000000) * 2;
   handles text[];
 BEGIN
-  FOREACH stretch IN ARRAY '{1 s, 15 s, 4 min, 1 hour, 16 hours}'::interval[] LOOP
-    narrower.since := least(f.until, clock_timestamp()) - stretch;
-    EXIT WHEN max_actions IS NULL OR f.handles IS NOT NULL OR narrower.since <= f.since;
+  WHILE max_actions IS NOT NULL AND f.handles IS NULL LOOP
+    narrower.since := greatest(
+      (SELECT created_at FROM undodb.actions WHERE created_at <= coalesce(f.until, 'infinity') ORDER BY created_at DESC OFFSET depth LIMIT 1),
+      (SELECT undodb._moment_of(max(id)) FROM undodb._on_nodes(format(
+        'undodb._earlier_on_node(%s, %s)', undodb._id_at(coalesce(f.until, 'infinity')), depth)) earlier (id bigint)));
+    EXIT WHEN narrower.since IS NULL OR narrower.since <= f.since;
+    depth := depth * 8;
     handles := undodb._core_newest_handles(narrower, until_handle, max_actions);
     IF cardinality(handles) = max_actions THEN
       RETURN handles;

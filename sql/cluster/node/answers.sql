@@ -19,6 +19,12 @@ BEGIN
     ORDER BY c.id LIMIT most) oldest;
 END $$;
 
+-- The id of the change that lies so many before another, or NULL if there are fewer.
+CREATE OR REPLACE FUNCTION undodb._earlier_on_node(until bigint, how_many bigint) RETURNS bigint
+LANGUAGE sql STABLE SET enable_sort = off AS $$
+  SELECT id FROM undodb.shard_changes WHERE id <= until ORDER BY id DESC OFFSET how_many LIMIT 1
+$$;
+
 CREATE OR REPLACE FUNCTION undodb._transactions_on_node(handles uuid[]) RETURNS TABLE (action bigint)
 LANGUAGE sql STABLE SET enable_seqscan = off AS $$
   SELECT DISTINCT c.action FROM unnest(handles) handle, undodb._transaction_key(handle) key
@@ -28,7 +34,7 @@ $$;
 -- Takes the shards' ids and the spelled-out operators from a statement that Citus has rewritten.
 CREATE OR REPLACE FUNCTION undodb._as_written(statement text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
-  SELECT regexp_replace(regexp_replace(statement, $re$(\w+)_\d{6,} (?:AS )?(?:\1|citus_table_alias)\M$re$, $re$\1$re$, 'g'),
+  SELECT regexp_replace(regexp_replace(replace(statement COLLATE "C", 'OPERATOR(pg_catalog.=)', '='), $re$_[0-9]{6,}(?: AS citus_table_alias)?\M$re$, '', 'g'),
                         $re$OPERATOR\(pg_catalog\.([^)]+)\)$re$, $re$\1$re$, 'g')
 $$;
 
@@ -38,7 +44,7 @@ RETURNS TABLE (action bigint, transaction uuid, first_id bigint, rows bigint, db
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 BEGIN
   RETURN QUERY
-  SELECT c.action, c.transaction, min(c.id), sum(c.rows), min(c.db_user), undodb._as_written((array_agg(c.statement ORDER BY c.id))[1]),
+  SELECT c.action, c.transaction, min(c.id), sum(c.rows), min(c.db_user), undodb._as_written((array_agg(c.statement ORDER BY c.id))[1]) COLLATE "default",
          array_agg(c.shape) FILTER (WHERE c.op IN ('update', 'delete')), min(c.missed)
   FROM undodb.shard_changes c WHERE action_ids IS NULL OR c.action = ANY (action_ids) GROUP BY c.action, c.transaction;
 END $$;

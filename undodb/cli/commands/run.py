@@ -34,8 +34,7 @@ from undodb.models import TaskState
 from undodb.tasks.task import Task
 
 _STEPS = """
-    SELECT * FROM undodb.history
-    WHERE handle = ANY ((SELECT actions FROM undodb.tasks WHERE handle = %s)::text[]) ORDER BY created_at
+    SELECT * FROM undodb._history_of((SELECT actions FROM undodb.tasks WHERE handle = %s)) ORDER BY created_at
 """
 _PENDING = (
     "SELECT id, reasons FROM undodb.requests WHERE id = ANY (%s) AND status = 'pending' ORDER BY created_at"

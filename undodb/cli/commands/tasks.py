@@ -76,7 +76,7 @@ def show_task(task_id: TaskId, dsn: Dsn = None, as_json: Json = False) -> None:
         task = _task(conn, task_id)
         steps = rows(
             conn,
-            "SELECT * FROM undodb.history WHERE handle = ANY (%s) ORDER BY created_at",
+            "SELECT * FROM undodb._history_of(%s::text[]) ORDER BY created_at",
             [task["actions"]],
         )
         effects = rows(

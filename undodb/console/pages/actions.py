@@ -11,14 +11,13 @@ from undodb.console.visit import Visit
 
 MOST_LISTED = 50
 
-_UNDER = "WHERE handle = %(handle)s OR transaction = %(handle)s"
-_TOTALS = f"""
+_TOTALS = """
     SELECT count(*) AS actions, coalesce(sum(rows), 0)::bigint AS rows,
            CASE WHEN min(state::text) = max(state::text) THEN min(state::text)
                 ELSE 'partly_undone' END AS state
-    FROM undodb.history {_UNDER}
+    FROM undodb._history_of(ARRAY[%(handle)s::text])
 """
-_HAS_SIBLINGS = "SELECT EXISTS (SELECT FROM undodb.history WHERE transaction = %s AND handle <> %s)"
+_HAS_SIBLINGS = "SELECT EXISTS (SELECT FROM undodb._history_of(ARRAY[%s::text]) WHERE handle <> %s)"
 
 
 def find(visit: Visit) -> Response:
@@ -38,8 +37,8 @@ def find(visit: Visit) -> Response:
 
 def under(conn: Connection, handle: str) -> list[Row]:
     """The first actions under an action's or a transaction's handle."""
-    query = f"{entries.HISTORY} {_UNDER} ORDER BY created_at LIMIT {MOST_LISTED}"
-    return entries.described(conn, rows(conn, query, {"handle": handle}))
+    query = f"{entries.HISTORY} ORDER BY created_at LIMIT {MOST_LISTED}"
+    return entries.described(conn, rows(conn, query, {"handles": [handle]}))
 
 
 def show(visit: Visit) -> Response:

@@ -20,9 +20,9 @@ _TASKS = f"""
 """
 _BY_HANDLE = "SELECT * FROM undodb.tasks WHERE handle = %s"
 _BY_KEY = "SELECT * FROM undodb.tasks WHERE key = %s LIMIT 1"
-_ROWS = "SELECT coalesce(sum(rows), 0)::bigint FROM undodb.history WHERE handle = ANY (%s::text[])"
+_ROWS = "SELECT coalesce(sum(rows), 0)::bigint FROM undodb._history_of(%s::text[])"
 _UNDOS = """
-    SELECT ARRAY(SELECT DISTINCT undone_by FROM undodb.history WHERE handle = ANY (handles))
+    SELECT ARRAY(SELECT DISTINCT undone_by FROM undodb._history_of(handles))
            || undodb._partial_undos(handles)
     FROM CAST(%s AS text[]) handles
 """
