@@ -22,7 +22,7 @@ CREATE TABLE IF NOT EXISTS undodb.nodes (
   checked_at timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 
--- Times from which some node's history is missing.
+-- Times in which some of a transaction's changes may be missing from the history.
 CREATE TABLE IF NOT EXISTS undodb.node_gaps (
   since timestamptz NOT NULL,
   until timestamptz NOT NULL DEFAULT clock_timestamp(),

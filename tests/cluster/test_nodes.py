@@ -51,6 +51,22 @@ def test_an_install_covers_every_node_and_an_uninstall_clears_them(cluster, own_
     run(dsn, "DELETE FROM country")
 
 
+def test_a_write_during_the_first_install_is_irreversible(own_database, monkeypatch):
+    dsn = own_database()
+    for statement in SHOP:
+        run(dsn, statement)
+
+    def write(done, total):
+        if done == 2:  # customer has its triggers, and orders has none yet.
+            run(dsn, "UPDATE customer SET name = ''; UPDATE orders SET total = 0")
+
+    monkeypatch.setattr("undodb.admin.install._MOST_PER_STEP", 1)
+    with connect(dsn) as conn:
+        install(conn, progress=write)
+    assert history(dsn, "rows, tier") == [(20, "irreversible")]
+    check_recording(dsn)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_coordinator_may_have_shards(own_database, workers):
     dsn = own_database(workers)

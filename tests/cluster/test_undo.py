@@ -113,15 +113,13 @@ def test_two_undos_at_once_take_the_action_back_once(shop):
 
 
 def test_the_owners_code_runs_as_the_owner_on_the_workers(empty):
+    app = as_role(empty, "app")
     for statement in (
-        """CREATE FUNCTION is_plain(int) RETURNS boolean LANGUAGE sql
-           AS $$ SELECT current_user = 'keeper' OR current_setting('undodb.ordinal', true) IS NULL $$""",
-        "CREATE TABLE t (id int PRIMARY KEY, n int CHECK (public.is_plain(n)))",
-        "INSERT INTO t VALUES (1, 0)",
+        "CREATE TABLE t (id int PRIMARY KEY, writer name CHECK (writer = current_user))",
         "SELECT create_distributed_table('t', 'id')",
-        "ALTER TABLE t OWNER TO keeper",
+        "INSERT INTO t VALUES (1, 'app')",
     ):
-        run(empty, statement)
+        run(app, statement)
     assert undo(empty, act(empty, "DELETE FROM t"))["rows"] == 1
 
 

@@ -74,6 +74,12 @@ BEGIN
   END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION undodb._distrust_actions_before(moment timestamptz) RETURNS void
+LANGUAGE sql STRICT AS $$
+  SELECT undodb._core_distrust_actions_before(moment);
+  INSERT INTO undodb.node_gaps VALUES ('-infinity', moment, 'it ran before undodb install had reached every table') ON CONFLICT DO NOTHING;
+$$;
+
 -- Adopts some of the history of the drained workers, so that they can leave the cluster. Returns whether it did.
 CREATE OR REPLACE FUNCTION undodb._empty_drained_workers() RETURNS boolean
 LANGUAGE plpgsql AS $$

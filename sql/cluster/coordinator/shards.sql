@@ -77,8 +77,8 @@ BEGIN
       CASE WHEN takes_shards THEN 'Run: undodb install' ELSE 'Remove it from the cluster, or let it have shards and run: undodb install' END))
     FROM undodb._workers() WHERE group_id = node;
   END IF;
-  FOR answer IN EXECUTE undodb._on_node_sql(link.key, format('undodb._run_on_node(%L, %L, %L, %L, %L, %L, %L, %L)', owner, statement, path, has_rows,
-                                                             shards, reference_shards, kept_triggers, silences_keys))
+  FOR answer IN EXECUTE undodb._on_node_sql(link.key, format('undodb._run_on_node(%L, %L, %L, %L, %L, %L, %L, %L, %L)', owner, statement, path, has_rows,
+                                                             shards, reference_shards, kept_triggers, silences_keys, current_setting('lock_timeout')))
   LOOP
     IF answer.error IS NULL THEN
       RETURN QUERY SELECT answer.id, answer.value;

@@ -23,9 +23,9 @@ $$;
 -- Gives the statement's rows, or one row that holds its error as {state, message}. An error that reached the
 -- coordinator as such would put the statement, with its images, in this node's log.
 CREATE OR REPLACE FUNCTION undodb._run_on_node(owner name, statement text, path text, has_rows boolean, shards text[],
-                                               reference_shards bigint[], kept_triggers text[], silences_keys boolean)
+                                               reference_shards bigint[], kept_triggers text[], silences_keys boolean, row_wait text)
 RETURNS TABLE (id bigint, value text, error jsonb)
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET citus.enable_manual_changes_to_shards = on SET lock_timeout = '50ms'
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET citus.enable_manual_changes_to_shards = on SET lock_timeout = '20ms'
 SET citus.enable_ddl_propagation = off SET jit = off SET array_nulls = on SET xmloption = content SET standard_conforming_strings = on SET transform_null_equals = off
 /* pinned settings */ AS $$
 DECLARE
@@ -37,14 +37,16 @@ DECLARE
   resume text[];
   context text;
 BEGIN
-  -- Citus takes these locks so that every copy of a reference table sees the same order of writes.
-  PERFORM lock_shard_resources(exclusive, reference_shards) WHERE reference_shards <> '{}';
   parts := shards::regclass[] || ARRAY(SELECT relid FROM unnest(shards::regclass[]) shard, pg_partition_tree(shard));
   timing := undodb._constraint_timing(parts);
   FOR switch IN SELECT * FROM undodb._shard_switches(parts, kept_triggers) LOOP
     PERFORM undodb._own_ddl(switch.off);
     resume := resume || switch.back_on;
   END LOOP;
+  -- As brief as on the coordinator, so that in a deadlock it is the undo that gives way.
+  PERFORM set_config('lock_timeout', row_wait, true);
+  -- Citus takes these locks so that every copy of a reference table sees the same order of writes.
+  PERFORM lock_shard_resources(exclusive, reference_shards) WHERE reference_shards <> '{}';
   PERFORM set_config('session_replication_role', 'replica', true) WHERE silences_keys;
   RETURN QUERY SELECT r.*, NULL::jsonb FROM undodb._as_role(owner, concat_ws('; ', timing.at_once, statement, timing.as_declared), has_rows, path) r;
   PERFORM set_config('session_replication_role', replication_role, true) WHERE silences_keys;
