@@ -68,7 +68,7 @@ BEGIN
   ORDER BY 1, 2;
 END $$;
 
--- Takes back those that were granted to the role itself.
+-- Takes back those that were granted to the role itself. That is no action, or a rewind would give them back.
 CREATE OR REPLACE FUNCTION undodb._close_doors(role_name text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -78,7 +78,7 @@ BEGIN
     SELECT format('REVOKE %s ON %s FROM %I CASCADE', string_agg(privilege, ', '), rel::regclass, role_name)
     FROM undodb._open_doors(role_name) WHERE undodb._can_act_as_owner(rel) GROUP BY rel
   LOOP
-    EXECUTE command;
+    PERFORM undodb._own_ddl(command);
   END LOOP;
 END $$;
 
@@ -124,7 +124,7 @@ BEGIN
     JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = a.oid AND d.refclassid = 'pg_class'::regclass
     JOIN pg_sequence s ON s.seqrelid = d.refobjid WHERE undodb._can_act_as_owner(s.seqrelid)
   LOOP
-    EXECUTE command;
+    PERFORM undodb._own_ddl(command);
   END LOOP;
 END $$;
 

@@ -269,7 +269,6 @@ def test_an_agent_role_works_through_the_wrapper(agent, dsn, confined_dsn):
     assert [
         statement for (statement,) in rows(dsn, "SELECT statement FROM undodb.history ORDER BY created_at")
     ] == [
-        "SELECT undodb.add_agent($1)",  # Its grants are a schema change.
         "DELETE FROM t WHERE id = ?",
         "SELECT undo(?)",
         "UPDATE t SET n = n + $1",
