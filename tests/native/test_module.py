@@ -157,9 +157,6 @@ def test_the_extension_is_guarded_as_undodbs_other_objects_are(recorded_by, agen
 def test_dropping_the_extension_undodb_takes_the_c_recorder_with_it(server):
     with tempfile.TemporaryDirectory(dir=temporary_root()) as root:
         programs = private_installation(server.binaries, Path(root))
-        for folder in (folder_of("--pkglibdir"), folder_of("--sharedir") / "extension"):
-            for path in folder.glob("undodb_native*"):
-                (root / path.relative_to("/")).symlink_to(path)
         with Server(programs, {"fsync": "off"}, trust=True) as own, connect(own.dsn()) as conn:
             conn.execute("CREATE TABLE t (id int); CREATE EXTENSION undodb")
             conn.execute("SELECT undodb.set_policy('recorder', 'native')")

@@ -12,7 +12,7 @@ from undodb.admin.binaries import find_binaries
 from undodb.admin.native import BuildError, install_module
 
 RECORDER = os.environ.get("UNDODB_TEST_RECORDER", "sql")
-DELETE_TRIGGER = "undodb_row" if RECORDER == "native" else "undodb_delete"
+ONE_TRIGGER = "undodb_truncate" if RECORDER == "native" else "undodb_delete"
 _SANITIZES = bool(os.environ.get("UNDODB_TEST_SANITIZE"))
 
 

@@ -77,7 +77,8 @@ def test_a_plan_notices_a_new_column_that_depends_on_settings(dsn):
 def test_a_plan_made_before_its_layout_was_stored_does_not_stay_slow(new_database):
     copy = new_database(template=prepare(new_database(), SETUP))  # A copy's tables need new layouts.
     with connect(copy) as conn:
-        conn.execute("UPDATE t SET v = 'x' WHERE id = 1")
+        for _ in range(1 if RECORDER == "sql" else 2):  # The C recorder asks once more, after the commit.
+            conn.execute("UPDATE t SET v = 'x' WHERE id = 1")
         conn.execute("BEGIN; SET track_functions = pl; UPDATE t SET v = 'y' WHERE id = 1")
         called = {name for (name,) in conn.execute("SELECT funcname FROM pg_stat_xact_user_functions")}
     assert ("_record_update" in called) == (RECORDER == "sql")

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from tests.support.harness import act, as_role, connect, prepare, run, snapshot, undo, value
-from tests.support.recorders import DELETE_TRIGGER
+from tests.support.recorders import ONE_TRIGGER
 from undodb import errors
 
 SHOP = """
@@ -193,7 +193,7 @@ def test_status_gives_each_reason_and_install_repairs_what_it_can(new_database, 
     superuser = new_database(owner)
     dsn = as_role(superuser, owner)
     prepare(dsn, f"{SHOP}; CREATE SCHEMA attic; CREATE TABLE attic.t ()", schemas=["public"])
-    run(dsn, f"CREATE MATERIALIZED VIEW m AS SELECT 1; ALTER TABLE products DISABLE TRIGGER {DELETE_TRIGGER}")
+    run(dsn, f"CREATE MATERIALIZED VIEW m AS SELECT 1; ALTER TABLE products DISABLE TRIGGER {ONE_TRIGGER}")
     run(superuser, "CREATE TABLE theirs ()")
     reasons = unprotected(dsn)
     assert "install --schema attic" in reasons.pop("attic.t")
@@ -242,7 +242,7 @@ def test_an_exempt_role_is_not_recorded_but_still_conflicts(shop, new_role):
     assert act(app, "DELETE FROM later") is not None
 
 
-@pytest.mark.parametrize("which", ["ALL", "USER", DELETE_TRIGGER])
+@pytest.mark.parametrize("which", ["ALL", "USER", ONE_TRIGGER])
 def test_recording_goes_on_through_disabled_triggers(shop, which):
     """As Rails loads fixtures: everything is switched off, emptied, filled and switched on again."""
     run(shop, "CREATE TABLE lines (product int REFERENCES products); INSERT INTO lines VALUES (1)")
