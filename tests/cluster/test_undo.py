@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from tests.cluster.support import copies, history, kept, newest, port_of
-from tests.support.harness import act, as_role, connect, rows, run, snapshot, undo, value
+from tests.support.harness import act, as_role, connect, prepare, rows, run, snapshot, undo, value
 from tests.support.undo_support import refused
 
 
@@ -112,15 +112,16 @@ def test_two_undos_at_once_take_the_action_back_once(shop):
     assert sorted(results) == ["already_undone", "undone"]
 
 
-def test_the_owners_code_runs_as_the_owner_on_the_workers(empty):
+def test_a_plain_role_distributes_its_table_and_the_undo_writes_as_that_role(empty):
     app = as_role(empty, "app")
-    for statement in (
-        "CREATE TABLE t (id int PRIMARY KEY, writer name CHECK (writer = current_user))",
-        "SELECT create_distributed_table('t', 'id')",
-        "INSERT INTO t VALUES (1, 'app')",
-    ):
-        run(app, statement)
+    run(app, "CREATE TABLE t (id int PRIMARY KEY, writer name CHECK (writer = current_user))")
+    assert "tables of app" in str(value(empty, "SELECT undodb.status()")["warnings"])
+    assert value(prepare(empty, ""), "SELECT undodb.status()")["warnings"] == []
+    run(app, "SELECT create_distributed_table('t', 'id')")
+    run(app, "INSERT INTO t VALUES (1, 'app')")
     assert undo(empty, act(empty, "DELETE FROM t"))["rows"] == 1
+    run(empty, "CREATE TABLE anothers (id int)")
+    assert "tables of app" in str(value(prepare(empty, ""), "SELECT undodb.status()")["warnings"])
 
 
 def test_the_applications_triggers_on_shards_stay_silent(shop):

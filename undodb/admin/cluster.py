@@ -85,3 +85,14 @@ def link_workers(conn: _Connection) -> None:
     _row(conn, "SELECT undodb._copy_pauses()")
     for table in _row(conn, "SELECT ARRAY(SELECT logicalrelid::oid FROM pg_catalog.pg_dist_partition)")[0]:
         _row(conn, "SELECT undodb._fit_shards(%s::oid)", table)
+
+
+def admit_owners(conn: _Connection) -> None:
+    """Let Citus make shards of the tracked tables, which it does as their owners."""
+    [grant] = _row(conn, "SELECT undodb._recorder_grant_sql()")
+    if grant:
+        with conn.transaction():
+            conn.execute(grant, prepare=False)
+            workers = conn.cursor(row_factory=tuple_row).execute(_WORKERS, prepare=False).fetchall()
+        for _, host, port in workers:
+            _run_on(conn, host, port, grant)

@@ -105,6 +105,8 @@ def install(
         cluster.link_workers(conn)
     if in_steps:
         _cover(conn, progress)
+    if is_cluster:
+        cluster.admit_owners(conn)
     return 0 < found < format_version()
 
 

@@ -80,6 +80,29 @@ LANGUAGE sql STRICT AS $$
   INSERT INTO undodb.node_gaps VALUES ('-infinity', moment, 'it ran before undodb install had reached every table') ON CONFLICT DO NOTHING;
 $$;
 
+-- Citus makes a shard's triggers as the table's owner, who must then be allowed to name the recorder. Whoever may do that
+-- can forge any table's history, so this grants it only to an operator, or a role that has the rights of every owner.
+-- NULL if there is nobody.
+CREATE OR REPLACE FUNCTION undodb._recorder_grant_sql() RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+  WITH owners AS MATERIALIZED (SELECT DISTINCT relowner FROM undodb._user_tables() WHERE undodb._table_id(oid) IS NOT NULL)
+  SELECT format('DO %L', format('BEGIN SET LOCAL citus.enable_ddl_propagation = off; SET LOCAL undodb.own_ddl = on; GRANT EXECUTE ON FUNCTION %s TO %s; END',
+                                array_to_string(array_remove(undodb._recorders(), 0::oid)::regprocedure[], ', '), string_agg(relowner::regrole::text, ', ')))
+  FROM owners o WHERE undodb._is_operator(pg_get_userbyid(relowner))
+                   OR NOT EXISTS (SELECT FROM owners other WHERE NOT pg_has_role(o.relowner, other.relowner, 'USAGE'))
+  HAVING count(*) > 0
+$$;
+
+CREATE OR REPLACE FUNCTION undodb._warnings() RETURNS SETOF text
+LANGUAGE sql STABLE AS $$
+  SELECT * FROM undodb._core_warnings()
+  UNION ALL
+  SELECT format('Citus cannot make or move shards of the tables of %s, who may not create the recorder''s triggers. Run undodb install; '
+                'if this stays, first run: undodb operator add %1$s', owner::regrole)
+  FROM (SELECT DISTINCT relowner FROM undodb._user_tables() WHERE undodb._table_id(oid) IS NOT NULL) owners (owner)
+  WHERE NOT has_function_privilege(owner, 'undodb._record_insert()', 'EXECUTE')
+$$;
+
 -- Adopts some of the history of the drained workers, so that they can leave the cluster. Returns whether it did.
 CREATE OR REPLACE FUNCTION undodb._empty_drained_workers() RETURNS boolean
 LANGUAGE plpgsql AS $$
