@@ -163,7 +163,12 @@ static void flush(void)
 /* Finds or starts the action that the batch belongs to. False if the SQL must store its writes. */
 static bool assign_action(Batch *batch, const Session *session)
 {
-    bool may_be_stored = unwritten_action() == NULL && may_have_stored_action();
+    if (unwritten_action()) { /* which has locked the log */
+        batch->action = new_action->id;
+        return true;
+    }
+
+    bool may_be_stored = may_have_stored_action();
     StoredAction stored;
 
     if (!lock_log())
@@ -174,12 +179,10 @@ static bool assign_action(Batch *batch, const Session *session)
         batch->action = stored.id;
         return true;
     }
-    if (new_action == NULL) {
-        if (session->is_agent)
-            return false;
-        new_action = make_action(session, batch_memory);
-        new_action->scope = batch->scope;
-    }
+    if (session->is_agent)
+        return false;
+    new_action = make_action(session, batch_memory);
+    new_action->scope = batch->scope;
     batch->action = new_action->id;
     return true;
 }

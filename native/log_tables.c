@@ -157,8 +157,7 @@ bool log_is_as_expected(void)
     return is_as_expected(&actions) && is_as_expected(&changes);
 }
 
-/* Taken at the write, so that the commit neither waits for the log nor finds it altered. False if it has
- * been. */
+/* Taken at the write, so that the commit neither waits for the log nor finds it altered. False if it is. */
 bool lock_log(void)
 {
     LockRelationOid(actions.relid, RowExclusiveLock);
@@ -252,7 +251,7 @@ bool has_pauses(void)
 /* NULL if undodb has been removed since the rows were captured. */
 Relation open_for_writing(LogTable *table)
 {
-    Relation relation = try_table_open(table->relid, RowExclusiveLock);
+    Relation relation = try_table_open(table->relid, NoLock); /* See lock_log. */
 
     if (relation == NULL)
         return NULL;

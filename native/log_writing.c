@@ -70,9 +70,10 @@ static TupleTableSlot *change_row(Relation relation, Batch *batch)
     return make_row(&changes, relation, values);
 }
 
-static void index_rows(Relation relation, Relation index, TupleTableSlot **rows, int count)
+static void index_rows(Relation relation, Relation index, TupleTableSlot **rows, int count, bool may_collide)
 {
-    IndexUniqueCheck uniqueness = index->rd_index->indisunique ? UNIQUE_CHECK_YES : UNIQUE_CHECK_NO;
+    IndexUniqueCheck uniqueness =
+        may_collide && index->rd_index->indisunique ? UNIQUE_CHECK_YES : UNIQUE_CHECK_NO;
     Datum keys[INDEX_MAX_KEYS];
     bool nulls[INDEX_MAX_KEYS];
 
@@ -87,7 +88,8 @@ static void index_rows(Relation relation, Relation index, TupleTableSlot **rows,
  * The rows take the command id of the write that they record. A query whose snapshot was taken before they
  * were inserted therefore sees them, as it would if they had never been buffered.
  */
-static ItemPointerData insert_rows(Relation relation, TupleTableSlot **rows, int count, CommandId command)
+static ItemPointerData insert_rows(Relation relation, TupleTableSlot **rows, int count, CommandId command,
+                                   bool may_collide)
 {
     ListCell *each;
 
@@ -99,7 +101,7 @@ static ItemPointerData insert_rows(Relation relation, TupleTableSlot **rows, int
         Relation index = index_open(lfirst_oid(each), RowExclusiveLock);
 
         if (index->rd_index->indisready)
-            index_rows(relation, index, rows, count);
+            index_rows(relation, index, rows, count, may_collide);
         index_close(index, NoLock);
     }
 
@@ -117,7 +119,7 @@ void write_to_log(NewAction *action, Batch **batches, int count, bool goes_on)
 
     if (relation) {
         TupleTableSlot *row = action_row(relation, action);
-        ItemPointerData address = insert_rows(relation, &row, 1, action->scope.command);
+        ItemPointerData address = insert_rows(relation, &row, 1, action->scope.command, true);
 
         if (goes_on)
             set_config_option("undodb.action",
@@ -130,6 +132,7 @@ void write_to_log(NewAction *action, Batch **batches, int count, bool goes_on)
 
         for (int i = 0; i < count; i++)
             rows[i] = change_row(relation, batches[i]);
-        insert_rows(relation, rows, count, batches[0]->scope.command);
+        /* A new action has no changes but these, and their ids ascend. */
+        insert_rows(relation, rows, count, batches[0]->scope.command, action == NULL);
     }
 }

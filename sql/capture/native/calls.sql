@@ -2,7 +2,8 @@
 
 -- {login, is an agent, is exempt, the database's hash, undo_window, end_user_setting, protocol}
 CREATE OR REPLACE FUNCTION undodb._native_session() RETURNS text[]
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
   RETURN ARRAY[session_user::text, undodb._has_kind(session_user, 'agent')::text, undodb._has_kind(session_user, 'exempt')::text,
                hashtext(undodb._database_identity())::text, undodb._policy('undo_window')::interval::text,
@@ -10,7 +11,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._native_is_agents_only(id uuid) RETURNS boolean
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
   RETURN EXISTS (SELECT FROM undodb.agents_only WHERE table_id = id);
 END $$;
@@ -18,7 +19,7 @@ END $$;
 -- {how long the layout may be kept, its id}: for the "session", the "transaction", or one "statement".
 CREATE OR REPLACE FUNCTION undodb._native_lasting_layout(rel oid) RETURNS text[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
-SET quote_all_identifiers = off AS $$
+SET plan_cache_mode = force_generic_plan SET quote_all_identifiers = off AS $$
 DECLARE
   lasting text[] := undodb._lasting_layout((SELECT reltype FROM pg_class WHERE oid = rel));
 BEGIN
