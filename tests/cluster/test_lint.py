@@ -7,7 +7,6 @@ from tests.support.harness import prepare, run
 
 ACCEPTED = re.compile(
     r"cannot determinate a result of dynamic SQL|^_run_on,.*\"answer\"|composite OUT variable"
-    r"|^_core_reverse_net_effect,.* without RETURN"
 )
 
 

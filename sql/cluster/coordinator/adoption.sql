@@ -102,12 +102,13 @@ BEGIN
 END $$;
 
 -- The later actions that can be in the span's way: those on its tables, or on their parents and children. Rows of
--- distributed tables can clash or refer to each other only if they have the same distribution value.
+-- distributed tables can clash or refer to each other only if they have the same distribution value. A table that
+-- is plain now may have had shards since.
 CREATE OR REPLACE FUNCTION undodb._adopt_later_writers(span undodb.span) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
   since timestamptz := undodb._moment_of(undodb._first_change(span)) - interval '1 ms';
-  roots oid[] := ARRAY(SELECT root FROM unnest(undodb._partition_roots(span)) root WHERE undodb._is_sharded(root));
+  roots oid[] := undodb._partition_roots(span);
   related oid[] := roots || undodb._children(roots) || ARRAY(SELECT confrelid FROM pg_constraint WHERE conrelid = ANY (roots) AND contype = 'f');
   by_value oid[] := ARRAY(SELECT rel FROM unnest(related) rel WHERE undodb._distribution_column(rel) IS NOT NULL
                           EXCEPT SELECT unnest(undodb._children(ARRAY[root])) FROM unnest(roots) root WHERE undodb._distribution_column(root) IS NULL);

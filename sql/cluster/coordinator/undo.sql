@@ -59,12 +59,17 @@ LANGUAGE sql AS $$
   SELECT NOT undodb._has_shards(roots) AND undodb._core_suits_replica_mode(span, roots, silencing)
 $$;
 
--- A merge must know of each later action that gave one of the keys to another row.
-CREATE OR REPLACE FUNCTION undodb._reverse_net_effect(plan undodb.plan, expects_conflicts boolean) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+-- A merge must know of each later action that gave one of the keys to another row. The answer holds only once the rows
+-- are locked, as those of chains are by now.
+CREATE OR REPLACE FUNCTION undodb._departures(plan undodb.plan, root oid, key_positions int[]) RETURNS TABLE (key text, change bigint)
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+  span undodb.span := plan.span;
 BEGIN
-  PERFORM undodb._adopt_later_writers(plan.span) WHERE undodb._merges(plan);
-  RETURN undodb._core_reverse_net_effect(plan, expects_conflicts);
+  PERFORM undodb._as_owner(root, undodb._changed_since_sql(root, true));
+  span.layouts := ARRAY(SELECT id FROM undodb._layouts_of(root) INTERSECT SELECT unnest(undodb._layouts_in(span)));
+  PERFORM undodb._adopt_later_writers(span);
+  RETURN QUERY SELECT * FROM undodb._core_departures(plan, root, key_positions);
 END $$;
 
 CREATE OR REPLACE FUNCTION undodb._conflict_list(plan undodb.plan) RETURNS jsonb

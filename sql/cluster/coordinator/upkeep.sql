@@ -20,7 +20,7 @@ RETURNS TABLE (handle text, actor text, db_user text, created_at timestamptz, ta
                before jsonb, after jsonb)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off /* pinned settings */ AS $$
 BEGIN
-  PERFORM undodb._adopt_row(tbl, undodb._printed_key(tbl, row_key)) WHERE undodb._is_sharded(tbl);
+  PERFORM undodb._adopt_row(tbl, undodb._printed_key(tbl, row_key));
   RETURN QUERY SELECT * FROM undodb._core_row_versions(tbl, row_key);
 END $$;
 
