@@ -6,13 +6,14 @@
   ELSIF (split_part(TG_NAME, '_', -1) = split_part(TG_TABLE_NAME, '_', -1) AND ascii(right(TG_NAME, 1)) <= ascii('9')
          OR relation_is_a_known_shard(TG_RELID)) AND NOT starts_with(TG_NAME, 'undodb_watch') THEN
     DECLARE
+      is_in_use boolean := undodb._is_in_use_here(TG_RELID, split_part(TG_TABLE_NAME, '_', -1)::bigint);
       shape bigint;
       first_before text[];
       first_after text[];
       all_before refcursor;
       all_after refcursor := CASE TG_OP WHEN 'INSERT' THEN 'undodb_inserted' END;
     BEGIN
-      IF NOT undodb._is_in_use_here(split_part(TG_TABLE_NAME, '_', -1)::bigint) THEN
+      IF NOT is_in_use THEN
         RETURN NULL;
       ELSIF TG_OP = 'UPDATE' THEN
         SELECT undodb._planned_shape(CASE WHEN false THEN NEW END), ARRAY(SELECT undodb._small_image(o.*) FROM old_rows o LIMIT 2),
@@ -24,14 +25,22 @@
       ELSIF TG_OP = 'DELETE' THEN
         SELECT undodb._planned_shape(CASE WHEN false THEN NEW END), ARRAY(SELECT undodb._small_image(o.*) FROM old_rows o LIMIT 2)
         INTO shape, first_before;
-      ELSE
+      ELSIF is_in_use THEN
         PERFORM undodb._save_shard(TG_RELID);
+      ELSE
+        shape := 0;
+      END IF;
+      IF shape = 0 THEN  -- the plan may have outlasted the snapshot that made it
+        shape := undodb._shard_shape(TG_RELID);
       END IF;
 
       IF shape IS NULL OR coalesce(first_before, first_after) = '{}' THEN
         RETURN NULL;
       ELSIF TG_OP = 'INSERT' AND undodb._is_new_shard(TG_RELID) THEN
         PERFORM undodb._mark_missed(TG_RELID, format('it filled new shards of %s', undodb._table_of_shard(TG_RELID)));
+      ELSIF shape = 0 OR is_in_use IS NULL THEN
+        PERFORM undodb._store_on_node(0, 'missed', NULL, NULL, format(
+          'the shard %s was made, moved or altered by a transaction that it could not see', TG_RELID::regclass));
       ELSIF cardinality(coalesce(first_before, first_after)) = 1 AND array_position(first_before || first_after, NULL) IS NULL THEN
         PERFORM undodb._store_on_node(shape, lower(TG_OP COLLATE "C"), first_before, first_after);
       ELSE

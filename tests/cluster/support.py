@@ -95,3 +95,9 @@ def port_of(dsn, table, key):
     query = """SELECT nodeport FROM pg_dist_shard_placement
                WHERE shardid = get_shard_id_for_distribution_column(%s, %s)"""
     return value(dsn, query, [table, key])
+
+
+def node_of(cluster, dsn, table, key):
+    """The same database on that worker."""
+    port = port_of(dsn, table, key)
+    return next(on(worker, dsn) for worker in cluster.workers if worker.port == port)

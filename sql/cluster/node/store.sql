@@ -1,10 +1,25 @@
 -- Putting a shard's images in its own node's undodb.shard_changes.
 
--- A shard that has moved or been split stays behind for a while, and foreign keys go on cascading into it.
-CREATE OR REPLACE FUNCTION undodb._is_in_use_here(shard_id bigint) RETURNS boolean
+-- Whether a row that this session sees may have been replaced or deleted, by a transaction that it does not see.
+CREATE OR REPLACE FUNCTION undodb._may_be_outdated(row_xmax xid) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+  SELECT age(row_xmax) <= age(pg_snapshot_xmin(pg_current_snapshot())::xid)
+$$;
+
+-- A shard that has moved or been split stays behind for a while, and foreign keys go on cascading into it. NULL if this
+-- session cannot tell: its snapshot is older than the move, or the move is only prepared here.
+CREATE OR REPLACE FUNCTION undodb._is_in_use_here(shard oid, shard_id bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN EXISTS (SELECT FROM pg_dist_placement WHERE shardid = shard_id AND groupid = undodb._planned_group());
+  IF EXISTS (SELECT FROM pg_dist_placement WHERE shardid = shard_id AND groupid = undodb._planned_group() AND xmax = 0) THEN
+    RETURN true;
+  END IF;
+  RETURN (SELECT CASE WHEN bool_or(undodb._may_be_outdated(xmax)) THEN NULL
+                      WHEN count(*) > 0 THEN bool_or(groupid = undodb._planned_group())
+                      -- Not listed: it may be one of those into which another was split.
+                      WHEN NOT (relation_is_a_known_shard(shard) OR EXISTS (SELECT FROM pg_dist_placement WHERE undodb._may_be_outdated(xmax)))
+                        THEN false END
+          FROM pg_dist_placement WHERE shardid = shard_id);
 END $$;
 
 -- A node gets its group before it gets a shard.
@@ -15,11 +30,17 @@ BEGIN
 END $$;
 
 -- NULL for a worker's copy of a reference table. The coordinator's copy records, so that a change counts once.
+-- 0 if the columns may have changed since the transaction's snapshot.
 CREATE OR REPLACE FUNCTION undodb._shard_shape(shard oid) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   IF undodb._own_group() <> 0 AND undodb._is_reference_table(undodb._table_of_shard(shard)) THEN
     RETURN NULL;
+  ELSIF undodb._keeps_one_snapshot() THEN
+    IF shard IS NULL OR undodb._columns_changed_unseen(shard)
+       OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = shard AND undodb._may_be_outdated(xmax)) THEN
+      RETURN 0;
+    END IF;
   END IF;
   RETURN undodb._shape(undodb._table_id(shard), undodb._columns(shard));
 END $$;

@@ -60,7 +60,7 @@ DECLARE
 BEGIN
   IF shape IS NULL OR pg_relation_size(shard) = 0 OR NOT undodb._shard_records(shard) THEN
     RETURN;
-  ELSIF current_setting('undodb.unsaved_ordinal', true) = undodb._announced_ordinal()::text THEN
+  ELSIF shape = 0 OR current_setting('undodb.unsaved_ordinal', true) = undodb._announced_ordinal()::text THEN
     PERFORM undodb._mark_missed(shard, 'a TRUNCATE could not be recorded');
     RETURN;
   END IF;
