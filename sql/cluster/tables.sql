@@ -30,6 +30,13 @@ CREATE TABLE IF NOT EXISTS undodb.node_gaps (
   PRIMARY KEY (since, until)
 );
 
+-- Foreign keys that are gone, and that may have cascaded into a table that did not record it. See cascades.sql.
+CREATE TABLE IF NOT EXISTS undodb.former_cascades (
+  shape bigint NOT NULL,
+  until bigint NOT NULL,
+  reason text NOT NULL
+);
+
 -- Even with IF NOT EXISTS, these would lock out the recorder.
 DO $$
 BEGIN

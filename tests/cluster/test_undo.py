@@ -1,6 +1,9 @@
 """Undos that span shards."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import psycopg
 import pytest
@@ -54,6 +57,14 @@ def test_a_merge_leaves_a_key_that_has_passed_to_another_row(shop):
     run(shop, "INSERT INTO customer VALUES (1, 'x', 'another card', 'de')")
     with refused("UD001", "passed to another row"):
         undo(shop, handle, "merge")
+
+
+def test_one_column_is_not_undone_in_another_row_that_has_the_key(shop):
+    handle = act(shop, "UPDATE customer SET name = 'x' WHERE id = 1")
+    run(shop, "DELETE FROM customer WHERE id = 1")
+    run(shop, "INSERT INTO customer VALUES (1, 'x', 'another card', 'de')")
+    with refused("UD001"):
+        run(shop, "SELECT undodb.undo_only(%s, 'customer', '{name}')", [handle])
 
 
 def test_undo_since_finds_what_only_workers_have_recorded(shop):
@@ -179,3 +190,61 @@ def test_a_handle_survives_a_shards_move_which_is_no_action(cluster, shop, mode)
     assert (result["rows"], snapshot(shop)) == (36, before)
     assert value(shop, "SELECT undodb.status() -> 'needs_person'") == []
     run(shop, "CALL citus_cleanup_orphaned_resources()")
+
+
+@pytest.mark.parametrize("mode", ["merge", "merge_by_column"])
+def test_a_merge_sees_a_key_pass_just_before_it_locks_the_row(empty, mode):
+    for statement in (
+        # Finding the row's shard runs its domain's check, which holds the undo at that point.
+        """CREATE FUNCTION let_through() RETURNS boolean LANGUAGE sql
+           AS 'SELECT true FROM pg_advisory_xact_lock_shared(7)' SET lock_timeout = 0""",
+        "CREATE DOMAIN slow AS text CHECK (public.let_through())",
+        "CREATE TABLE t (id slow PRIMARY KEY, name text, card text)",
+        "SELECT create_distributed_table('t', 'id')",
+        "INSERT INTO t SELECT 'a', 'old', 'card' FROM generate_series(1, 1)",
+    ):
+        run(empty, statement)
+    handle = act(empty, "UPDATE t SET name = 'x'")
+    waiting = "SELECT EXISTS (SELECT FROM pg_locks WHERE objid = 7 AND NOT granted)"
+    with ThreadPoolExecutor() as pool, connect(empty) as app:
+        app.execute("SELECT pg_advisory_lock(7)")
+        undoing = pool.submit(undo, empty, handle, mode)
+        while not (undoing.done() or app.execute(waiting).fetchone()[0]):
+            time.sleep(0.01)
+        assert not undoing.done()
+        app.execute("DELETE FROM t")
+        app.execute("INSERT INTO t SELECT 'a', 'x', 'another card' FROM generate_series(1, 1)")
+        app.execute("SELECT pg_advisory_unlock(7)")
+        with refused("UD001") if mode == "merge" else nullcontext():
+            undoing.result()
+    assert rows(empty, "SELECT name FROM t") == [("x",)]
+
+
+def test_the_workers_history_of_a_table_counts_after_it_is_undistributed(shop):
+    run(shop, "ALTER TABLE note ADD author text")
+    run(shop, "SELECT create_distributed_table('note', 'id')")
+    handle = act(shop, "UPDATE note SET body = 'x'")
+    run(shop, "DELETE FROM note")
+    run(shop, "INSERT INTO note VALUES (1, 'x', 'another')")
+    run(shop, "SELECT undistribute_table('note')")
+    with refused("UD001", "passed to another row"):
+        undo(shop, handle, "merge")
+    assert value(shop, """SELECT count(*) FROM undodb.row_versions('note', '{"id": 1}')""") == 3
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "ALTER TABLE orders DROP CONSTRAINT orders_customer_fkey",
+        "DROP TABLE orders",
+        "SELECT undistribute_table('customer', true)",
+    ],
+)
+def test_a_cascade_into_an_untracked_table_stays_irreversible_once_its_key_is_gone(shop, later):
+    run(shop, "SELECT undodb.untrack('orders')")
+    run(shop, "DELETE FROM customer WHERE id = 1")
+    handle = newest(shop)
+    run(shop, later)
+    with refused("UD007", "rows of public.orders"):
+        undo(shop, handle)
+    assert undo(shop, act(shop, "UPDATE customer SET name = ''"))["rows"] == 19

@@ -45,17 +45,6 @@ LANGUAGE sql AS $$
   SELECT key FROM undodb._on_nodes('undodb._unfinished_on_node()') found (key bigint)
 $$;
 
--- The shapes whose updates and deletes, until some id, may have cascaded into a table that did not record them.
-CREATE OR REPLACE FUNCTION undodb._unrecorded_cascade_shapes() RETURNS TABLE (shape bigint, until bigint, reason text)
-LANGUAGE sql STABLE AS $$
-  SELECT undodb._shape(l.table_id, l.columns), until, format('a foreign key may have changed rows of %s, which was not recorded', f.conrelid::regclass)
-  FROM pg_constraint f, LATERAL (
-    SELECT CASE WHEN undodb._is_recorded(f.conrelid) THEN undodb._last_table_event(f.conrelid, 'gap') ELSE 9223372036854775807 END
-    WHERE NOT undodb._is_allowed_table(f.conrelid) OFFSET 0) blind (until), undodb._layouts_of(f.confrelid) l
-  WHERE f.contype = 'f' AND ARRAY[f.confupdtype, f.confdeltype] && '{c,n,d}' AND f.confrelid IN (SELECT logicalrelid FROM pg_dist_partition)
-    AND until IS NOT NULL
-$$;
-
 -- What the shards hold of these actions, or of all. "action" is the row that undodb.actions would have for it.
 CREATE OR REPLACE FUNCTION undodb._shard_actions(action_ids bigint[]) RETURNS TABLE (action undodb.actions, rows bigint)
 LANGUAGE plpgsql STABLE SET jit = off AS $$

@@ -37,6 +37,8 @@ BEGIN
   END IF;
   IF change.id IS NOT NULL THEN
     change.obstacles := array_remove(change.obstacles || obstacle, NULL);
+    -- DROP INDEX CONCURRENTLY must be the first thing that its transaction writes.
+    PERFORM undodb._note_cascades() WHERE NOT statements @> '[["drop", "index", "concurrently"]]';
   END IF;
   RETURN change;
 END $$;
@@ -44,6 +46,7 @@ END $$;
 CREATE OR REPLACE FUNCTION undodb._compare_harmlessly(open undodb.open_schema_changes, created undodb.object[])
 RETURNS undodb.schema_changes LANGUAGE plpgsql AS $$
 BEGIN
+  PERFORM undodb._keep_dropped_cascades();
   IF open.obstacles = '{}' THEN
     open.obstacles := array_remove(ARRAY[undodb._why_beyond_the_coordinator(created)], NULL);
   END IF;
