@@ -15,11 +15,19 @@ def tiers_of_app(dsn):
     return [tier for tier, user in history(dsn, "tier, db_user") if user == "app"]
 
 
-@pytest.mark.parametrize(
-    "change", [MOVE, SPLIT, "ALTER TABLE orders ADD due date"], ids=["move", "split", "alter"]
-)
+CHANGES = {
+    "move": MOVE,
+    "split": SPLIT,
+    "alter": "ALTER TABLE orders ADD due date",
+    "triggers": "SELECT undodb.track('orders')",  # a logical move makes them long after the shard
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_write_to_a_shard_that_changed_after_its_snapshot_is_irreversible(cluster, shop, change):
     run(shop, "ALTER TABLE orders DROP CONSTRAINT orders_customer_fkey")
+    if change == "triggers":
+        run(shop, "SELECT undodb.untrack('orders')")
     source = port_of(shop, "orders", 1)
     [target] = [worker.port for worker in cluster.workers if worker.port != source]
     with connect(as_role(shop, "app")) as app:
@@ -27,7 +35,7 @@ def test_a_write_to_a_shard_that_changed_after_its_snapshot_is_irreversible(clus
         with app.transaction():
             app.execute("SET LOCAL citus.multi_shard_modify_mode = sequential")
             app.execute("SELECT count(*) FROM undodb.links")  # takes a snapshot on each worker
-            run(shop, change.format(source=source, target=target))
+            run(shop, CHANGES[change].format(source=source, target=target))
             app.execute("INSERT INTO orders VALUES (1, 8)")
         assert tiers_of_app(shop) == ["irreversible"]
 

@@ -30,15 +30,16 @@ BEGIN
 END $$;
 
 -- NULL for a worker's copy of a reference table. The coordinator's copy records, so that a change counts once.
--- 0 if the columns may have changed since the transaction's snapshot.
+-- 0 if its columns or triggers may have changed since the transaction's snapshot.
 CREATE OR REPLACE FUNCTION undodb._shard_shape(shard oid) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
   IF undodb._own_group() <> 0 AND undodb._is_reference_table(undodb._table_of_shard(shard)) THEN
     RETURN NULL;
   ELSIF undodb._keeps_one_snapshot() THEN
-    IF shard IS NULL OR undodb._columns_changed_unseen(shard)
-       OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = shard AND undodb._may_be_outdated(xmax)) THEN
+    IF undodb._table_id(shard) IS NULL OR undodb._columns_changed_unseen(shard)
+       OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = shard AND undodb._may_be_outdated(xmax))
+       OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = shard AND undodb._may_be_outdated(xmax)) THEN
       RETURN 0;
     END IF;
   END IF;
