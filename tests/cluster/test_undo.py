@@ -248,3 +248,11 @@ def test_a_cascade_into_an_untracked_table_stays_irreversible_once_its_key_is_go
     with refused("UD007", "rows of public.orders"):
         undo(shop, handle)
     assert undo(shop, act(shop, "UPDATE customer SET name = ''"))["rows"] == 19
+
+
+def test_a_key_that_outlasts_a_schema_change_ends_its_gap_when_the_table_is_tracked(shop):
+    run(shop, "SELECT undodb.untrack('orders')")
+    run(shop, "ALTER TABLE orders ADD due date")
+    run(shop, "CREATE INDEX CONCURRENTLY ON orders (total)")
+    run(shop, "SELECT undodb.track('orders')")
+    assert undo(shop, act(shop, "DELETE FROM customer WHERE id = 1"))["rows"] == 4

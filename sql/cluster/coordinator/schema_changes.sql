@@ -37,8 +37,8 @@ BEGIN
   END IF;
   IF change.id IS NOT NULL THEN
     change.obstacles := array_remove(change.obstacles || obstacle, NULL);
-    -- DROP INDEX CONCURRENTLY must be the first thing that its transaction writes.
-    PERFORM undodb._note_cascades() WHERE NOT statements @> '[["drop", "index", "concurrently"]]';
+    -- Such a command drops no key, and ends in another transaction.
+    PERFORM undodb._note_cascades() WHERE NOT statements @> '[["concurrently"]]';
   END IF;
   RETURN change;
 END $$;
