@@ -118,11 +118,14 @@ def test_a_renamed_label_is_followed(empty):
     ids=lambda calls: calls[-1],
 )
 def test_a_tracked_table_keeps_its_handles_however_it_is_distributed(shop, calls):
-    before, handles = snapshot(shop), []
+    before, handles, notices = snapshot(shop), [], []
     for call in calls:
         handles.append(act(shop, "UPDATE note SET body = body || '+'"))
-        run(shop, f"SELECT {call}")
+        with connect(shop) as conn:
+            conn.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+            conn.execute(f"SELECT {call}")
         run(shop, "CALL citus_cleanup_orphaned_resources()")
+    assert [each for each in notices if "undodb" in each] == []
     others = "SELECT DISTINCT tier FROM undodb.history WHERE handle <> ALL (%s)"
     assert rows(shop, others, [handles]) in ([], [("irreversible",)])
     for handle in reversed(handles):

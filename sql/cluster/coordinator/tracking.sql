@@ -84,13 +84,14 @@ BEGIN
 END $$;
 
 -- To change how a table is distributed, Citus builds a copy named after it, and then gives the copy its name and triggers.
+-- Meanwhile it has this setting off.
 CREATE OR REPLACE FUNCTION undodb._is_citus_copy(rel oid) RETURNS boolean
 LANGUAGE sql AS $$
-  SELECT EXISTS (
+  SELECT NOT current_setting('citus.enable_local_reference_table_foreign_keys')::boolean
+     AND (undodb._is_sharded(rel) AND undodb._table_id(rel) IS NULL OR EXISTS (
     SELECT FROM pg_class copy JOIN pg_class original ON original.relnamespace = copy.relnamespace
     WHERE copy.oid = rel AND original.oid IN (SELECT undodb._write_locked_tables()) AND original.oid <> rel AND original.relkind = copy.relkind
-      AND starts_with(original.relname, substring(copy.relname FROM '^(.*)_[0-9]{5,10}$'))
-      AND NOT current_setting('citus.enable_local_reference_table_foreign_keys')::boolean)
+      AND starts_with(original.relname, substring(copy.relname FROM '^(.*)_[0-9]{5,10}$'))))
 $$;
 
 -- Whether Citus is in the middle of giving the table its triggers.
