@@ -119,7 +119,7 @@ LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
   key_positions int[] := undodb._identifying_positions(root);
 BEGIN
-  WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, root, key_positions) 
+  WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, root, key_positions)
                                  WHERE rules && '{plain,counter,bookkeeping}'),
   chains AS MATERIALIZED (
     SELECT ids, live, undodb._unwind(live, removed, added, was_of_another, rules, yields) AS states

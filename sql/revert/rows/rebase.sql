@@ -115,11 +115,14 @@ BEGIN
   FOR target IN SELECT * FROM pg_temp.undodb_targets WHERE merging OR newer_columns <> '{}' LOOP
     PERFORM undodb._link_versions(plan.span, maps, target.relid);
     key_positions := undodb._identifying_positions(target.relid);
-    WITH departed AS MATERIALIZED (SELECT * FROM undodb._departures(plan, target.relid, key_positions) WHERE merging),
+    -- The argument makes the history be read after the rows are locked, when no key can pass to another row any more.
+    WITH changed AS MATERIALIZED (SELECT * FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid, true))),
+    departed AS MATERIALIZED (
+      SELECT * FROM undodb._departures(plan, (SELECT target.relid FROM changed HAVING count(*) > 0), key_positions) WHERE merging),
     rebased AS MATERIALIZED (
       SELECT a.id AS added_id, b.id AS removed_id, changed.value AS present, a.image AS added, coalesce(d.change > a.change, false) AS is_another,
              undodb._rebased(b.image, a.image, changed.value, target.rules) AS restored
-      FROM undodb._as_owner(target.relid, undodb._changed_since_sql(target.relid, true)) changed
+      FROM changed
       JOIN pg_temp.undodb_rows a ON a.id = changed.id AND a.chain IS NULL
       JOIN pg_temp.undodb_rows b ON b.unit = a.unit AND b.side = -1
       LEFT JOIN departed d ON d.key = undodb._key_text(a.image, key_positions)
