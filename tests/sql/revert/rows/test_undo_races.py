@@ -204,7 +204,9 @@ def test_a_long_autovacuum_gives_way_to_the_undo(lab):
     dsn = lab.build(f"""
         CREATE TABLE t (id int PRIMARY KEY, n int, filler char(500) DEFAULT '')
         WITH (fillfactor = 10, autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
-        INSERT INTO t SELECT generate_series(1, 3000); {TRIGGER.format("t")}""")
+        {TRIGGER.format("t")}""")
+    with connect(dsn) as conn:  # On Postgres 14, a session that stays idle may never report its inserts.
+        conn.execute("INSERT INTO t SELECT generate_series(1, 3000)")
     handle = act(dsn, "UPDATE t SET n = 1 WHERE id = 1")
     with connect(dsn) as conn:
         held = "SELECT FROM pg_locks WHERE relation = 't'::regclass AND mode = 'ShareUpdateExclusiveLock'"
