@@ -117,7 +117,8 @@ class Trial:
         self.log.append(f"{query} {params}")
         try:
             return self.conn.execute(f"SELECT undodb.{query}", params).fetchone()[0]
-        except undodb.Conflict:
+        except undodb.Conflict as conflict:
+            self.log.append(f"  {conflict}")
             return None
 
     def undo(self, query, params, handles, mode, **selection):
