@@ -126,7 +126,7 @@ BEGIN
     FROM (SELECT array_agg(id) AS ids, (array_agg(present))[1] AS live, array_agg(removed) AS removed, array_agg(added) AS added,
                  array_agg(was_of_another) AS was_of_another
           FROM (SELECT l.*, d.change > l.change AS was_of_another FROM pg_temp.undodb_links l
-                LEFT JOIN departed d ON d.key = CASE WHEN key_positions IS NOT NULL THEN undodb._key_text(coalesce(added, removed), key_positions) END
+                LEFT JOIN departed d ON d.key = undodb._key_text(coalesce(added, removed), key_positions)
                 WHERE relid = root AND NOT is_left ORDER BY chain, l.change DESC) newest_first
           GROUP BY chain) gathered
   ), unwound AS (

@@ -10,7 +10,7 @@ CREATE OR REPLACE FUNCTION undodb._key_text(image text, positions int[]) RETURNS
 LANGUAGE sql IMMUTABLE AS $$
   -- A key in the first column needs no parsing, and that is most keys.
   SELECT CASE WHEN positions = '{1}' AND substr(image, 2, 1) <> '"' THEN split_part(image, ',', 1)
-              ELSE undodb._rearrange(image, positions, '{}') END
+              WHEN positions IS NOT NULL THEN undodb._rearrange(image, positions, '{}') END  -- a table may have no key
 $$;
 
 -- The ids of the added rows whose key came or went other than by an update that left it in place. An undo
