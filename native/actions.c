@@ -13,10 +13,10 @@
 #include "utils/builtins.h"
 #include "utils/guc.h"
 
-static text *uuid_text(const uint8 *bytes, MemoryContext memory)
+static text *uuid_text(const uint8 *bytes)
 {
     static const char digits[] = "0123456789abcdef";
-    text *printed = MemoryContextAlloc(memory, VARHDRSZ + 36);
+    text *printed = MemoryContextAlloc(batch_memory, VARHDRSZ + 36);
     char *next = VARDATA(printed);
 
     SET_VARSIZE(printed, VARHDRSZ + 36);
@@ -30,7 +30,7 @@ static text *uuid_text(const uint8 *bytes, MemoryContext memory)
 }
 
 /* Drawing random bytes costs the same for many handles as for one. */
-static text *random_handle(MemoryContext memory)
+static text *random_handle(void)
 {
     static uint8 drawn[64][UUID_LEN];
     static int left;
@@ -45,11 +45,11 @@ static text *random_handle(MemoryContext memory)
 
     bytes[6] = (bytes[6] & 0x0f) | 0x40;
     bytes[8] = (bytes[8] & 0x3f) | 0x80;
-    return uuid_text(bytes, memory);
+    return uuid_text(bytes);
 }
 
 /* As undodb._transaction_handle, by which the SQL finds this action. */
-static text *transaction_handle(float8 start, int64 xid, int32 database_hash, MemoryContext memory)
+static text *transaction_handle(float8 start, int64 xid, int32 database_hash)
 {
     uint64 halves[] = {
         DatumGetUInt64(DirectFunctionCall2(hashfloat8extended, Float8GetDatum(start), Int64GetDatum(xid))),
@@ -61,12 +61,13 @@ static text *transaction_handle(float8 start, int64 xid, int32 database_hash, Me
     halves[1] = pg_hton64(halves[1]);
     bytes[6] = 72;
     bytes[8] = 128;
-    return uuid_text(bytes, memory);
+    return uuid_text(bytes);
 }
 
-static text *copied(const text *value, MemoryContext memory)
+static text *copied(const text *value)
 {
-    return value ? memcpy(MemoryContextAlloc(memory, VARSIZE_ANY(value)), value, VARSIZE_ANY(value)) : NULL;
+    return value ? memcpy(MemoryContextAlloc(batch_memory, VARSIZE_ANY(value)), value, VARSIZE_ANY(value))
+                 : NULL;
 }
 
 static text *end_user(const char *setting)
@@ -82,7 +83,7 @@ static text *end_user(const char *setting)
     return named.isnull ? NULL : DatumGetTextPP(named.value);
 }
 
-NewAction *make_action(const Session *session, MemoryContext memory)
+NewAction *make_action(const Session *session)
 {
     Session own = *session; /* The calls below can make the session's be read again. */
     text *user = end_user(session->end_user_setting);
@@ -91,7 +92,7 @@ NewAction *make_action(const Session *session, MemoryContext memory)
     if (has_pauses())
         call_engine(ENGINE_REQUIRE_UNPAUSED, NULL);
 
-    NewAction *action = MemoryContextAllocZero(memory, sizeof(NewAction));
+    NewAction *action = MemoryContextAllocZero(batch_memory, sizeof(NewAction));
     float8 start = (GetCurrentTransactionStartTimestamp() - UNIX_EPOCH) / 1000000.0;
     int64 xid = U64FromFullTransactionId(GetTopFullTransactionId());
 
@@ -101,14 +102,14 @@ NewAction *make_action(const Session *session, MemoryContext memory)
     action->undo_until = DatumGetTimestampTz(DirectFunctionCall2(timestamptz_pl_interval,
                                                                  TimestampTzGetDatum(action->created_at),
                                                                  IntervalPGetDatum(&own.undo_window)));
-    action->handle = random_handle(memory);
-    action->transaction = transaction_handle(start, xid, own.database_hash, memory);
-    action->login = copied(cstring_to_text(NameStr(own.login)), memory);
-    action->statement = copied(statement, memory);
-    action->end_user = copied(user, memory);
-    action->application = copied(cstring_to_text(application_name ? application_name : ""), memory);
+    action->handle = random_handle();
+    action->transaction = transaction_handle(start, xid, own.database_hash);
+    action->login = copied(cstring_to_text(NameStr(own.login)));
+    action->statement = copied(statement);
+    action->end_user = copied(user);
+    action->application = copied(cstring_to_text(application_name ? application_name : ""));
     if (OidIsValid(GetCurrentRoleId()))
-        action->role = copied(cstring_to_text(GetConfigOptionByName("role", NULL, false)), memory);
+        action->role = copied(cstring_to_text(GetConfigOptionByName("role", NULL, false)));
     return action;
 }
 

@@ -181,7 +181,7 @@ static bool assign_action(Batch *batch, const Session *session)
     }
     if (session->is_agent)
         return false;
-    new_action = make_action(session, batch_memory);
+    new_action = make_action(session);
     new_action->scope = batch->scope;
     batch->action = new_action->id;
     return true;

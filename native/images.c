@@ -310,13 +310,13 @@ static bool append_pinned_row(StringInfo out, Printer *printer, TupleTableSlot *
 }
 
 /* Returns where the image's header goes. */
-static int start_image(Images *images, MemoryContext memory)
+static int start_image(Images *images)
 {
     StringInfo out = &images->bytes;
 
     if (out->data == NULL)
         *out = (StringInfoData){
-            .data = MemoryContextAlloc(memory, 256), .len = ARRAY_HEADER_BYTES, .maxlen = 256};
+            .data = MemoryContextAlloc(batch_memory, 256), .len = ARRAY_HEADER_BYTES, .maxlen = 256};
     enlargeStringInfo(out, VARHDRSZ);
     out->len += VARHDRSZ;
     return out->len - VARHDRSZ;
@@ -335,9 +335,9 @@ static int finish_image(Images *images, int header)
 }
 
 /* Returns the image's length. If it is too long to keep, -1, and nothing is added. */
-int add_image(Images *images, MemoryContext memory, Printer *printer, TupleTableSlot *row)
+int add_image(Images *images, Printer *printer, TupleTableSlot *row)
 {
-    int header = start_image(images, memory);
+    int header = start_image(images);
 
     slot_getallattrs(row);
     if ((printer->calls_functions ? append_pinned_row : append_row)(&images->bytes, printer, row))
@@ -360,9 +360,9 @@ void drop_last_image(Images *images, int length)
     images->count--;
 }
 
-void move_last_image(Images *from, int length, Images *to, MemoryContext memory)
+void move_last_image(Images *from, int length, Images *to)
 {
-    int header = start_image(to, memory);
+    int header = start_image(to);
 
     drop_last_image(from, length);
     appendBinaryStringInfo(&to->bytes, from->bytes.data + from->bytes.len + VARHDRSZ, length);

@@ -127,10 +127,11 @@ typedef enum {
 } EngineFunction;
 
 /* actions.c */
-extern NewAction *make_action(const Session *session, MemoryContext memory);
+extern NewAction *make_action(const Session *session);
 extern void free_action(NewAction *action);
 
 /* buffer.c */
+extern MemoryContext batch_memory; /* lasts for the transaction */
 extern void init_buffer(void);
 extern int trigger_depth(void);
 extern Batch *find_open_batch(Oid relid, Operation operation);
@@ -160,12 +161,11 @@ static inline NullableDatum given_or_null(const void *pointer)
 
 /* images.c */
 extern Printer *make_printer(TupleDesc columns);
-extern int add_image(Images *images, MemoryContext memory, Printer *printer, TupleTableSlot *row);
-extern void move_last_image(Images *from, int length, Images *to, MemoryContext memory);
+extern int add_image(Images *images, Printer *printer, TupleTableSlot *row);
+extern void move_last_image(Images *from, int length, Images *to);
 extern void append_images(Images *to, const Images *from);
 extern void drop_last_image(Images *images, int length);
 extern ArrayType *images_as_array(Images *images);
-extern MemoryContext batch_memory;
 
 /* literals.c */
 extern text *without_literals(const char *statement);

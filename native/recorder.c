@@ -80,9 +80,8 @@ static void close_batch(Batch *batch, Table *table)
 /* Either row may be NULL. A long row gets a batch of its own, which bounds the size of the others. */
 static void add_row(Batch *batch, Table *table, TupleTableSlot *old_row, TupleTableSlot *new_row)
 {
-    int old_length = old_row ? add_image(&batch->before, batch_memory, table->printer, old_row) : 0;
-    int new_length =
-        new_row && old_length >= 0 ? add_image(&batch->after, batch_memory, table->printer, new_row) : 0;
+    int old_length = old_row ? add_image(&batch->before, table->printer, old_row) : 0;
+    int new_length = new_row && old_length >= 0 ? add_image(&batch->after, table->printer, new_row) : 0;
 
     if (old_length < 0 || new_length < 0) {
         if (old_length > 0)
@@ -98,9 +97,9 @@ static void add_row(Batch *batch, Table *table, TupleTableSlot *old_row, TupleTa
         Batch *alone = open_batch(batch->relid, batch->operation);
 
         if (old_row)
-            move_last_image(&batch->before, old_length, &alone->before, batch_memory);
+            move_last_image(&batch->before, old_length, &alone->before);
         if (new_row)
-            move_last_image(&batch->after, new_length, &alone->after, batch_memory);
+            move_last_image(&batch->after, new_length, &alone->after);
         close_batch(alone, table);
     } else if (is_long || rows == BATCH_ROWS) {
         close_batch(batch, table);

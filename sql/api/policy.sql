@@ -78,12 +78,17 @@ END $$;
 
 CREATE OR REPLACE FUNCTION undodb.set_policy(name text, value text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  stored text;
 BEGIN
   PERFORM undodb._require_operator('change the policy');
   IF name = 'recorder' THEN
     PERFORM undodb._choose_recorder(value);
     PERFORM undodb._cover_all();
-  ELSIF undodb._store_policy(name, value) = 'on' AND name = 'guard_drops' AND NOT undodb._follows_ddl() THEN
+    RETURN;
+  END IF;
+  stored := undodb._store_policy(name, value);
+  IF name = 'guard_drops' AND stored = 'on' AND NOT undodb._follows_ddl() THEN
     RAISE WARNING 'guard_drops will have no effect, because this database has no event triggers. See: undodb status';
   END IF;
 END $$;

@@ -44,6 +44,10 @@ def is_cluster(conn: _Connection) -> bool:
         return bool(conn.cursor(row_factory=scalar_row).execute(_IS_CLUSTER, prepare=False).fetchone())
 
 
+def _workers(conn: _Connection) -> list[tuple[Any, ...]]:
+    return conn.cursor(row_factory=tuple_row).execute(_WORKERS, prepare=False).fetchall()
+
+
 def _run_on(conn: _Connection, host: str, port: int, script: str) -> str:
     succeeded, result = _row(conn, _RUN, host, port, script)
     if not succeeded:
@@ -63,7 +67,7 @@ def install_on_workers(conn: _Connection) -> list[int]:
         )
     with conn.transaction():
         conn.execute("SELECT pg_catalog.replicate_reference_tables('block_writes')", prepare=False)
-        workers = conn.cursor(row_factory=tuple_row).execute(_WORKERS, prepare=False).fetchall()
+        workers = _workers(conn)
     bare = [group for group, host, port in workers if _run_on(conn, host, port, _IS_BARE) == "t"]
     script = worker_script()
     known = (
@@ -93,6 +97,6 @@ def admit_owners(conn: _Connection) -> None:
     if grant:
         with conn.transaction():
             conn.execute(grant, prepare=False)
-            workers = conn.cursor(row_factory=tuple_row).execute(_WORKERS, prepare=False).fetchall()
+            workers = _workers(conn)
         for _, host, port in workers:
             _run_on(conn, host, port, grant)

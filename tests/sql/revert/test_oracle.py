@@ -204,20 +204,24 @@ class Trial:
             assert self.call("undo(%s)", [result["handle"]]), "\n".join(self.log)
         self.check()
 
+    def play(self, *, rewinds=True):
+        weights = {self.undo_handle: 3, self.undo_period: 4, self.undo_part: 2, self.cascade: 1}
+        if rewinds:
+            weights[self.rewind] = 2
+        for turn in range(3):
+            self.mark_time()
+            for _ in range(5):
+                self.transaction(self.rng.choice(["bot", "bot", "app"]))
+                self.mark_time()
+            if turn == 1:
+                self.task()
+            for move in self.rng.choices([*weights], [*weights.values()], k=4) if self.world.actions else []:
+                move()
+
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_every_undo_equals_taking_the_changes_back_one_by_one(installed, seed):
     dsn = installed(SCHEMA)
     with connect(dsn) as conn:
         conn.execute(KINDS)
-        trial = Trial(dsn, conn, seed)
-        for turn in range(3):
-            trial.mark_time()
-            for _ in range(5):
-                trial.transaction(trial.rng.choice(["bot", "bot", "app"]))
-                trial.mark_time()
-            if turn == 1:
-                trial.task()
-            moves = [trial.undo_handle, trial.undo_period, trial.undo_part, trial.cascade, trial.rewind]
-            for move in trial.rng.choices(moves, [3, 4, 2, 1, 2], k=4) if trial.world.actions else []:
-                move()
+        Trial(dsn, conn, seed).play()
